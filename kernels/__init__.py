@@ -1,0 +1,1 @@
+"""Block formats and the three backends that run them: torch, native CPU code and Triton."""

@@ -1,0 +1,108 @@
+"""The torch backend: complete on every device, and the reference for the other two."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+from .formats import Format
+from .tables import table
+
+HALVES = {Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+
+# Weights per step, which bounds the temporaries: cache-sized on a CPU, and large enough on a GPU
+# to hide the cost of launching each small operation.
+CPU_STEP, GPU_STEP = 1 << 22, 1 << 24
+
+
+@cache
+def _shifts(shifts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(shifts, dtype=dtype, device=device)[:, None]
+
+
+@cache
+def _quads(name: str, device: torch.device) -> Tensor:
+    """A 16-entry codebook, widened to answer four indices in one lookup."""
+    key = torch.arange(1 << 16, device=device)
+    indices = torch.stack([key >> shift & 15 for shift in (0, 8, 4, 12)], dim=1)
+    return table(name, device)[:, 0][indices].view(torch.int32).flatten()
+
+
+class _Blocks:
+    """A `Reader` over many blocks at once: every vector is [blocks, n]."""
+
+    def __init__(self, blocks: Tensor) -> None:
+        self.blocks = blocks
+
+    def bytes(self, at: int, count: int) -> Tensor:
+        return self.blocks[:, at : at + count]
+
+    def _aligned(self, at: int, count: int) -> Tensor:
+        return self.bytes(at, count).clone(memory_format=torch.contiguous_format)
+
+    def ints(self, at: int, count: int, size: int) -> Tensor:
+        raw = self._aligned(at, count * size)
+        return raw.view(torch.int32) if size == 4 else raw.view(torch.int16).int() & 0xFFFF
+
+    def half(self, at: int) -> Tensor:
+        return self.blocks.view(torch.float16)[:, at // 2, None].float()
+
+    def fields(self, x: Tensor, width: int, shifts: Sequence[int], span: int) -> Tensor:
+        mask = (1 << width) - 1
+        if x.dtype == torch.uint8 and span % 8 == 0:
+            # Eight bytes per operation; the mask removes what crosses from a neighbour.
+            words = x.clone(memory_format=torch.contiguous_format).view(torch.int64)
+            mask *= 0x0101010101010101
+            runs = [(words >> s).bitwise_and_(mask).view(-1, span // 8) for s in shifts]
+            return torch.cat(runs, dim=1).view(len(x), -1).view(torch.uint8)
+        shifted = x.unflatten(1, (-1, 1, span)) >> _shifts(tuple(shifts), x.dtype, x.device)
+        return shifted.bitwise_and_(mask).flatten(1)
+
+    def lookup(self, name: str, index: Tensor) -> Tensor:
+        rows = table(name, index.device)
+        if len(rows) == 16:
+            words = index.view(torch.int32)
+            whole_rows, keys = _quads(name, index.device), (words | words >> 12) & 0xFFFF
+        else:
+            row_type = torch.int64 if rows[0].nbytes == 8 else torch.int32
+            whole_rows, keys = rows.view(row_type).flatten(), index.int()
+        return whole_rows.index_select(0, keys.flatten()).view(len(index), -1).view(rows.dtype)
+
+    def join(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, dim=1)
+
+    def wide(self, x: Tensor) -> Tensor:
+        return x.int()
+
+    def real(self, x: Tensor) -> Tensor:
+        return _signed(x).float()
+
+    def as_half(self, x: Tensor) -> Tensor:
+        return x.short().view(torch.float16).float()
+
+
+def _signed(x: Tensor) -> Tensor:
+    return x.view(torch.int8) if x.dtype == torch.uint8 else x
+
+
+def decode(packed: Tensor, fmt: Format, out: Tensor) -> None:
+    """Fill `out` from `packed`. Both are contiguous."""
+    if fmt.read is None:
+        out.copy_(packed.view(HALVES[fmt.qtype]).view(out.shape))
+        return
+    step = (CPU_STEP if packed.is_cpu else GPU_STEP) // fmt.size
+    sources, targets = packed.view(-1, fmt.nbytes), out.view(-1, fmt.size)
+    for blocks, target in zip(sources.split(step), targets.split(step), strict=True):
+        q, scale, offset = fmt.read(_Blocks(blocks))
+        exact = target.dtype == torch.float32
+        values = target.copy_(_signed(q)) if exact else _signed(q).float()
+        runs = values.view(len(blocks), scale.shape[1], -1)
+        runs.mul_(scale[..., None])
+        if offset is not None:
+            runs.add_(offset[..., None])
+        if not exact:
+            target.copy_(values)

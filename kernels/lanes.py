@@ -1,0 +1,191 @@
+"""A `Reader` that turns a block format into LLVM vector instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partialmethod
+
+import torch
+from gguf import GGMLQuantizationType as Type
+from llvmlite import ir
+
+from .formats import Format
+from .tables import table
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, PTR = ir.FloatType(), ir.PointerType()
+
+# Weights per vector. LLVM splits it over whatever registers the processor has, and no format
+# changes its scale more often.
+WIDTH = 16
+
+Picks = tuple[int, ...]
+
+
+def constant(kind: ir.Type, values: Sequence[float]) -> ir.Constant:
+    return ir.Constant(ir.VectorType(kind, len(values)), list(values))
+
+
+def shuffle(b: ir.IRBuilder, vector: ir.Value, picks: Sequence[int]) -> ir.Value:
+    return b.shuffle_vector(vector, vector, constant(I32, picks))
+
+
+def address(b: ir.IRBuilder, base: ir.Value, index: ir.Value | int, kind: ir.Type) -> ir.Value:
+    return b.gep(base, [I64(index) if isinstance(index, int) else index], source_etype=kind)
+
+
+def load(b: ir.IRBuilder, pointer: ir.Value, kind: ir.Type, count: int) -> ir.Value:
+    return b.load(pointer, typ=ir.VectorType(kind, count), align=1)
+
+
+class Lanes:
+    """A vector not yet computed: `emit(picks)` writes the code for just those entries."""
+
+    def __init__(
+        self, b: ir.IRBuilder, kind: ir.Type, count: int, emit: Callable[[Picks], ir.Value]
+    ) -> None:
+        self.b, self.kind, self.count, self.emit = b, kind, count, cache(emit)
+
+    def __getitem__(self, key: tuple[object, slice]) -> Lanes:
+        kept = range(self.count)[key[1]]
+        return self.moved(len(kept), kept.__getitem__)
+
+    def moved(self, count: int, source: Callable[[int], int]) -> Lanes:
+        return Lanes(self.b, self.kind, count, lambda picks: self.emit(tuple(map(source, picks))))
+
+    def converted(self, kind: ir.Type, instruction: str) -> Lanes:
+        if kind == self.kind:
+            return self
+        convert = getattr(self.b, instruction)
+        return Lanes(
+            self.b, kind, self.count, lambda p: convert(self.emit(p), ir.VectorType(kind, len(p)))
+        )
+
+    def _combine(self, instruction: str, other: Lanes | float) -> Lanes:
+        combine = getattr(self.b, "f" + instruction if self.kind == F32 else instruction)
+        if isinstance(other, Lanes):
+            right = other
+        else:
+            right = Lanes(
+                self.b, self.kind, self.count, lambda p: constant(self.kind, [other] * len(p))
+            )
+        left = self.moved(right.count, lambda _: 0) if self.count == 1 else self
+        return Lanes(self.b, self.kind, right.count, lambda p: combine(left.emit(p), right.emit(p)))
+
+    __add__ = partialmethod(_combine, "add")
+    __sub__ = partialmethod(_combine, "sub")
+    __mul__ = partialmethod(_combine, "mul")
+    __and__ = partialmethod(_combine, "and_")
+    __or__ = partialmethod(_combine, "or_")
+    __lshift__ = partialmethod(_combine, "shl")
+    __rshift__ = partialmethod(_combine, "lshr")
+
+    def __neg__(self) -> Lanes:
+        return self * -1.0
+
+
+class _Block:
+    """The block at one address."""
+
+    def __init__(self, b: ir.IRBuilder, start: ir.Value) -> None:
+        self.b, self.start = b, start
+
+    def _memory(self, at: int, count: int, kind: ir.IntType) -> Lanes:
+        def emit(picks: Picks) -> ir.Value:
+            first = min(picks)
+            pointer = address(self.b, self.start, at + first * kind.width // 8, I8)
+            run = load(self.b, pointer, kind, max(picks) - first + 1)
+            return shuffle(self.b, run, [pick - first for pick in picks])
+
+        return Lanes(self.b, kind, count, emit)
+
+    def bytes(self, at: int, count: int) -> Lanes:
+        return self._memory(at, count, I8)
+
+    def ints(self, at: int, count: int, size: int) -> Lanes:
+        return self.wide(self._memory(at, count, ir.IntType(8 * size)))
+
+    def half(self, at: int) -> Lanes:
+        return self.as_half(self.ints(at, 1, 2))
+
+    def fields(self, x: Lanes, width: int, shifts: Sequence[int], span: int) -> Lanes:
+        count, run = x.count * len(shifts), span * len(shifts)
+        by = Lanes(
+            self.b, x.kind, count, lambda p: constant(x.kind, [shifts[i % run // span] for i in p])
+        )
+        return x.moved(count, lambda i: i // run * span + i % span) >> by & (1 << width) - 1
+
+    def lookup(self, name: str, index: Lanes) -> Lanes:
+        b, rows = self.b, table(name, torch.device("cpu"))
+        kind, row = F32 if rows.is_floating_point() else I8, rows.shape[1]
+
+        def in_register(picks: Picks) -> ir.Value:  # LLVM makes this one byte shuffle.
+            entries, keys = constant(I8, rows.flatten().tolist()), index.emit(picks)
+            found = (b.extract_element(keys, I32(i)) for i in range(len(picks)))
+            return self._vector([b.extract_element(entries, key) for key in found])
+
+        def from_memory(picks: Picks) -> ir.Value:
+            whole_row, found = ir.IntType(8 * rows[0].nbytes), []
+            for pick in picks[::row]:
+                key = b.zext(b.extract_element(index.emit((pick // row,)), I32(0)), I64)
+                pointer = address(b, b.inttoptr(I64(rows.data_ptr()), PTR), key, whole_row)
+                found.append(b.load(pointer, typ=whole_row, align=1))
+            return b.bitcast(self._vector(found), ir.VectorType(kind, len(picks)))
+
+        return Lanes(b, kind, index.count * row, in_register if len(rows) == 16 else from_memory)
+
+    def _vector(self, values: list[ir.Value]) -> ir.Value:
+        vector = ir.VectorType(values[0].type, len(values))(ir.Undefined)
+        for i, value in enumerate(values):
+            vector = self.b.insert_element(vector, value, I32(i))
+        return vector
+
+    def join(self, *parts: Lanes) -> Lanes:
+        def emit(picks: Picks) -> ir.Value:
+            joined, start = ir.VectorType(parts[0].kind, len(picks))(ir.Undefined), 0
+            for part in parts:
+                inside = [start <= pick < start + part.count for pick in picks]
+                if any(inside):
+                    values = part.emit(tuple((pick - start) % part.count for pick in picks))
+                    joined = self.b.select(constant(ir.IntType(1), inside), values, joined)
+                start += part.count
+            return joined
+
+        return Lanes(self.b, parts[0].kind, sum(part.count for part in parts), emit)
+
+    def wide(self, x: Lanes) -> Lanes:
+        return x.converted(I32, "zext")
+
+    def real(self, x: Lanes) -> Lanes:
+        return x.converted(F32, "sitofp")
+
+    def as_half(self, x: Lanes) -> Lanes:
+        halves = x.converted(I16, "trunc").converted(ir.HalfType(), "bitcast")
+        return halves.converted(F32, "fpext")
+
+
+def block_size(fmt: Format) -> int:
+    """Weights per turn of a kernel's loop."""
+    return fmt.size if fmt.read else 2 * WIDTH
+
+
+def weights(b: ir.IRBuilder, fmt: Format, start: ir.Value) -> Iterator[ir.Value]:
+    """Emit the weights of the block at `start`, WIDTH at a time."""
+    block, size = _Block(b, start), block_size(fmt)
+    if fmt.read is None:
+        raw = block.ints(0, size, 2)
+        values = (
+            block.as_half(raw) if fmt.qtype == Type.F16 else (raw << 16).converted(F32, "bitcast")
+        )
+        steps = []
+    else:
+        q, scale, offset = fmt.read(block)
+        values, steps = block.real(q), [(b.fmul, scale), (b.fadd, offset)]
+    for first in range(0, size, WIDTH):
+        vector = values.emit(tuple(range(first, first + WIDTH)))
+        for apply, per_run in steps:
+            if per_run is not None:
+                every = per_run.emit(tuple(range(per_run.count)))
+                spread = shuffle(b, every, [first * per_run.count // size] * WIDTH)
+                vector = apply(vector, spread, flags=("contract",))
+        yield vector
