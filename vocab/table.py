@@ -1,0 +1,138 @@
+"""A file's vocabulary, checked, and the interface that every tokenizer shares."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import numpy as np
+from gguf import TokenType
+
+from ..container import GGUFFile, Strings
+from ..errors import GGUFError
+
+_PADDING = re.compile(rb"\[PAD[0-9]+\]")
+_CONVERT = "Use a GGUF made by llama.cpp's converter, which stores the tokenizer."
+
+
+class Vocabulary:
+    def __init__(self, file: GGUFFile) -> None:
+        self.file, self.kind = file, file.get("tokenizer.ggml.model", "")
+        if not self.kind or "tokenizer.ggml.tokens" not in file.metadata:
+            raise GGUFError(file.path, "the file holds no tokenizer, and one is needed", _CONVERT)
+        self.tokens = self.strings("tokens")
+        if not self.tokens:
+            raise self.inconsistent("it has no tokens")
+        if "tokenizer.ggml.token_type" in file.metadata:
+            self.types: list[int] = self.per_token("token_type", "iu").tolist()
+        else:
+            self.types = [TokenType.NORMAL] * len(self.tokens)
+        if not set(self.types) <= set(TokenType):
+            raise self.inconsistent("it has an unknown token type")
+        # Older converters gave the padding at the end other types.
+        for token in reversed(range(len(self.tokens))):
+            if not _PADDING.fullmatch(self.tokens.raw[token]):
+                break
+            self.types[token] = TokenType.UNUSED
+
+    def inconsistent(self, why: str) -> GGUFError:
+        return GGUFError(self.file.path, f"the tokenizer is inconsistent: {why}", _CONVERT)
+
+    def strings(self, name: str) -> Strings:
+        value = self.file.metadata.get(f"tokenizer.ggml.{name}")
+        if not isinstance(value, Strings):
+            raise self.inconsistent(f"it has no list of {name}")
+        return value
+
+    def numbers(self, name: str, kinds: str) -> np.ndarray:
+        value = self.file.metadata.get(f"tokenizer.ggml.{name}")
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in kinds:
+            raise self.inconsistent(f"it has no list of {name}")
+        return value
+
+    def per_token(self, name: str, kinds: str) -> np.ndarray:
+        values = self.numbers(name, kinds)
+        if len(values) != len(self.tokens):
+            raise self.inconsistent(f"it has {len(self.tokens)} tokens but {len(values)} {name}")
+        return values
+
+    def special(self, name: str, default: int | None = None) -> int | None:
+        """The id of `bos`, `eos`, `unknown` or `padding`."""
+        key = f"tokenizer.ggml.{name}_token_id"
+        token = self.file.get(key, 0) if key in self.file.metadata else default
+        # Converters write an id of -1, signed or not, for "none".
+        if token is None or token in (-1, 0xFFFFFFFF):
+            return None
+        if 0 <= token < len(self.tokens):
+            return token
+        if key in self.file.metadata:
+            raise self.inconsistent(f"its {name} id is {token}, of {len(self.tokens)} tokens")
+        return None
+
+    def flag(self, name: str, default: bool) -> bool:
+        return self.file.get(f"tokenizer.ggml.{name}", default)
+
+
+class Tokenizer(ABC):
+    """Text to ids and back."""
+
+    # Whether encoding puts a space before the text, which decoding takes away again.
+    space_prefix = False
+
+    def __init__(
+        self,
+        vocab: Vocabulary,
+        add_bos: bool,
+        add_eos: bool,
+        bos: int | None = None,
+        eos: int | None = None,
+    ) -> None:
+        """The arguments are the kind's defaults, for what the file leaves out."""
+        self.vocab = vocab
+        self.bos, self.eos = vocab.special("bos", bos), vocab.special("eos", eos)
+        self._before = (
+            [self.bos] if self.bos is not None and vocab.flag("add_bos_token", add_bos) else []
+        )
+        self._after = (
+            [self.eos] if self.eos is not None and vocab.flag("add_eos_token", add_eos) else []
+        )
+
+    @abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def _bytes(self, token: int) -> bytes:
+        """What an ordinary token stands for."""
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """`special` adds the BOS and EOS that the model expects."""
+        ids = self._encode(text)
+        return self._before + ids + self._after if special else ids
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """`special` keeps control tokens."""
+        parts, first = [], self.space_prefix
+        for token in self._checked(ids):
+            kind = self.vocab.types[token]
+            if kind == TokenType.CONTROL:
+                parts.append(self.vocab.tokens.raw[token] if special else b"")
+            elif kind != TokenType.UNUSED:
+                data = self._bytes(token)
+                parts.append(
+                    data.removeprefix(b" ") if first and kind != TokenType.UNKNOWN else data
+                )
+                first = False
+        return b"".join(parts).decode(errors="replace")
+
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        """Each token as the file spells it."""
+        return [self.vocab.tokens[token] for token in self._checked(ids)]
+
+    def _checked(self, ids: Iterable[int]) -> Iterable[int]:
+        count = len(self.vocab.tokens)
+        for token in ids:
+            if not 0 <= token < count:
+                found = f"the tokenizer has no id {token}"
+                raise GGUFError(self.vocab.file.path, found, f"Its ids run from 0 to {count - 1}.")
+            yield token
