@@ -1,0 +1,143 @@
+"""Gemma 4 with its vision and audio towers. Its norms are stored as they were."""
+
+from __future__ import annotations
+
+from ..container import GGUFFile
+from .base import HEAD, MLP, QK_NORMS, Family, Projector, blocks, decoder, under
+from .gemma import SANDWICH
+
+_LIMITS = ("input_min", "input_max", "output_min", "output_max")
+
+
+def _weights(clipped: dict[str, str]) -> dict[str, str]:
+    """A clipped layer wraps its Linear, and keeps the limits beside it."""
+    return {ours: theirs + ".linear" for ours, theirs in clipped.items()}
+
+
+def _limits(clipped: dict[str, str]) -> dict[str, str]:
+    return {
+        f"{ours}.{end}": f"{theirs}.{end}" for ours, theirs in clipped.items() for end in _LIMITS
+    }
+
+
+_QKV = {f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"}
+_VISION_CLIPPED = _QKV | MLP | {"attn_out": "self_attn.o_proj"}
+_VISION_NORMS = QK_NORMS | {
+    "ln1": "input_layernorm",
+    "attn_post_norm": "post_attention_layernorm",
+    "ln2": "pre_feedforward_layernorm",
+    "ffn_post_norm": "post_feedforward_layernorm",
+}
+_AUDIO_CLIPPED = _QKV | {
+    "attn_out": "self_attn.post",
+    "conv_pw1": "lconv1d.linear_start",
+    "conv_pw2": "lconv1d.linear_end",
+    "ffn_up": "feed_forward1.ffw_layer_1",
+    "ffn_down": "feed_forward1.ffw_layer_2",
+    "ffn_up_1": "feed_forward2.ffw_layer_1",
+    "ffn_down_1": "feed_forward2.ffw_layer_2",
+}
+_AUDIO_BLOCK = {
+    "attn_k_rel": "self_attn.relative_k_proj",
+    "per_dim_scale.weight": "self_attn.per_dim_scale",
+    "attn_pre_norm": "norm_pre_attn",
+    "attn_post_norm": "norm_post_attn",
+    "conv_dw": "lconv1d.depthwise_conv1d",
+    "conv_norm": "lconv1d.pre_layer_norm",
+    "norm_conv": "lconv1d.conv_norm",
+    "ffn_norm": "feed_forward1.pre_layer_norm",
+    "ffn_post_norm": "feed_forward1.post_layer_norm",
+    "ffn_norm_1": "feed_forward2.pre_layer_norm",
+    "ffn_post_norm_1": "feed_forward2.post_layer_norm",
+    "ln2": "norm_out",
+}
+_SUBSAMPLER = {
+    **{f"conv1d.{n}": f"layer{n}.conv" for n in (0, 1)},
+    **{f"conv1d.{n}.norm": f"layer{n}.norm" for n in (0, 1)},
+    "input_projection": "input_proj_linear",
+}
+_SEES = {"mm.input_projection": "multi_modal_projector.embedding_projection"}
+_HEARS = {"mm.a.input_projection": "audio_projector.embedding_projection"}
+_VISION_LAYER = ("v.blk.{}.", "vision_model.encoder.layers.{}.")
+_AUDIO_LAYER = ("a.blk.{}.", "audio_model.layers.{}.")
+
+TOWERS = Projector(
+    name="Gemma 4 vision and audio",
+    projector_type="gemma4v",
+    output=("mm.input_projection.weight", 0),
+    names={
+        **_SEES,
+        "v.patch_embd": "vision_model.patch_embedder.input_proj",
+        "v.position_embd.weight": "vision_model.patch_embedder.position_embedding_table",
+        **under(*_VISION_LAYER, _weights(_VISION_CLIPPED) | _VISION_NORMS),
+        **_HEARS,
+        "a.pre_encode.out": "audio_model.output_proj",
+        **under("a.", "audio_model.subsample_conv_projection.", _SUBSAMPLER),
+        **under(*_AUDIO_LAYER, _weights(_AUDIO_CLIPPED) | _AUDIO_BLOCK),
+    },
+    extra={
+        "v.std_bias": "vision_model.std_bias",
+        "v.std_scale": "vision_model.std_scale",
+        **under(*_VISION_LAYER, _limits(_VISION_CLIPPED)),
+        **under(*_AUDIO_LAYER, _limits(_AUDIO_CLIPPED)),
+    },
+    lacks=lambda file, entry, _: (
+        entry.startswith(("a.", "mm.a.")) and "clip.audio.projector_type" not in file.metadata
+    ),
+    undo=("restore_gemma4_towers",),
+)
+
+_EMBEDDER = {
+    "patch_norm.1": "patch_ln1",
+    "patch_embd": "patch_dense",
+    "patch_norm.2": "patch_ln2",
+    "position_embd.weight": "pos_embedding",
+    "patch_norm.3": "pos_norm",
+}
+
+EMBEDDERS = Projector(
+    name="Gemma 4 12B vision and audio",
+    projector_type="gemma4uv",
+    output=("mm.input_projection.weight", 0),
+    names=_SEES | under("v.", "vision_model.", _EMBEDDER),
+    extra=_HEARS,
+    undo=("restore_gemma4_embedder",),
+)
+
+
+def _has_no_own_values(file: GGUFFile, entry: str, block: int) -> bool:
+    """The last layers reuse earlier keys and values; large models' global layers use K as V."""
+    shared = file.get("{arch}.attention.shared_kv_layers", 0)
+    if shared and block >= file.count("{arch}.block_count") - shared:
+        return entry.endswith(("attn_k", "attn_v", "attn_k_norm"))
+    sliding = file.metadata.get("gemma4.attention.sliding_window_pattern", ())
+    is_global = hasattr(sliding, "tolist") and sliding.tolist()[block : block + 1] == [False]
+    return is_global and entry.endswith("attn_v")
+
+
+_PER_LAYER = {
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+}
+
+GEMMA4 = Family(
+    name="Gemma 4",
+    architectures=("gemma4",),
+    host=("GEMMA_4",),
+    names=decoder(SANDWICH),
+    extra={
+        **HEAD,
+        **blocks(QK_NORMS | _PER_LAYER),
+        "per_layer_token_embd": "model.embed_tokens_per_layer",
+        "per_layer_model_proj": "model.per_layer_model_projection",
+        "per_layer_proj_norm": "model.per_layer_projection_norm",
+    },
+    lacks=_has_no_own_values,
+    undo=("split_qkv",),
+    payload="tokenizer_json",
+    projectors=(TOWERS, EMBEDDERS),
+)
+
+FAMILIES = (GEMMA4,)
