@@ -1,0 +1,1 @@
+"""Everything that imports ComfyUI, apart from the node classes."""

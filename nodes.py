@@ -1,0 +1,273 @@
+"""The nodes. The six loaders keep ComfyUI-GGUF's ids, inputs and methods."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import report
+from .container import read_gguf
+from .host import diffusion, encoders, folders
+from .host.neighbours import GGUFModelPatcher, TwoStepLoading
+from .loader import AUTO, NONE
+from .vocab import load_tokenizer
+
+__all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "GGUFModelPatcher"]
+
+Inputs = dict[str, dict[str, Any]]
+
+_DTYPES = ["default", "target", "float32", "float16", "bfloat16"]
+
+
+def _input(kind: Any, tooltip: str, **options: Any) -> tuple[Any, dict[str, Any]]:
+    return kind, {"tooltip": tooltip, **options}
+
+
+class UnetLoaderGGUF:
+    TITLE = "Unet Loader (GGUF)"
+    DESCRIPTION = "Loads a diffusion model from a GGUF file and keeps its weights packed."
+    SEARCH_ALIASES = ("gguf", "load diffusion model", "quantized unet")
+    CATEGORY = "model/loaders"
+    FUNCTION = "load_unet"
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_TOOLTIPS = ("The diffusion model, for samplers and LoRA loaders.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        return {
+            "required": {
+                "unet_name": _input(
+                    folders.gguf_names(folders.UNET), "A GGUF file in models/diffusion_models."
+                )
+            }
+        }
+
+    @classmethod
+    def IS_CHANGED(cls, unet_name: str | None = None, **options: Any) -> str:
+        return folders.stamp(folders.UNET, unet_name or "")
+
+    def load_unet(
+        self,
+        unet_name: str,
+        dequant_dtype: str | None = None,
+        patch_dtype: str | None = None,
+        patch_on_device: bool | None = None,
+    ) -> tuple[Any]:
+        path = folders.resolve(folders.UNET, unet_name)
+        return (diffusion.load_unet(path, dequant_dtype, patch_dtype, patch_on_device),)
+
+
+class UnetLoaderGGUFAdvanced(UnetLoaderGGUF):
+    TITLE = "Unet Loader (GGUF/Advanced)"
+    DESCRIPTION = "Loads a diffusion model from a GGUF file, with options for precision and LoRAs."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        inputs = super().INPUT_TYPES()
+        inputs["required"] |= {
+            "dequant_dtype": _input(
+                _DTYPES,
+                "default, target and float32 decode exactly. The other two round the weights.",
+                default="default",
+            ),
+            "patch_dtype": _input(
+                _DTYPES,
+                "What LoRAs are computed in. default and target follow the model.",
+                default="default",
+            ),
+            "patch_on_device": _input(
+                "BOOLEAN",
+                "Keep plain LoRAs in GPU memory, instead of sending them for each step.",
+                default=False,
+            ),
+        }
+        return inputs
+
+
+class _CLIPLoader(TwoStepLoading):
+    SEARCH_ALIASES = ("gguf", "load text encoder", "quantized clip", "t5", "llm")
+    CATEGORY = "model/loaders"
+    FUNCTION = "load_clip"
+    RETURN_TYPES = ("CLIP",)
+    OUTPUT_TOOLTIPS = ("The text encoder, for prompts, LoRA loaders and text generation.",)
+
+    SLOTS: tuple[str, ...]
+    TYPES_FROM: str | None = None
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        slot = _input(
+            folders.encoder_names(), "A GGUF or safetensors file in models/text_encoders."
+        )
+        required = dict.fromkeys(cls.SLOTS, slot)
+        if cls.TYPES_FROM:
+            types = encoders.host_types(cls.TYPES_FROM)
+            required["type"] = _input(
+                types, "The model that the prompt is for. Inspect GGUF says which fit a file."
+            )
+        optional = {
+            "device": _input(
+                ["default", "cpu"], "cpu keeps the encoder out of GPU memory.", advanced=True
+            ),
+            "mmproj": _input(
+                [AUTO, NONE, *folders.gguf_names(folders.CLIP)],
+                "The vision projector, needed only for images. auto looks beside the encoder.",
+                advanced=True,
+            ),
+        }
+        return {"required": required, "optional": optional}
+
+    @classmethod
+    def IS_CHANGED(cls, mmproj: str | None = AUTO, **inputs: Any) -> str:
+        names = [*(inputs.get(slot) for slot in cls.SLOTS), mmproj]
+        return "".join(folders.stamp(folders.CLIP, name or "", mmproj == AUTO) for name in names)
+
+    def _load(self, names: tuple[str, ...], type: str, device: str, mmproj: str) -> tuple[Any]:
+        paths = [folders.resolve(folders.CLIP, name) for name in names]
+        if mmproj not in (AUTO, NONE):
+            mmproj = folders.resolve(folders.CLIP, mmproj)
+        return (encoders.load_clip(paths, type, device, mmproj),)
+
+
+class CLIPLoaderGGUF(_CLIPLoader):
+    TITLE = "CLIPLoader (GGUF)"
+    DESCRIPTION = "Loads a text encoder from a llama.cpp GGUF file and keeps its weights packed."
+    SLOTS = ("clip_name",)
+    TYPES_FROM = "CLIPLoader"
+
+    def load_clip(
+        self,
+        clip_name: str,
+        type: str = "stable_diffusion",
+        device: str = "default",
+        mmproj: str = AUTO,
+    ) -> tuple[Any]:
+        return self._load((clip_name,), type, device, mmproj)
+
+
+class DualCLIPLoaderGGUF(_CLIPLoader):
+    TITLE = "DualCLIPLoader (GGUF)"
+    DESCRIPTION = "Loads two text encoders, each from GGUF or safetensors, as for Flux."
+    SLOTS = ("clip_name1", "clip_name2")
+    TYPES_FROM = "DualCLIPLoader"
+
+    def load_clip(
+        self,
+        clip_name1: str,
+        clip_name2: str,
+        type: str,
+        device: str = "default",
+        mmproj: str = AUTO,
+    ) -> tuple[Any]:
+        return self._load((clip_name1, clip_name2), type, device, mmproj)
+
+
+class TripleCLIPLoaderGGUF(_CLIPLoader):
+    TITLE = "TripleCLIPLoader (GGUF)"
+    DESCRIPTION = "Loads CLIP-L, CLIP-G and T5-XXL for SD3, each from GGUF or safetensors."
+    SLOTS = ("clip_name1", "clip_name2", "clip_name3")
+
+    def load_clip(
+        self,
+        clip_name1: str,
+        clip_name2: str,
+        clip_name3: str,
+        type: str = "sd3",
+        device: str = "default",
+        mmproj: str = AUTO,
+    ) -> tuple[Any]:
+        return self._load((clip_name1, clip_name2, clip_name3), type, device, mmproj)
+
+
+class QuadrupleCLIPLoaderGGUF(_CLIPLoader):
+    TITLE = "QuadrupleCLIPLoader (GGUF)"
+    DESCRIPTION = (
+        "Loads CLIP-L, CLIP-G, T5-XXL and Llama for HiDream, each from GGUF or safetensors."
+    )
+    SLOTS = ("clip_name1", "clip_name2", "clip_name3", "clip_name4")
+
+    def load_clip(
+        self,
+        clip_name1: str,
+        clip_name2: str,
+        clip_name3: str,
+        clip_name4: str,
+        type: str = "stable_diffusion",
+        device: str = "default",
+        mmproj: str = AUTO,
+    ) -> tuple[Any]:
+        return self._load((clip_name1, clip_name2, clip_name3, clip_name4), type, device, mmproj)
+
+
+class _Reader:
+    """A node that reads one file's header, from either folder."""
+
+    CATEGORY = "utilities"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        names = sorted({*folders.gguf_names(folders.CLIP), *folders.gguf_names(folders.UNET)})
+        return {
+            "required": {
+                "gguf_name": _input(
+                    names, "A GGUF file in models/text_encoders or models/diffusion_models."
+                )
+            }
+        }
+
+    @classmethod
+    def IS_CHANGED(cls, gguf_name: str | None = None, **inputs: Any) -> str:
+        return folders.stamp(folders.holding(gguf_name or ""), gguf_name or "", True)
+
+    def _path(self, gguf_name: str) -> str:
+        return folders.resolve(folders.holding(gguf_name), gguf_name)
+
+
+class InspectGGUF(_Reader):
+    TITLE = "Inspect GGUF"
+    DESCRIPTION = "Says what a GGUF file is, which loader and type it needs, and what it lacks."
+    SEARCH_ALIASES = ("gguf info", "gguf metadata", "what is this file")
+    FUNCTION = "inspect"
+    RETURN_TYPES = ("STRING",)
+    RETURN_NAMES = ("report",)
+    OUTPUT_TOOLTIPS = ("Plain text. Connect it to Preview as Text.",)
+
+    def inspect(self, gguf_name: str) -> tuple[str]:
+        return (report.as_text(report.inspect(self._path(gguf_name))),)
+
+
+class TokenizeGGUF(_Reader):
+    TITLE = "Tokenize (GGUF)"
+    DESCRIPTION = "Shows the tokens that a GGUF file's tokenizer makes of a prompt."
+    SEARCH_ALIASES = ("gguf", "count tokens", "token ids")
+    FUNCTION = "tokenize"
+    RETURN_TYPES = ("STRING", "INT")
+    RETURN_NAMES = ("tokens", "count")
+    OUTPUT_TOOLTIPS = ("The count, then each id and piece, as plain text.", "The number of tokens.")
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        inputs = super().INPUT_TYPES()
+        inputs["required"]["text"] = _input("STRING", "The prompt.", multiline=True)
+        inputs["optional"] = {
+            "add_special": _input(
+                "BOOLEAN", "Add the start and end tokens that the model expects.", default=True
+            )
+        }
+        return inputs
+
+    def tokenize(self, gguf_name: str, text: str, add_special: bool = True) -> tuple[str, int]:
+        tokenizer = load_tokenizer(read_gguf(self._path(gguf_name)))
+        ids = tokenizer.encode(text, add_special)
+        return report.tokens_as_text(ids, tokenizer.pieces(ids)), len(ids)
+
+
+LOADERS: tuple[Any, ...] = (
+    UnetLoaderGGUF,
+    UnetLoaderGGUFAdvanced,
+    CLIPLoaderGGUF,
+    DualCLIPLoaderGGUF,
+    TripleCLIPLoaderGGUF,
+    QuadrupleCLIPLoaderGGUF,
+)
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*LOADERS, InspectGGUF, TokenizeGGUF)}
+NODE_DISPLAY_NAME_MAPPINGS = {name: node.TITLE for name, node in NODE_CLASS_MAPPINGS.items()}
