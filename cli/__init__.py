@@ -1,0 +1,128 @@
+"""The `lazygguf` command. torch is imported only by the commands that compute."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import io
+import json
+import logging
+import sys
+from collections.abc import Callable, Sequence
+
+from .. import report
+from ..container import read_gguf
+from ..errors import GGUFError, printable
+from ..vocab import load_tokenizer
+
+# Marks what follows `--`, which argparse loses track of among mixed options and positionals.
+_LITERAL = "\0"
+
+
+def _path(argument: str) -> str:
+    return argument.removeprefix(_LITERAL)
+
+
+def _text(argument: str) -> str:
+    try:
+        return _path(argument).encode().decode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("the text is not valid UTF-8") from None
+
+
+def token_id(argument: str) -> int:
+    return int(_path(argument))
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    found = report.inspect(args.file)
+    print(json.dumps(found, indent=2) if args.json else report.as_text(found))
+
+
+def _tokenize(args: argparse.Namespace) -> None:
+    tokenizer = load_tokenizer(read_gguf(args.file))
+    encoded = [tokenizer.encode(text, special=not args.no_special) for text in args.text]
+    if args.json:
+        print(json.dumps([{"ids": ids, "pieces": tokenizer.pieces(ids)} for ids in encoded]))
+    else:
+        print("\n\n".join(report.tokens_as_text(ids, tokenizer.pieces(ids)) for ids in encoded))
+
+
+def _detokenize(args: argparse.Namespace) -> None:
+    text = load_tokenizer(read_gguf(args.file)).decode(args.id, special=args.special)
+    if sys.stdout.isatty():  # A pipe gets the exact text.
+        text = "".join(c if c in "\n\t" else printable(c) for c in text)
+    print(text)
+
+
+def _in_module(name: str) -> Callable[[argparse.Namespace], int | None]:
+    return lambda args: importlib.import_module(f".{name}", __name__).run(args)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    top = argparse.ArgumentParser(
+        prog="lazygguf", description="Look inside GGUF files and run their text encoders."
+    )
+    commands = top.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(
+        name: str, run: Callable[..., int | None], about: str, file: bool = True
+    ) -> Callable[..., object]:
+        parser = commands.add_parser(name, help=about, description=about)
+        parser.set_defaults(run=run)
+        if file:
+            parser.add_argument("file", metavar="FILE", type=_path, help="a GGUF file")
+        return parser.add_argument
+
+    add = command("inspect", _inspect, "say what a file is, where it goes and what it lacks")
+    add("--json", action="store_true", help="print JSON")
+
+    add = command("tokenize", _tokenize, "show the ids and pieces of texts")
+    add("text", metavar="TEXT", nargs="+", type=_text, help="put -- before one that starts with -")
+    add("--json", action="store_true", help="print a list with the ids and pieces of each text")
+    add("--no-special", action="store_true", help="add no BOS or EOS")
+
+    add = command("detokenize", _detokenize, "turn ids back into text")
+    add("id", metavar="ID", nargs="*", type=token_id)
+    add("--special", action="store_true", help="keep control tokens")
+
+    add = command("encode", _in_module("encode"), "run a text encoder, and save its hidden states")
+    add("prompt", metavar="PROMPT", nargs="*", type=_text)
+    add("-o", "--output", required=True, metavar="OUT", help="the safetensors file to write")
+    add("-f", "--prompt-file", metavar="PATH", help="a UTF-8 file with one prompt per line")
+    add("--layer", type=int, default=-1, help="0 is the embeddings, -1 the final output (default)")
+    add("--chat", action="store_true", help="wrap each prompt as a user's turn")
+    add("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
+
+    add = command(
+        "demo", _in_module("demo"), "quantize t5-base and compare it with the original", file=False
+    )
+    add("-o", "--output", metavar="OUT", help="keep the GGUF file here")
+
+    add = command(
+        "doctor", _in_module("doctor"), "show and check the kernel for each quant type", file=False
+    )
+    add("--device", help="a torch device (default: the GPU if there is one)")
+    return top, commands.choices
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if "--" in arguments:
+        end = arguments.index("--")
+        arguments[end:] = [_LITERAL + argument for argument in arguments[end + 1 :]]
+    top, commands = _parsers()
+    if arguments[:1] and arguments[0] in commands:
+        args = commands[arguments[0]].parse_intermixed_args(arguments[1:])
+    else:
+        args = top.parse_args(arguments or ["--help"])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.basicConfig(format="%(message)s")
+    try:
+        return args.run(args) or 0
+    except (GGUFError, OSError) as error:
+        print(f"lazygguf: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
