@@ -1,0 +1,273 @@
+"""Workflows on a real server, through its API and through its front end."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import comfy.clip_model
+import comfy.ops
+import gguf
+import psutil
+import pytest
+import torch
+from comfy.ldm.flux.model import Flux
+from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file, save_file
+
+import lazygguf
+from lazygguf.cli.demo import write_gguf
+from lazygguf.kernels.samples import random_rows
+from support.damage import DAMAGED
+from support.diffusion import BUILD, FLUX, lora_for
+from support.files import Model
+from support.originals import FIXTURES, seeded
+from support.pack import ROOT
+from support.places import HOST, from_hub
+from support.server import PACK_FOLDER, node, serving, workflow
+
+T5 = "t5-base-Q8_0.gguf"
+TEMPLATES = sorted(path.stem for path in (ROOT / "example_workflows").glob("*.json"))
+
+# A node for the tests alone, which runs out of memory inside a packed layer.
+EXHAUST = """
+import torch
+class Exhaust:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"clip": ("CLIP",)}})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    def run(self, clip):
+        def fail(*_):
+            raise torch.OutOfMemoryError("out of memory")
+        layer = clip.cond_stage_model.t5base.transformer.encoder.block[3].layer[0].SelfAttention.k
+        with layer.register_forward_hook(fail):
+            clip.encode("a")
+NODE_CLASS_MAPPINGS = {"Exhaust": Exhaust}
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    base = tmp_path_factory.mktemp("server")
+    (base / "custom_nodes").mkdir()
+    (base / "custom_nodes/exhaust.py").write_text(EXHAUST)
+    with serving(base) as running:
+        yield running
+    shutil.rmtree(base)
+
+
+@pytest.fixture(scope="module")
+def t5(server):
+    path = server.base / "models/text_encoders" / T5
+    write_gguf(
+        from_hub("google-t5/t5-base", "config.json", "tokenizer.json", "model.safetensors"), path
+    )
+    return path
+
+
+def encoding(name=T5, text="a red fox", strength=None):
+    graph = {
+        "1": node("CLIPLoaderGGUF", clip_name=name, type="stable_audio"),
+        "3": node("PreviewAny", source=["2", 0]),
+    }
+    if strength is not None:
+        graph["4"] = node("UnetLoaderGGUF", unet_name="small.gguf")
+        graph["5"] = node(
+            "LoraLoader",
+            model=["4", 0],
+            clip=["1", 0],
+            lora_name="t5.safetensors",
+            strength_model=0.0,
+            strength_clip=strength,
+        )
+    return graph | {
+        "2": node("CLIPTextEncode", text=text, clip=["1", 0] if strength is None else ["5", 1])
+    }
+
+
+def shown(outputs):
+    (text,) = outputs["3"]["text"]
+    assert "tensor" in text and "nan" not in text
+    return text
+
+
+def small_flux(server, name):
+    shapes = Flux(**FLUX | {"context_in_dim": 4096}, **BUILD).state_dict()
+    weights = {key: seeded(key, tuple(value.shape)) for key, value in shapes.items()}
+    Model.of(weights, "flux").quantized().write(server.base / "models/diffusion_models" / name)
+    return weights
+
+
+def test_the_nodes_and_their_help_are_served(server):
+    known = server.call("/object_info")
+    assert {known[name]["python_module"] for name in lazygguf.NODE_CLASS_MAPPINGS} == {
+        f"custom_nodes.{PACK_FOLDER}"
+    }
+    assert sorted(server.call("/workflow_templates")[PACK_FOLDER]) == TEMPLATES
+
+
+def test_real_t5_base_from_the_repositorys_workflow(server, t5):
+    assert shown(server.run(workflow("encode_t5")))
+    assert re.search(
+        rf"{T5}: T5 v1.0, Q8_0 F32, 116.54 MB, (native|torch) kernel on cpu", server.log()
+    )
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "docs/api").glob("*.json")))
+def test_the_api_workflows_validate(name, server, t5):
+    graph, folders = (
+        workflow(name),
+        {"unet_name": "models/diffusion_models", "vae_name": "models/vae", "image": "input"},
+    )
+    for key, value in (item for entry in graph.values() for item in entry["inputs"].items()):
+        if (
+            isinstance(value, str)
+            and value != T5
+            and (key in folders or key.startswith("clip_name"))
+        ):
+            (server.base / folders.get(key, "models/text_encoders") / value).touch()
+    response = server.call("/prompt", {"prompt": graph})
+    assert response["node_errors"] == {}
+    server.finish(response["prompt_id"])
+
+
+def test_a_workflow_written_for_comfyui_gguf(server):
+    """At T5-XXL's real size, since a server cannot be given a shrunken config."""
+    models = server.base / "models"
+    save_file(lora_for(small_flux(server, "flux.gguf"), 1), models / "loras/flux.safetensors")
+    t5 = Model.fixture("t5").with_blocks(24).set(embedding_length=4096)
+    shapes = {
+        "token_embd": (32128, 4096),
+        "ffn_down": (4096, 10240),
+        "ffn_(up|gate)": (10240, 4096),
+        "attn_[qkvo]\\.": (4096, 4096),
+    }
+    blocks = {
+        pattern: (random_rows(Type.IQ1_S, *shape), Type.IQ1_S) for pattern, shape in shapes.items()
+    }
+    t5.resized({"norm": lambda s: (4096,), "rel_b": lambda s: (32, 64)})
+    t5.tensors |= {
+        name: data
+        for name in t5.tensors
+        for pattern, data in blocks.items()
+        if re.search(pattern, name)
+    }
+    t5.write(models / "text_encoders/t5xxl.gguf")
+    config = json.loads((HOST / "comfy/sd1_clip_config.json").read_text())
+    clip_l = comfy.clip_model.CLIPTextModel(
+        config, torch.float16, "meta", comfy.ops.manual_cast
+    ).state_dict()
+    save_file(
+        {key: (torch.randn(value.shape) / 40).half() for key, value in clip_l.items()},
+        models / "text_encoders/l.safetensors",
+    )
+    graph = {
+        "1": node(
+            "UnetLoaderGGUFAdvanced",
+            unet_name="flux.gguf",
+            dequant_dtype="default",
+            patch_dtype="default",
+            patch_on_device=False,
+        ),
+        "2": node(
+            "DualCLIPLoaderGGUF", clip_name1="t5xxl.gguf", clip_name2="l.safetensors", type="flux"
+        ),
+        "3": node(
+            "LoraLoader",
+            model=["1", 0],
+            clip=["2", 0],
+            lora_name="flux.safetensors",
+            strength_model=0.8,
+            strength_clip=0.8,
+        ),
+        "4": node("CLIPTextEncode", text="a red fox", clip=["3", 1]),
+        "5": node("EmptySD3LatentImage", width=64, height=64, batch_size=1),
+        "6": node(
+            "KSampler",
+            model=["3", 0],
+            positive=["4", 0],
+            negative=["4", 0],
+            latent_image=["5", 0],
+            seed=1,
+            steps=2,
+            cfg=1.0,
+            sampler_name="euler",
+            scheduler="simple",
+            denoise=1.0,
+        ),
+        "7": node("SaveLatent", samples=["6", 0], filename_prefix="flux"),
+    }
+    (saved,) = server.run(graph)["7"]["latents"]
+    latent = load_file(server.base / "output" / saved["filename"])["latent_tensor"]
+    assert latent.shape == (1, 16, 8, 8) and latent.isfinite().all() and latent.std() > 0
+
+
+def test_a_file_replaced_under_its_name_is_loaded_anew(server, t5):
+    path = Path(shutil.copy(t5, t5.with_name("replaced.gguf")))
+    first = shown(server.run(encoding(path.name)))
+    newer = Path(shutil.copy(t5, server.base / "newer"))
+    (norm,) = [
+        t for t in gguf.GGUFReader(newer, "r+").tensors if t.name == "enc.output_norm.weight"
+    ]
+    norm.data[:] *= 2
+    norm.data.flush()
+    shutil.copystat(path, newer)
+    newer.replace(path)
+    assert shown(server.run(encoding(path.name))) != first
+
+
+def test_recovery_after_a_refusal_a_cancel_and_a_lack_of_memory(server, t5):
+    expected = shown(server.run(encoding()))
+
+    def recovers():
+        server.run(encoding(text="another prompt, to empty the cache"))
+        return shown(server.run(encoding())) == expected
+
+    shutil.copy(FIXTURES / "gemma2.gguf", t5.with_name("tiny.gguf"))
+    assert "tiny.gguf" in server.failure(encoding("tiny.gguf")) and recovers()
+    prompt = server.submit(encoding(text="fox " * 2000))
+    server.until(lambda: server.call("/queue")["queue_running"])
+    server.until(lambda: server.call("/interrupt", {}) or server.call(f"/history/{prompt}"))
+    assert (
+        server.finish(prompt)["status"]["messages"][-1][0] == "execution_interrupted" and recovers()
+    )
+    assert (
+        "out of memory"
+        in server.failure({"1": encoding()["1"], "2": node("Exhaust", clip=["1", 0])})
+        and recovers()
+    )
+
+
+def test_many_cycles_leave_memory_and_open_files_flat(server, t5):
+    """Each loads, encodes, applies a LoRA and unloads, beside a bad file."""
+    small_flux(server, "small.gguf")
+    weights = {
+        f"t5base.transformer.encoder.block.{n}.layer.0.SelfAttention.v.weight": torch.empty(
+            768, 768
+        )
+        for n in range(12)
+    }
+    save_file(lora_for(weights, 1, "text_encoders."), server.base / "models/loras/t5.safetensors")
+    process, cases, results, usage = (
+        psutil.Process(server.process.pid),
+        list(DAMAGED.values()),
+        [],
+        [],
+    )
+    cycles = int(os.environ.get("LAZYGGUF_CYCLES", "12"))
+    for cycle in range(cycles):
+        data, message = cases[cycle % len(cases)]
+        t5.with_name("bad.gguf").write_bytes(
+            data
+        )  # A changed neighbour also makes the encoder load again.
+        assert re.search(message, server.failure(encoding("bad.gguf")))
+        results.append([shown(server.run(encoding(strength=strength))) for strength in (None, 1.0)])
+        usage.append((process.memory_full_info().uss, len(process.open_files())))
+        server.call("/free", {"unload_models": True, "free_memory": True})
+    assert results[0][0] != results[0][1] and all(result == results[0] for result in results)
+    assert server.log().count(f"{T5}: T5") >= cycles
+    early, late = (
+        max(usage[start : start + cycles // 4]) for start in (cycles // 4, cycles - cycles // 4)
+    )
+    print(f"{cycles} cycles: {early} early and {late} late (bytes, open files)")
+    assert late[0] - early[0] < 100e6 and late[1] <= early[1]

@@ -1,0 +1,41 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.pack import ROOT, import_pack
+from support.places import HOST
+
+# With the checkout on the path, its nodes.py would hide ComfyUI's.
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+
+WITH_HOST = HOST is not None and not os.environ.get("TRITON_INTERPRET")
+if WITH_HOST:
+    sys.path.insert(0, str(HOST))
+    from comfy.cli_args import args
+
+    _base = tempfile.TemporaryDirectory()
+    args.cpu, args.base_directory = True, _base.name
+else:
+    collect_ignore = ["comfyui"]
+
+import_pack()
+
+
+def pytest_terminal_summary(terminalreporter):
+    found = f"ran against {HOST}" if WITH_HOST else "were skipped: set COMFYUI_PATH to run them"
+    terminalreporter.write_line(f"The ComfyUI tests {found}")
+
+
+@pytest.fixture
+def command(capsys):
+    """Run `lazygguf ...`, and return its exit status, output and errors."""
+    from lazygguf.cli import main
+
+    def run(*arguments):
+        status = main(list(map(str, arguments)))
+        return status, *capsys.readouterr()
+
+    return run

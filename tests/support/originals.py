@@ -1,0 +1,88 @@
+"""The tiny original models behind the fixtures. Their weights follow from their names."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def seeded(name, shape):
+    """Random values that float16 and bfloat16 both hold exactly, norms and biases included."""
+    values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
+    if name.endswith(("_min", "_max")):
+        values = (2 + abs(values)) * (1 if name.endswith("_max") else -1)
+    elif len(shape) > 1:
+        values = values / np.sqrt(np.prod(shape[1:]))
+    else:
+        values = values / 4 + (0 if name.endswith("bias") else 0.75)
+    return torch.tensor(np.round(values * 512) / 512).bfloat16().float()
+
+
+def manifest(name):
+    return json.loads((FIXTURES / f"{name}.json").read_text())
+
+
+def original_weights(name):
+    return {key: seeded(key, shape) for key, shape in manifest(name)["shapes"].items()}
+
+
+def write_original(name, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(manifest(name)["config"]))
+    save_file(original_weights(name), folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def original_model(name, folder):
+    import transformers
+
+    model_class = getattr(transformers, manifest(name)["config"]["architectures"][0])
+    return model_class.from_pretrained(
+        write_original(name, folder / name), dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+def projector_of(name):
+    path = FIXTURES / "mmproj" / f"{name}.gguf"
+    return path if path.exists() else None
+
+
+# How ComfyUI's own files name what the original checkpoints do.
+_GEMMA4 = {
+    "model.language_model.": "model.",
+    "model.vision_tower.": "vision_model.",
+    "model.vision_embedder.": "vision_model.",
+    "model.audio_tower.": "audio_model.",
+    "model.embed_vision.": "multi_modal_projector.",
+    "model.embed_audio.": "audio_projector.",
+}
+_PREFIXES = {
+    "qwen3-vl": {"model.language_model.": "model."},
+    "gemma3": {"language_model.": "", "vision_tower.": ""},
+    "gemma4": _GEMMA4,
+    "gemma4-12b": _GEMMA4,
+    "gpt-oss": {"model.": ""},
+}
+
+
+def comfy_weights(name):
+    """The original weights under ComfyUI's names, without those that no encoder uses."""
+    weights = {}
+    for key, weight in original_weights(name).items():
+        if key.startswith(("decoder.", "mtp.")) or (name, key) == ("gpt-oss", "lm_head.weight"):
+            continue
+        for old, new in _PREFIXES.get(name, {}).items():
+            key = new + key.removeprefix(old) if key.startswith(old) else key
+        if ".experts." in key:  # transformers has [expert, in, out].
+            key, weight = (
+                (key.replace("_bias", ".bias"), weight)
+                if "_bias" in key
+                else (key + ".weight", weight.mT)
+            )
+        weights[key] = weight.contiguous()
+    return weights

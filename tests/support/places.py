@@ -1,0 +1,30 @@
+"""What the tests use if it is there: ComfyUI, the shared vocabularies, and models on the hub."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from .pack import ROOT
+
+
+def _find_host():
+    if "COMFYUI_PATH" in os.environ:  # Set but empty means none.
+        path = os.environ["COMFYUI_PATH"]
+        assert not path or Path(path, "comfy/sd.py").is_file(), f"no ComfyUI in {path}"
+        return Path(path).resolve() if path else None
+    places = (ROOT.parent.parent, Path.home() / "comfy/ComfyUI")
+    return next((place for place in places if (place / "comfy/sd.py").is_file()), None)
+
+
+HOST = _find_host()
+VOCABULARIES = ROOT.parent / "shared/vocab"
+
+
+def from_hub(repository, *files):
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=list(files)))
+    except Exception as error:
+        pytest.skip(f"{repository} could not be downloaded: {type(error).__name__}")

@@ -1,0 +1,113 @@
+"""A real ComfyUI server on the loopback address, with the pack installed."""
+
+import contextlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+from .pack import ROOT
+from .places import HOST
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+PACK_FOLDER = "ComfyUI-lazy.gguf"
+
+
+def node(class_type, **inputs):
+    return {"class_type": class_type, "inputs": inputs}
+
+
+def workflow(name):
+    return json.loads((ROOT / f"docs/api/{name}.json").read_text())
+
+
+class Server:
+    def __init__(self, base, port, process):
+        self.base, self.url, self.process = base, f"http://127.0.0.1:{port}", process
+
+    def log(self):
+        return (self.base / "server.log").read_text(errors="replace")
+
+    def call(self, path, body=None):
+        request = urllib.request.Request(
+            self.url + path, None if body is None else json.dumps(body).encode()
+        )
+        try:
+            with _direct.open(request, timeout=60) as response:
+                return json.loads(response.read() or "null")
+        except urllib.error.HTTPError as refusal:
+            raise AssertionError(refusal.read().decode()) from None
+
+    def until(self, attempt, seconds=300):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and self.process.poll() is None:
+            with contextlib.suppress(OSError):
+                if result := attempt():
+                    return result
+            time.sleep(0.03)
+        raise AssertionError(f"the server stopped or did not answer:\n{self.log()[-3000:]}")
+
+    def submit(self, graph):
+        return self.call("/prompt", {"prompt": graph})["prompt_id"]
+
+    def finish(self, prompt):
+        return self.until(lambda: self.call(f"/history/{prompt}").get(prompt))
+
+    def run(self, graph):
+        """The outputs by node id."""
+        result = self.finish(self.submit(graph))
+        assert result["status"]["status_str"] == "success", result["status"]["messages"][-1]
+        return result["outputs"]
+
+    def failure(self, graph):
+        kind, details = self.finish(self.submit(graph))["status"]["messages"][-1]
+        assert kind == "execution_error"
+        return details["exception_message"]
+
+
+@contextlib.contextmanager
+def serving(base, *options):
+    unshipped = shutil.ignore_patterns(".*", "tests", "benchmarks", "build", "dist", "__pycache__")
+    shutil.copytree(ROOT, base / "custom_nodes" / PACK_FOLDER, ignore=unshipped)
+    for folder in (
+        "models/text_encoders",
+        "models/diffusion_models",
+        "models/loras",
+        "models/vae",
+        "input",
+        "user",
+    ):
+        (base / folder).mkdir(parents=True, exist_ok=True)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [
+        sys.executable,
+        HOST / "main.py",
+        "--cpu",
+        "--listen",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--disable-api-nodes",
+    ]
+    command += [
+        "--base-directory",
+        base,
+        "--database-url",
+        f"sqlite:///{base / 'user/comfyui.db'}",
+        *options,
+    ]
+    with (base / "server.log").open("w") as log:
+        process = subprocess.Popen(command, cwd=base, stdout=log, stderr=subprocess.STDOUT)
+    try:
+        server = Server(base, port, process)
+        server.until(lambda: server.call("/system_stats"))
+        yield server
+    finally:
+        process.kill()
+        process.wait()

@@ -1,0 +1,414 @@
+"""ComfyUI's own encoders at the fixtures' sizes. Only configs change, never detection."""
+
+import functools
+import importlib
+from dataclasses import dataclass, field
+
+import comfy.clip_model
+import comfy.sd
+import comfy.text_encoders.t5
+import pytest
+import torch
+import transformers
+
+from .files import Model, sizes
+from .originals import projector_of, seeded
+from .places import HOST
+
+TOKENIZERS = HOST / "comfy/text_encoders"
+VOCABULARY = 128  # No fixture has fewer tokens.
+LM = dict(
+    vocab_size=416,
+    hidden_size=32,
+    intermediate_size=96,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=16,
+)
+T5 = dict(vocab_size=128, d_model=32, d_kv=16, d_ff=96, num_layers=2, num_heads=4)
+
+
+def host(path):
+    """`module.name` in comfy.text_encoders. Skips the test on a ComfyUI from before it."""
+    module, name = path.split(".")
+    if importlib.util.find_spec(f"comfy.text_encoders.{module}"):
+        found = getattr(importlib.import_module(f"comfy.text_encoders.{module}"), name, None)
+        if found is not None:
+            return found
+    pytest.skip(f"this ComfyUI has no {path}")
+
+
+def override(monkeypatch, target, fields):
+    if isinstance(target, dict):
+        for key, value in fields.items():
+            monkeypatch.setitem(target, key, value)
+        return
+    original = target.__init__
+
+    def with_json_config(self, config, *args, **kwargs):
+        original(self, config | fields, *args, **kwargs)
+
+    def with_fields(self, *args, **kwargs):
+        original(self, *args, **kwargs)
+        vars(self).update(fields)
+
+    if target.__name__ == "Qwen2VLVisionTransformer":
+        monkeypatch.setattr(
+            target, "__init__", lambda self, **kwargs: original(self, **kwargs | fields)
+        )
+    else:
+        monkeypatch.setattr(
+            target,
+            "__init__",
+            with_json_config if issubclass(target, torch.nn.Module) else with_fields,
+        )
+
+
+@dataclass
+class Case:
+    """A fixture, grown until ComfyUI detects it as `detected`, and the configs that then fit it."""
+
+    fixture: str
+    type: str
+    detected: str
+    configs: dict
+    grow: object = None
+    grow_projector: object = None
+    tokenize: dict = field(default_factory=dict)
+
+    def shrink_host(self, monkeypatch):
+        if self.detected not in comfy.sd.TEModel.__members__:
+            pytest.skip(f"this ComfyUI has no {self.detected}")
+        for path, fields in self.configs.items():
+            override(monkeypatch, host(path), fields)
+        # A checkout without large files lacks Qwen3.5's vocabulary. The ids are folded anyway.
+        if self.fixture == "qwen3.5" and not (TOKENIZERS / "qwen35_tokenizer/vocab.json").exists():
+            other = transformers.Qwen2Tokenizer.from_pretrained(TOKENIZERS / "qwen25_tokenizer")
+            monkeypatch.setattr(
+                transformers.Qwen2Tokenizer, "from_pretrained", lambda *_, **__: other
+            )
+
+    def model(self):
+        model = Model.fixture(self.fixture)
+        return self.grow(model) if self.grow else model
+
+    def install(self, folder, monkeypatch, projector=True):
+        """Writes model.gguf in Q8_0, and its projector."""
+        self.shrink_host(monkeypatch)
+        if projector and projector_of(self.fixture):
+            tower = Model.fixture(f"mmproj/{self.fixture}")
+            (self.grow_projector or (lambda m: m))(tower).quantized(only="blk|mm\\.[02]").write(
+                folder / "mmproj.gguf"
+            )
+        return self.model().quantized().write(folder / "model.gguf")
+
+
+def deeper(model):
+    """A wrapper that reads the last layer but one wants three."""
+    return model.with_blocks(3)
+
+
+def wide(width, **more):
+    return lambda model: model.resized(sizes(width, **more)).set(embedding_length=width)
+
+
+def t5_xxl(mlp):
+    return lambda model: model.resized(sizes(mlp=mlp)).with_blocks(24)
+
+
+def qwen25(keys):
+    return lambda m: m.resized(sizes(queries=2 * keys, keys=keys))
+
+
+def repeated(count, period):
+    return lambda model: model.with_blocks(count, lambda block: block % period)
+
+
+def gemma4_e2b(model):
+    model.with_blocks(35, lambda block: block % 2 + 2 * (block >= 15)).set(
+        attention__shared_kv_layers=20
+    )
+    per_layer = {
+        "per_layer_token_embd": lambda s: (416, 35 * 8),
+        "per_layer_model_proj": lambda s: (35 * 8, 32),
+    }
+    for name in [name for name in model.tensors if "attn_q_norm" in name]:
+        model.tensors[name] /= 4  # Gemma 4 leaves scaling its queries to this norm.
+    return model.resized(per_layer)
+
+
+def gemma4_large(count):
+    return lambda model: repeated(count, 2)(model).set(
+        attention__sliding_window_pattern=[True, False] * (count // 2)
+    )
+
+
+def tower_output(width):
+    return lambda model: model.resized({r"mm\.2|deepstack.*fc2": lambda s: (width, *s[1:])})
+
+
+THREE = LM | dict(num_hidden_layers=3)
+XXL = T5 | dict(num_layers=24, d_ff=10240)
+TOWER = dict(hidden_size=16, num_heads=2, intermediate_size=64, depth=3, num_position_embeddings=36)
+SIGLIP = dict(
+    hidden_size=16,
+    intermediate_size=64,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    image_size=64,
+    patch_size=4,
+)
+VL = LM | dict(rope_dims=[4, 2, 2])
+VL_TOWER = TOWER | dict(depth=12, intermediate_size=32, deepstack_visual_indexes=[2, 11])
+GEMMA4 = LM | dict(global_head_dim=32, sliding_attention=[512, False], suppress_tokens=[])
+GEMMA4_TOWER = dict(
+    hidden_size=16,
+    intermediate_size=64,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    head_dim=8,
+    position_embedding_size=128,
+)
+
+
+def vl_tower(size):
+    return {"qwen3vl.QWEN3VL_VISION": {size: VL_TOWER}}
+
+
+CASES = {
+    "t5-base": Case("t5-v1.0", "stable_audio", "T5_BASE", {"t5.T5": T5}),
+    "t5-xxl": Case("t5", "chroma", "T5_XXL", {"t5.T5": XXL}, t5_xxl(10240)),
+    "t5-xxl-old": Case(
+        "t5-v1.0", "cosmos", "T5_XXL_OLD", {"t5.T5": T5 | dict(num_layers=24)}, t5_xxl(96)
+    ),
+    "umt5-xxl": Case("umt5", "wan", "T5_XXL", {"t5.T5": XXL}, t5_xxl(10240)),
+    "umt5-base": Case("umt5", "ace", "T5_BASE", {"t5.T5": T5}, tokenize=dict(lyrics="")),
+    "pile-t5": Case(
+        "pile-t5", "sd3", "T5_XL", {"t5.T5": XXL | dict(d_ff=5120, vocab_size=416)}, t5_xxl(5120)
+    ),
+    "llama": Case("llama", "hidream", "LLAMA3_8", {"llama.Llama2Config": LM}),
+    "mistral": Case(
+        "mistral",
+        "flux2",
+        "MISTRAL3_24B_PRUNED_FLUX2",
+        {
+            "llama.Mistral3Small24BConfig": LM
+            | dict(hidden_size=5120, num_hidden_layers=30, intermediate_size=32)
+        },
+        lambda model: wide(5120, mlp=32)(model).with_blocks(30),
+    ),
+    "ministral": Case(
+        "ministral",
+        "flux2",
+        "MINISTRAL_3_3B",
+        {"llama.Ministral3_3BConfig": THREE | dict(hidden_size=3072)},
+        lambda model: wide(3072)(deeper(model)),
+    ),
+    "qwen2.5": Case(
+        "qwen2",
+        "omnigen2",
+        "QWEN25_3B",
+        {"llama.Qwen25_3BConfig": LM | dict(head_dim=128)},
+        qwen25(256),
+    ),
+    "qwen2.5-vl": Case(
+        "qwen2.5-vl",
+        "qwen_image",
+        "QWEN25_7B",
+        {
+            "llama.Qwen25_7BVLI_Config": LM | dict(head_dim=256, rope_dims=[32, 48, 48]),
+            "qwen_vl.Qwen2VLVisionTransformer": dict(
+                hidden_size=16, intermediate_size=64, num_heads=2, num_layers=3
+            ),
+        },
+        qwen25(512),
+    ),
+    "qwen3-0.6b": Case(
+        "qwen3",
+        "stable_diffusion",
+        "QWEN3_06B",
+        {"llama.Qwen3_06BConfig": LM | dict(hidden_size=1024)},
+        wide(1024),
+    ),
+    "qwen3-4b": Case(
+        "qwen3",
+        "lumina2",
+        "QWEN3_4B",
+        {"llama.Qwen3_4BConfig": THREE | dict(hidden_size=2560)},
+        lambda model: wide(2560)(deeper(model)),
+    ),
+    "qwen3-vl-4b": Case(
+        "qwen3-vl",
+        "stable_diffusion",
+        "QWEN3VL_4B",
+        {"llama.Qwen3VL_4BConfig": VL | dict(hidden_size=2560), **vl_tower("qwen3vl_4b")},
+        lambda model: wide(2560)(model).without(r"^output\."),
+        tower_output(2560),
+    ),
+    "qwen3-vl-8b": Case(
+        "qwen3-vl", "boogu", "QWEN3VL_8B", {"llama.Qwen3VL_8BConfig": VL, **vl_tower("qwen3vl_8b")}
+    ),
+    "qwen3-vl-32b": Case(
+        "qwen3-vl",
+        "minimax",
+        "QWEN3VL_32B",
+        {
+            "llama.Qwen3VL_32BConfig": VL
+            | dict(hidden_size=5120, num_hidden_layers=50, intermediate_size=32),
+            **vl_tower("qwen3vl_32b"),
+        },
+        lambda model: wide(5120, mlp=32)(model).with_blocks(52),
+        tower_output(5120),
+    ),
+    "qwen3.5": Case(
+        "qwen3.5",
+        "stable_diffusion",
+        "QWEN35_2B",
+        {
+            "qwen35.Qwen35Config": LM
+            | dict(
+                num_hidden_layers=4,
+                partial_rotary_factor=0.5,
+                mrope_section=[2, 1, 1],
+                lm_head=True,
+                linear_num_key_heads=2,
+                linear_num_value_heads=6,
+                linear_key_head_dim=8,
+                linear_value_head_dim=16,
+            ),
+            "qwen35.QWEN35_VISION_DEFAULTS": TOWER,
+        },
+    ),
+    "gemma2": Case("gemma2", "lumina2", "GEMMA_2_2B", {"llama.Gemma2_2B_Config": THREE}),
+    "gemma3-4b": Case(
+        "gemma3",
+        "lumina2",
+        "GEMMA_3_4B_VISION",
+        {
+            "llama.Gemma3_4B_Config": THREE,
+            "llama.Gemma3_4B_Vision_Config": THREE,
+            "llama.GEMMA3_VISION_CONFIG": SIGLIP,
+        },
+        deeper,
+    ),
+    "gemma3-12b": Case(
+        "gemma3",
+        "ltxv",
+        "GEMMA_3_12B",
+        {
+            "llama.Gemma3_12B_Config": LM | dict(num_hidden_layers=48),
+            "llama.GEMMA3_VISION_CONFIG": SIGLIP,
+        },
+        repeated(48, 2),
+    ),
+    "gemma4-e2b": Case(
+        "gemma4",
+        "stable_diffusion",
+        "GEMMA_4_E2B",
+        {
+            "gemma4.Gemma4_E2B_Config": GEMMA4
+            | dict(num_hidden_layers=35, hidden_size_per_layer_input=8),
+            "gemma4.GEMMA4_VISION_CONFIG": GEMMA4_TOWER,
+            "gemma4.GEMMA4_AUDIO_CONFIG": dict(
+                hidden_size=16,
+                num_hidden_layers=2,
+                num_attention_heads=2,
+                intermediate_size=64,
+                output_proj_dims=24,
+            ),
+        },
+        gemma4_e2b,
+    ),
+    "gemma4-12b": Case(
+        "gemma4-12b",
+        "stable_diffusion",
+        "GEMMA_4_12B",
+        {
+            "gemma4.Gemma4_12B_Config": GEMMA4 | dict(num_hidden_layers=48),
+            "gemma4.GEMMA4_UNIFIED_VISION_CONFIG": dict(
+                mm_embed_dim=24, output_proj_dims=24, mm_posemb_size=96
+            ),
+        },
+        gemma4_large(48),
+        lambda model: model.resized(
+            {r"patch_embd\.weight": lambda s: (24, 6912), r"patch_norm\.1": lambda s: (6912,)}
+        ),
+    ),
+    "gpt-oss": Case(
+        "gpt-oss",
+        "lens",
+        "GPT_OSS_20B",
+        {
+            "gpt_oss.GptOss20BConfig": LM
+            | dict(
+                num_hidden_layers=24,
+                intermediate_size=64,
+                num_local_experts=3,
+                num_experts_per_tok=2,
+            )
+        },
+        repeated(24, 2),
+    ),
+}
+
+
+def small_clip(monkeypatch, layers):
+    """CLIP-L (3 layers) or CLIP-G (31) under its original names, with configs to match."""
+    original = comfy.clip_model.CLIPTextModel.__init__
+
+    def shrunken(self, config, *args):
+        is_l = config["num_hidden_layers"] == 12
+        small = dict(
+            num_hidden_layers=3 if is_l else 31,
+            intermediate_size=32,
+            hidden_size=768 if is_l else 32,
+            num_attention_heads=2,
+        )
+        original(self, config | small, *args)
+
+    if comfy.clip_model.CLIPTextModel.__init__.__name__ != "shrunken":
+        monkeypatch.setattr(comfy.clip_model.CLIPTextModel, "__init__", shrunken)
+        embeddings = comfy.clip_model.CLIPEmbeddings
+        monkeypatch.setattr(
+            embeddings,
+            "__init__",
+            functools.partialmethod(embeddings.__init__, vocab_size=VOCABULARY),
+        )
+    config = dict(
+        num_hidden_layers=12 if layers == 3 else 32,
+        hidden_act="gelu",
+        eos_token_id=2,
+        max_position_embeddings=77,
+    )
+    model = comfy.clip_model.CLIPTextModel(config, torch.float32, "cpu", comfy.ops.manual_cast)
+    return {key: seeded(key, value.shape) for key, value in model.state_dict().items()}
+
+
+def stock_clip(state_dicts, type_name):
+    return comfy.sd.load_text_encoder_state_dicts(
+        [dict(weights) for weights in state_dicts],
+        clip_type=comfy.sd.CLIPType[type_name.upper()],
+        model_options={"dtype": torch.float32},
+    )
+
+
+def fitted(tokens):
+    """The host's tokens, with its real vocabulary folded into a fixture's."""
+    if isinstance(tokens, dict) and "type" not in tokens:
+        return {key: fitted(value) if key != "lyrics" else value for key, value in tokens.items()}
+    if isinstance(tokens, list):
+        return [fitted(item) for item in tokens]
+    if isinstance(tokens, tuple) and isinstance(tokens[0], int):
+        return (tokens[0] % VOCABULARY, *tokens[1:])
+    return tokens
+
+
+PROMPT = "a photo of a red fox on a blue stone"
+
+
+def conditioning(clip, tokens=None):
+    encoded = clip.encode_from_tokens(tokens or fitted(clip.tokenize(PROMPT)), return_dict=True)
+    # HiDream passes Llama's part separately, and zeros for an encoder that it was not given.
+    llama = encoded.get("conditioning_llama3", torch.zeros(1))
+    return llama if llama.any() else encoded["cond"]
