@@ -1,0 +1,82 @@
+"""Loading the contenders, timing them in turn, and printing tables."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def import_folder(name: str, folder: Path, run: bool = True) -> ModuleType:
+    """A node pack as a package. Without `run`, its modules can be imported without ComfyUI."""
+    spec = importlib.util.spec_from_file_location(name, Path(folder, "__init__.py"))
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    if run:
+        spec.loader.exec_module(module)
+    return module
+
+
+def start_comfyui(folder: Path, device: str) -> None:
+    sys.path.insert(0, str(folder))
+    from comfy.cli_args import args
+
+    args.cpu = device == "cpu"
+
+
+def with_torch_kernels(function: Callable[[], object]) -> Callable[[], object]:
+    """As it runs without llvmlite and Triton."""
+    from lazygguf.kernels import choice, run
+
+    def forced() -> object:
+        run.choose = lambda *_: choice.Choice("torch", "forced")
+        try:
+            return function()
+        finally:
+            run.choose = choice.choose
+
+    return forced
+
+
+def race(
+    contenders: dict[str, Callable[[], object]], repeats: int, device: str = "cpu"
+) -> dict[str, float]:
+    """Median seconds. Contenders take turns, after one untimed round."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    # A GPU finishes one call too soon to time, and only when asked.
+    calls, wait = (
+        (1, lambda: None)
+        if device == "cpu"
+        else (20, sys.modules["torch"].get_device_module(device).synchronize)
+    )
+    for _ in range(repeats + 1):
+        for name, function in contenders.items():
+            wait()
+            start = time.perf_counter()
+            for _ in range(calls):
+                function()
+            wait()
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Markdown, a row as soon as it is measured."""
+    print(f"\n{title} ({os.cpu_count()} cores)\n")
+    print(f"| {' | '.join(columns)} |\n|---{'|--:' * (len(columns) - 1)}|")
+    for row in rows:
+        cells = (
+            figure(cell) if cell is None or isinstance(cell, float) else str(cell) for cell in row
+        )
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,117 @@
+"""Decoding and one Linear, by quant type. Needs only torch, gguf and Triton or llvmlite."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch.nn.functional import linear
+
+from common import ROOT, import_folder, race, table, with_torch_kernels
+
+import_folder("lazygguf", ROOT, run=False)
+from lazygguf.kernels import run  # noqa: E402
+from lazygguf.kernels.formats import FORMATS  # noqa: E402
+from lazygguf.kernels.samples import random_rows  # noqa: E402
+
+# The largest matrix of each model.
+SHAPES = {"gemma2-2b": (9216, 2304), "qwen3-4b": (9728, 2560), "t5-xxl": (10240, 4096)}
+
+Contenders = dict[str, Callable[[], object]]
+
+
+class Weight:
+    def __init__(self, qtype: Type, model: str, args: argparse.Namespace) -> None:
+        self.qtype, self.dtype = qtype, getattr(torch, args.dtype)
+        self.packed = torch.from_numpy(random_rows(qtype, *SHAPES[model])).to(args.device)
+        self.dense = self.decode()
+        self.for_peer = (
+            self.packed.view(torch.float16) if qtype == Type.F16 else self.packed.clone()
+        )
+        vars(self.for_peer).update(tensor_type=qtype, tensor_shape=self.dense.shape)
+        self.peer = args.peer and importlib.import_module("peer.dequant").dequantize_tensor
+
+    def decode(self) -> torch.Tensor:
+        return run.decode(self.packed, self.qtype, self.dtype)
+
+    def decoders(self) -> Contenders:
+        found = {
+            "lazygguf": self.decode,
+            "torch only": with_torch_kernels(self.decode),
+            "copy": self.dense.clone,
+        }
+        return found | (
+            {"ComfyUI-GGUF": lambda: self.peer(self.for_peer, self.dtype)} if self.peer else {}
+        )
+
+    def linears(self, tokens: int) -> Contenders:
+        x = torch.randn(tokens, self.dense.shape[1], dtype=self.dtype, device=self.dense.device)
+        found: Contenders = {"lazygguf": lambda: run.linear(x, self.packed, self.qtype)}
+        found |= {
+            "torch only": with_torch_kernels(found["lazygguf"]),
+            "dense": lambda: linear(x, self.dense),
+        }
+        if not x.is_cpu:
+            narrow_x, narrow = x.bfloat16(), self.dense.bfloat16()
+            found["dense bfloat16"] = lambda: linear(narrow_x, narrow)
+        return found | (
+            {"ComfyUI-GGUF": lambda: linear(x, self.peer(self.for_peer, self.dtype))}
+            if self.peer
+            else {}
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", type=Path, help="a checkout of ComfyUI-GGUF")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
+    parser.add_argument("--types", nargs="+", default=[fmt.name for fmt in FORMATS.values()])
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    if args.peer:
+        import_folder("peer", args.peer, run=False)
+
+    def milliseconds(contenders: Contenders) -> dict[str, float]:
+        return {
+            name: 1e3 * time for name, time in race(contenders, args.repeats, args.device).items()
+        }
+
+    def by_type() -> Iterator[list[object]]:
+        for name in args.types:
+            weight = Weight(Type[name], "gemma2-2b", args)
+            decoding, products = milliseconds(weight.decoders()), milliseconds(weight.linears(32))
+            # A copy reads and writes the dense bytes. Decoding reads the packed ones instead.
+            moved = (weight.packed.nbytes + weight.dense.nbytes) / (2 * weight.dense.nbytes)
+            share = moved * decoding.pop("copy") / decoding["lazygguf"]
+            yield [name, *decoding.values(), f"{share:.0%}", *products.values()]
+
+    def by_tokens() -> Iterator[list[object]]:
+        for model, shape in SHAPES.items():
+            weight = Weight(Type.Q4_K, model, args)
+            for tokens in (1, 32, 256, 4096):
+                yield [
+                    f"{shape[0]} x {shape[1]}",
+                    tokens,
+                    *milliseconds(weight.linears(tokens)).values(),
+                ]
+
+    sample, where = Weight(Type.Q8_0, "gemma2-2b", args), f"ms, {args.dtype} on {args.device}"
+    decoders = [f"Decode: {name}" for name in sample.decoders() if name != "copy"]
+    columns = [
+        "Type",
+        *decoders,
+        "Of copy bandwidth",
+        *(f"32 tokens: {name}" for name in sample.linears(1)),
+    ]
+    table(f"A 9216 x 2304 matrix, {where}", columns, by_type())
+    table(f"One Q4_K Linear, {where}", ["Matrix", "Tokens", *sample.linears(1)], by_tokens())
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()
