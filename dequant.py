@@ -32,7 +32,7 @@ def _labelled(params: Any, dtype: torch.dtype) -> Any:
     return type(params)(**{**vars(params), "orig_dtype": dtype})
 
 
-def _by_rows(weight: Any) -> bool:
+def has_plain_rows(weight: Any) -> bool:
     """Whether each packed row is one finished row of the weight."""
     if not is_packed(weight) or weight._params.recipe is not None:
         return False
@@ -57,23 +57,23 @@ def base_linear(x: Tensor, qdata: Tensor, params: Any, bias: Tensor | None) -> T
 
 def linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in the dtype of `x`."""
-    if _by_rows(weight):
+    if has_plain_rows(weight):
         return base_linear(x, weight._qdata, weight._params, bias)
     return functional.linear(x, dequantize_tensor(weight, x.dtype), bias)
 
 
 def embedding(ids: Tensor, weight: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """`F.embedding`, decoding only the rows asked for."""
+    """`F.embedding`, moving to the device of `ids` and decoding only the rows asked for."""
     dtype = dtype or weight.dtype
-    if not _by_rows(weight):
+    if not has_plain_rows(weight):
         return functional.embedding(ids, dequantize_tensor(weight, dtype))
-    rows = weight._qdata.index_select(0, ids.flatten())
+    rows = weight._qdata.index_select(0, ids.flatten().to(weight.device)).to(ids.device)
     return decode_rows(rows, weight._params, dtype).view(*ids.shape, weight.shape[-1])
 
 
 def expert(bank: Any, index: int) -> Tensor:
     """One matrix of an [experts, rows, width] weight, still packed if the bank is."""
-    if not _by_rows(bank):
+    if not has_plain_rows(bank):
         return bank[index]
     _, rows, width = bank.shape
     return altered(bank, bank._qdata[index * rows : (index + 1) * rows], orig_shape=(rows, width))

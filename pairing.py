@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import re
@@ -38,18 +39,23 @@ def check_pair(family: Family, encoder: GGUFFile, projector: GGUFFile) -> Projec
     return tower
 
 
+def projectors_beside(path: str) -> list[GGUFFile]:
+    """For a link, those in the link's folder. A neighbour's faults never stop this file."""
+    folder, found = os.path.dirname(os.path.abspath(path)), []
+    for name in sorted(os.listdir(folder)):
+        neighbour = os.path.join(folder, name)
+        if is_gguf_name(name) and not is_later_part(name) and os.path.isfile(neighbour):
+            with contextlib.suppress(GGUFError):
+                found.append(read_gguf(neighbour, architecture="clip"))
+    return found
+
+
 def fitting_projectors(family: Family, encoder: GGUFFile) -> list[GGUFFile]:
-    """Those in the encoder's folder. For a link, that is the link's folder."""
-    folder, found = os.path.dirname(os.path.abspath(encoder.path)), []
-    for name in sorted(os.listdir(folder)) if family.projectors else ():
-        path = os.path.join(folder, name)
-        if is_gguf_name(name) and not is_later_part(name) and os.path.isfile(path):
-            try:
-                projector = read_gguf(path, architecture="clip")
-                check_pair(family, encoder, projector)
-                found.append(projector)
-            except GGUFError as error:  # A neighbour's faults must not stop this file.
-                logger.debug("lazygguf: passed over %s", error)
+    found = []
+    for projector in projectors_beside(encoder.path) if family.projectors else ():
+        with contextlib.suppress(GGUFError):
+            check_pair(family, encoder, projector)
+            found.append(projector)
     return found
 
 

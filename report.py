@@ -49,7 +49,7 @@ def _about_encoder(family: Family, file: GGUFFile) -> dict[str, Any]:
     projector = None
     try:
         projector = pairing.choose_projector(file, pairing.fitting_projectors(family, file))
-        if family.projectors and projector is None:
+        if family.projectors and projector is None and any(use.sees for use in uses):
             missing.append("projector (mmproj), needed only for images")
     except GGUFError as error:
         notes.append(f"{error.found[0].upper()}{error.found[1:]}. {error.remedy}")

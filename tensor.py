@@ -168,7 +168,9 @@ class GGMLTensor(QuantizedTensor):
         elif func is aten.detach.default:  # torch wants a view in the same mode as its base.
             with torch.inference_mode(args[0].is_inference()):
                 return args[0]._copy_with()
-        elif func._schema.is_mutable and is_packed(args[0]):
+        elif getattr(func._schema.arguments[0].alias_info, "is_write", False) and is_packed(
+            args[0]
+        ):
             raise RuntimeError(f"{func} cannot change a packed GGUF weight in place.")
         return super().__torch_dispatch__(func, types, args, kwargs)
 

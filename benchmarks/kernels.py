@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
+import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -28,7 +30,8 @@ class Weight:
     def __init__(self, qtype: Type, model: str, args: argparse.Namespace) -> None:
         self.qtype, self.dtype = qtype, getattr(torch, args.dtype)
         self.packed = torch.from_numpy(random_rows(qtype, *SHAPES[model])).to(args.device)
-        self.dense = self.decode()
+        self.dense = run.decode(self.packed, qtype, self.dtype)
+        self.buffer = self.dense.clone()
         self.for_peer = (
             self.packed.view(torch.float16) if qtype == Type.F16 else self.packed.clone()
         )
@@ -36,13 +39,14 @@ class Weight:
         self.peer = args.peer and importlib.import_module("peer.dequant").dequantize_tensor
 
     def decode(self) -> torch.Tensor:
-        return run.decode(self.packed, self.qtype, self.dtype)
+        """Into a reused buffer, as a Linear does it."""
+        return run.decode_into(self.packed, FORMATS[self.qtype], self.buffer)
 
     def decoders(self) -> Contenders:
         found = {
             "lazygguf": self.decode,
             "torch only": with_torch_kernels(self.decode),
-            "copy": self.dense.clone,
+            "copy": lambda: self.buffer.copy_(self.dense),
         }
         return found | (
             {"ComfyUI-GGUF": lambda: self.peer(self.for_peer, self.dtype)} if self.peer else {}
@@ -71,15 +75,18 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
     parser.add_argument("--types", nargs="+", default=[fmt.name for fmt in FORMATS.values()])
+    parser.add_argument("--tokens", nargs="*", type=int, default=[1, 32, 256, 4096])
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     if args.peer:
         import_folder("peer", args.peer, run=False)
 
     def milliseconds(contenders: Contenders) -> dict[str, float]:
-        return {
-            name: 1e3 * time for name, time in race(contenders, args.repeats, args.device).items()
-        }
+        with contextlib.redirect_stdout(
+            io.StringIO()
+        ):  # The peer prints a line for each NumPy fallback.
+            times = race(contenders, args.repeats, args.device)
+        return {name: 1e3 * time for name, time in times.items()}
 
     def by_type() -> Iterator[list[object]]:
         for name in args.types:
@@ -93,7 +100,7 @@ def main() -> None:
     def by_tokens() -> Iterator[list[object]]:
         for model, shape in SHAPES.items():
             weight = Weight(Type.Q4_K, model, args)
-            for tokens in (1, 32, 256, 4096):
+            for tokens in args.tokens:
                 yield [
                     f"{shape[0]} x {shape[1]}",
                     tokens,

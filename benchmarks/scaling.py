@@ -42,17 +42,26 @@ def loading(folder: Path, repeats: int) -> Iterator[list[object]]:
         )
 
 
+def _strings(items: list[str]) -> Strings:
+    stored = (np.uint64(len(data)).tobytes() + data for data in map(str.encode, items))
+    return Strings(b"".join(stored), len(items))
+
+
+def _tokenizer(kind: str, **lists: list[str]) -> Tokenizer:
+    metadata = {f"tokenizer.ggml.{key}": _strings(items) for key, items in lists.items()}
+    return load_tokenizer(GGUFFile(kind, {"tokenizer.ggml.model": kind, **metadata}, {}))
+
+
 def _rwkv() -> Tokenizer:
-    tokens = [
-        repr(data)[2:-1].encode()
-        for data in (*(bytes([b]) for b in range(256)), *map(str.encode, WORDS))
-    ]
-    stored = b"".join(np.uint64(len(token)).tobytes() + token for token in tokens)
-    metadata = {
-        "tokenizer.ggml.model": "rwkv",
-        "tokenizer.ggml.tokens": Strings(stored, len(tokens)),
-    }
-    return load_tokenizer(GGUFFile("rwkv", metadata, {}))
+    tokens = (*(bytes([byte]) for byte in range(256)), *map(str.encode, WORDS))
+    return _tokenizer("rwkv", tokens=[repr(data)[2:-1] for data in tokens])
+
+
+def _gemma4() -> Tokenizer:
+    words = ["\u2581" + word.replace(" ", "\u2581") for word in WORDS]
+    starts = sorted({word[:n] for word in words for n in range(2, len(word) + 1)}, key=len)
+    merges = [f"{start[:-1]} {start[-1]}" for start in starts]
+    return _tokenizer("gemma4", tokens=[*sorted(set("".join(words))), *starts], merges=merges)
 
 
 def tokenizing(repeats: int) -> Iterator[list[object]]:
@@ -65,12 +74,11 @@ def tokenizing(repeats: int) -> Iterator[list[object]]:
             repeats,
         )
 
-    for kind, fixture in (("llama", "gemma2"), ("t5", "umt5"), ("gemma4", "gemma4")):
-        yield _row(
-            f"Tokenize 100 kB, {kind}",
-            timed(load_tokenizer(read_gguf(FIXTURES / f"{fixture}.gguf"))),
-        )
-    yield _row("Tokenize 100 kB, rwkv", timed(_rwkv()))
+    for kind, fixture in (("llama", "gemma2"), ("t5", "umt5")):
+        tokenizer = load_tokenizer(read_gguf(FIXTURES / f"{fixture}.gguf"))
+        yield _row(f"Tokenize 100 kB, {kind}", timed(tokenizer))
+    for kind, tokenizer in (("gemma4", _gemma4()), ("rwkv", _rwkv())):
+        yield _row(f"Tokenize 100 kB, {kind}", timed(tokenizer))
     file, found = read_gguf(FIXTURES / "qwen2.gguf"), {}
     for name in {rules: name for name, rules in reversed(RULES.items())}.values():
         file.metadata["tokenizer.ggml.pre"] = name

@@ -26,6 +26,7 @@ class Use(NamedTuple):
     width: int | None
     types: tuple[str, ...] = ()
     node: str = SINGLE
+    sees: bool = True  # Whether ComfyUI runs the family's projector, if it has one, for this use.
 
 
 USES = (
@@ -47,7 +48,7 @@ USES = (
     Use("Flux.2 dev", "Mistral Small 3 24B", MISTRAL, 5120, ("flux2",)),
     Use("ERNIE-Image", "Ministral 3 3B", MISTRAL, 3072),
     Use("OmniGen2", "Qwen2.5 3B", QWEN2, 2048, ("omnigen2",)),
-    Use("OmniGen2", "Qwen2.5-VL 3B", QWEN2_VL, 2048, ("omnigen2",)),
+    Use("OmniGen2", "Qwen2.5-VL 3B", QWEN2_VL, 2048, ("omnigen2",), sees=False),
     Use(
         "Qwen-Image, Qwen-Image-Edit, LongCat-Image",
         "Qwen2.5-VL 7B",
@@ -79,7 +80,7 @@ USES = (
     Use("Text generation", "Qwen3.5 0.8B to 27B", QWEN35, None),
     Use("Lumina 2, PixelDiT", "Gemma 2 2B", GEMMA2, 2304, ("lumina2", "pixeldit")),
     Use("NetaLumina, text generation", "Gemma 3 4B", GEMMA3, 2560, ("lumina2",)),
-    Use("NewBie", "Gemma 3 4B, beside Jina CLIP 2", GEMMA3, 2560, ("newbie",), DUAL),
+    Use("NewBie", "Gemma 3 4B, beside Jina CLIP 2", GEMMA3, 2560, ("newbie",), DUAL, sees=False),
     Use("LTX-2", "Gemma 3 12B, beside LTX's projection", GEMMA3, 3840, ("ltxv",), DUAL),
     Use("Text generation", "Gemma 4 E2B, E4B, 12B, 31B", GEMMA4, None),
     Use("Lens", "GPT-OSS 20B", GPT_OSS, 2880, ("lens",)),

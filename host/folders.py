@@ -8,6 +8,7 @@ import folder_paths
 
 from ..container import is_gguf_name, is_later_part, part_paths
 from ..errors import GGUFError
+from ..pairing import projectors_beside
 
 # Other packs know these keys. Each lists the GGUF files in one of the host's own folders.
 UNET, CLIP = "unet_gguf", "clip_gguf"
@@ -51,14 +52,12 @@ def resolve(key: str, name: str) -> str:
 
 
 def stamp(key: str, name: str, with_neighbours: bool = False) -> str:
-    """Changes when the file or one of its parts is replaced, or a possible projector is."""
+    """Changes when the file or one of its parts is replaced, or a projector beside it is."""
     path = _find(key, name)
     if path is None:
         return ""
     paths = part_paths(path)
     if with_neighbours and is_gguf_name(path):
-        paths = sorted(
-            entry.path for entry in os.scandir(os.path.dirname(path)) if is_gguf_name(entry.name)
-        )
+        paths += [projector.path for projector in projectors_beside(path)]
     stats = (os.stat(path) for path in paths if os.path.exists(path))
     return str([(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])

@@ -65,6 +65,11 @@ def _no_projector(slot: Slot, sense: str) -> Absent:
     )
 
 
+def _is_empty(root: Module, part: str, missing: set[str]) -> bool:
+    declared = {f"{part}.{key}" for key, _ in root.get_submodule(part).named_parameters()}
+    return declared <= missing and any(key.startswith(part + ".") for key in missing)
+
+
 def close(load: Load, slot: Slot) -> list[str]:
     """Take out the empty parts that text does not need. Returns what else is missing."""
     root: Any = load.root
@@ -76,14 +81,7 @@ def close(load: Load, slot: Slot) -> list[str]:
 
     for towers, sense in ((_VISION, "an image"), (_AUDIO, "audio")):
         present = [name for name in towers if name in root._modules]
-        declared = (
-            f"{name}.{key}" for name in present for key, _ in root._modules[name].named_parameters()
-        )
-        if (
-            present
-            and missing.issuperset(declared)
-            and any(key.startswith(towers) for key in missing)
-        ):
+        if any(_is_empty(root, name, missing) for name in present):
             for name in present:
                 leave_out(name, _no_projector(slot, sense))
     if (

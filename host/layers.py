@@ -204,6 +204,10 @@ class GGMLOps(comfy.ops.manual_cast):
         def forward_comfy_cast_weights(self, input: Tensor, out_dtype: Any = None) -> Tensor:
             if self.weight is not None and not is_packed(self.weight):
                 return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
+            if dequant.has_plain_rows(self.weight) and not self.weight_function:
+                return dequant.embedding(
+                    input, self.weight, out_dtype
+                )  # The table stays where it is.
             dtype = out_dtype or getattr(self.weight, "dtype", torch.float32)
             weight, bias, stream = self._fetch(input.device, dtype)
             out = dequant.embedding(input, weight, dtype)

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import folder_paths
+import nodes as host_nodes
 
 from . import encoders
 from .patches import attach
@@ -67,8 +68,12 @@ def rivals(node_ids: Collection[str]) -> list[Path]:
 
 
 def announce(package: ModuleType, node_ids: Collection[str]) -> None:
-    others = rivals(node_ids)
-    for pack in others:
+    # Those already loaded are certain, however they spell their mapping.
+    earlier = (host_nodes.NODE_CLASS_MAPPINGS.get(name) for name in node_ids)
+    folders = {getattr(node, "RELATIVE_PYTHON_MODULE", "").partition(".")[2] for node in earlier}
+    others = {pack.name: str(pack) for pack in rivals(node_ids)}
+    others = {name: name for name in folders - {"", _HOME.name}} | others
+    for pack in others.values():
         logger.warning(
             "lazygguf: %s registers the same node ids, and ComfyUI keeps whichever loads last. "
             "Remove that folder, or add .disabled to its name, and restart.",

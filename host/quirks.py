@@ -58,13 +58,15 @@ def _prepare_generation(root: Any, slot: Slot, device: torch.device) -> None:
         gaps.add_output_head(root, layer)
     # The host multiplies by the head itself, and keeps it packed only if its type is the input's.
     dtype = torch.bfloat16 if comfy.model_management.should_use_bf16(device) else torch.float32
-    layer = root.model.lm_head if hasattr(root.model, "lm_head") else root.model.embed_tokens
-    if is_packed(layer.weight):
-        layer.weight = Parameter(altered(layer.weight, orig_dtype=dtype), False)
+    # Encoding asks the tables for float32 whatever their type.
+    for name in ("lm_head", "embed_tokens", "embed_tokens_per_layer"):
+        layer = getattr(root.model, name, None)
+        if layer is not None and is_packed(layer.weight):
+            layer.weight = Parameter(altered(layer.weight, orig_dtype=dtype), False)
 
 
 def after_build(clip: Any, load: Load, slot: Slot) -> None:
-    if hasattr(load.root, "generate") and hasattr(load.root, "model"):
+    if hasattr(load.root, "logits") and hasattr(load.root, "model"):
         _prepare_generation(load.root, slot, clip.patcher.load_device)
     # With its tower, Gemma 3 4B gets a wrapper that generates but fails to encode. A projector
     # that merely lies in the folder must not cost the user that.

@@ -24,7 +24,8 @@ def _backend(
     return choose(packed.device, fmt, operation, dtype).backend
 
 
-def _decode_into(packed: Tensor, fmt: Format, out: Tensor) -> Tensor:
+def decode_into(packed: Tensor, fmt: Format, out: Tensor) -> Tensor:
+    """Both are contiguous, and `out` is [rows, width]."""
     if out.numel():
         (_backend(packed, fmt, "decode", out.dtype) or eager).decode(packed, fmt, out)
     return out
@@ -35,7 +36,7 @@ def _dense_like(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
 
 
 def _decode(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
-    return _decode_into(packed.contiguous(), FORMATS[qtype], _dense_like(packed, qtype, dtype))
+    return decode_into(packed.contiguous(), FORMATS[qtype], _dense_like(packed, qtype, dtype))
 
 
 def _tiled(x: Tensor, packed: Tensor, fmt: Format, bias: Tensor | None) -> Tensor:
@@ -50,7 +51,7 @@ def _tiled(x: Tensor, packed: Tensor, fmt: Format, bias: Tensor | None) -> Tenso
     out = x.new_empty(rows, tokens).T if flipped else x.new_empty(tokens, rows)
     for first in range(0, rows, step):
         part, target = packed[first : first + step], out[:, first : first + step]
-        tile = _decode_into(part, fmt, buffer[: len(part)])
+        tile = decode_into(part, fmt, buffer[: len(part)])
         if bias is None:
             torch.mm(x, tile.T, out=target)
         else:

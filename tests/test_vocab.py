@@ -210,6 +210,21 @@ def test_no_split_rule_loses_text(rules, built):
         assert tokenizer.decode(tokenizer.encode(text)) == normal(text)
 
 
+@pytest.mark.parametrize("name", ["gemma2", "pile-t5", "gemma4", *RULES, *RECORDED], ids=str)
+def test_cutting_a_long_text_changes_no_id(name, built, monkeypatch):
+    if name in RULES:
+        model = Model.fixture("qwen2")
+        model.metadata["tokenizer.ggml.pre"] = name
+        tokenizer = built(model)
+    else:
+        tokenizer = of_fixture(name) if isinstance(name, str) else load_tokenizer(read_gguf(name))
+    text = "".join(random_texts(more=["red fox", " on a stone"]))
+    monkeypatch.setattr("lazygguf.vocab.table._CHUNK", 1)
+    assert tokenizer.encode(text, special=False) == tokenizer._encode(text)
+    # The Gemma 4 fixture has tokens that span words, so it must be left whole.
+    assert (len(list(tokenizer._chunks(text))) > 100) == (name != "gemma4")
+
+
 def test_control_tokens_are_dropped_unless_asked_for():
     tokenizer = of_fixture("gemma2")
     ids = tokenizer.encode("<start_of_turn><b>🦙")

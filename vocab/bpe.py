@@ -72,6 +72,8 @@ def _merges(vocab: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
 
 
 class Merges(Tokenizer):
+    cuts_long_text = True
+
     def __init__(self, vocab: Vocabulary) -> None:
         rules = _rules(vocab)
         super().__init__(vocab, rules.add_bos, False)

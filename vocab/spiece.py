@@ -51,6 +51,7 @@ class SentencePiece(Tokenizer):
         super().__init__(vocab, not self.unigram, self.unigram, bos, eos)
         gemma = vocab.file.architecture.startswith("gemma")
         self.space_prefix = vocab.flag("add_space_prefix", not gemma)
+        self.cuts_long_text = not self.unigram and not vocab.flag("remove_extra_whitespaces", False)
         self.proto = self._proto()
         try:
             self.model = SentencePieceProcessor(model_proto=self.proto)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import numpy as np
 from gguf import TokenType
@@ -12,6 +13,9 @@ from gguf import TokenType
 from ..container import GGUFFile, Strings
 from ..errors import GGUFError
 
+_CHUNK = 2048
+_BETWEEN_WORDS = re.compile("(?<=[A-Za-z]) (?=[A-Za-z])")
+_ACROSS_WORDS = re.compile("[A-Za-z](?: |\u2581)".encode())
 _PADDING = re.compile(rb"\[PAD[0-9]+\]")
 _CONVERT = "Use a GGUF made by llama.cpp's converter, which stores the tokenizer."
 
@@ -79,6 +83,7 @@ class Tokenizer(ABC):
 
     # Whether encoding puts a space before the text, which decoding takes away again.
     space_prefix = False
+    cuts_long_text = False
 
     def __init__(
         self,
@@ -105,9 +110,23 @@ class Tokenizer(ABC):
     def _bytes(self, token: int) -> bytes:
         """What an ordinary token stands for."""
 
+    @cached_property
+    def _words_are_apart(self) -> bool:
+        return self.cuts_long_text and not _ACROSS_WORDS.search(b"\0".join(self.vocab.tokens.raw))
+
+    def _chunks(self, text: str) -> Iterator[str]:
+        """Merging slows down once a text outgrows the cache, so cut it where no token can cross."""
+        start = 0
+        while len(text) - start > _CHUNK and self._words_are_apart:
+            if (gap := _BETWEEN_WORDS.search(text, start + _CHUNK)) is None:
+                break
+            yield text[start : gap.start()]
+            start = gap.end() if self.space_prefix else gap.start()
+        yield text[start:]
+
     def encode(self, text: str, special: bool = True) -> list[int]:
         """`special` adds the BOS and EOS that the model expects."""
-        ids = self._encode(text)
+        ids = [token for chunk in self._chunks(text) for token in self._encode(chunk)]
         return self._before + ids + self._after if special else ids
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:

@@ -84,6 +84,12 @@ def through_the_model(clip, tokens):
     return wrapper.transformer(None, None, embeds=embeds, embeds_info=info)[0]
 
 
+def generated(clip):
+    ids = [[(n, 1.0) for n in (2, 9, 20, 30)]]
+    name = getattr(clip.cond_stage_model, "clip_name", None)
+    return clip.generate({name: ids} if name else ids, do_sample=False, max_length=6)
+
+
 def test_every_family_that_the_host_has_is_a_case():
     detected = [case.detected for case in CASES.values()]
     assert [
@@ -191,15 +197,19 @@ def test_greedy_generation_gives_the_dense_twins_tokens(name, twins, monkeypatch
     ours, stock = twins(name)
     if not hasattr(stock, "generate"):
         pytest.skip("this ComfyUI does not generate text")
-    ids = [[(n, 1.0) for n in (2, 9, 20, 30)]]
-
-    def generated(clip):
-        name = getattr(clip.cond_stage_model, "clip_name", None)
-        return clip.generate({name: ids} if name else ids, do_sample=False, max_length=6)
-
     expected = generated(stock)
     monkeypatch.setattr("lazygguf.tensor.GGMLLayout.dequantize", None)  # The head must stay packed.
     assert expected and generated(ours) == expected
+
+
+@pytest.mark.parametrize("name", GENERATES)
+def test_generating_in_bfloat16_as_on_a_gpu_keeps_the_head_packed(name, encoders, monkeypatch):
+    host("llama.BaseGenerate")
+    CASES[name].install(encoders, monkeypatch)
+    monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: True)
+    clip = load(CASES[name].type)
+    monkeypatch.setattr("lazygguf.tensor.GGMLLayout.dequantize", None)
+    assert 1 <= len(generated(clip)) <= 6
 
 
 def test_the_hosts_generation_node_with_an_image(encoders, monkeypatch):

@@ -1,4 +1,4 @@
-"""Workflows on a real server, through its API and through its front end."""
+"""Workflows on a real server, through its API."""
 
 import json
 import os
@@ -25,10 +25,9 @@ from support.files import Model
 from support.originals import FIXTURES, seeded
 from support.pack import ROOT
 from support.places import HOST, from_hub
-from support.server import PACK_FOLDER, node, serving, workflow
+from support.server import PACK_FOLDER, TEMPLATES, node, serving, workflow
 
 T5 = "t5-base-Q8_0.gguf"
-TEMPLATES = sorted(path.stem for path in (ROOT / "example_workflows").glob("*.json"))
 
 # A node for the tests alone, which runs out of memory inside a packed layer.
 EXHAUST = """
@@ -98,7 +97,7 @@ def small_flux(server, name):
     return weights
 
 
-def test_the_nodes_and_their_help_are_served(server):
+def test_the_nodes_and_templates_are_served(server):
     known = server.call("/object_info")
     assert {known[name]["python_module"] for name in lazygguf.NODE_CLASS_MAPPINGS} == {
         f"custom_nodes.{PACK_FOLDER}"
@@ -257,9 +256,7 @@ def test_many_cycles_leave_memory_and_open_files_flat(server, t5):
     cycles = int(os.environ.get("LAZYGGUF_CYCLES", "12"))
     for cycle in range(cycles):
         data, message = cases[cycle % len(cases)]
-        t5.with_name("bad.gguf").write_bytes(
-            data
-        )  # A changed neighbour also makes the encoder load again.
+        t5.with_name("bad.gguf").write_bytes(data)
         assert re.search(message, server.failure(encoding("bad.gguf")))
         results.append([shown(server.run(encoding(strength=strength))) for strength in (None, 1.0)])
         usage.append((process.memory_full_info().uss, len(process.open_files())))

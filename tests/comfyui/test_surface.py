@@ -89,6 +89,16 @@ def test_the_reading_nodes_give_the_commands_text(encoders, command):
     assert (text + "\n", count) == (command("tokenize", path, "a cat")[1], 3)
 
 
+def test_a_new_projector_makes_the_encoder_load_again_and_other_files_do_not(encoders):
+    (encoders / "m.gguf").write_bytes((FIXTURES / "gemma3.gguf").read_bytes())
+    stamp = functools.partial(nodes.CLIPLoaderGGUF.IS_CHANGED, clip_name="m.gguf", type="ltxv")
+    before = stamp()
+    (encoders / "other.gguf").write_bytes((FIXTURES / "t5.gguf").read_bytes())
+    assert stamp() == before
+    (encoders / "eyes.gguf").write_bytes((FIXTURES / "mmproj/gemma3.gguf").read_bytes())
+    assert stamp() != before == stamp(mmproj="none")
+
+
 def test_a_cancel_stops_a_load(encoders, monkeypatch):
     CASES["t5-base"].install(encoders, monkeypatch)
     comfy.model_management.interrupt_current_processing()

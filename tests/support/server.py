@@ -15,6 +15,7 @@ from .places import HOST
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PACK_FOLDER = "ComfyUI-lazy.gguf"
+TEMPLATES = sorted(path.stem for path in (ROOT / "example_workflows").glob("*.json"))
 
 
 def node(class_type, **inputs):

@@ -1,0 +1,29 @@
+"""What the fuzzer does with a file: every outcome must be a result or a GGUFError."""
+
+import contextlib
+import json
+
+from lazygguf import report, vocab
+from lazygguf.container import read_gguf
+from lazygguf.errors import GGUFError
+
+TEXT = "a red fox  猫\n<start_of_turn>ｆ🦙 12\0"
+
+
+def exercise(path):
+    try:
+        file = read_gguf(path)
+    except GGUFError as refusal:
+        assert str(refusal).isprintable()
+        return
+    with contextlib.suppress(GGUFError):
+        found = report.inspect(path)
+        assert report.as_text(found).replace("\n", "").isprintable() and json.dumps(found)
+    for key in vocab.PAYLOADS:
+        with contextlib.suppress(GGUFError):
+            vocab.payload(file, key)
+    with contextlib.suppress(GGUFError):
+        tokenizer = vocab.load_tokenizer(file)
+        ids = tokenizer.encode(TEXT)
+        assert len(tokenizer.pieces(ids)) == len(ids)
+        tokenizer.decode([*ids, *range(len(tokenizer.vocab.tokens))], special=True)
