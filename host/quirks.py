@@ -53,7 +53,7 @@ def before_build(slot: Slot, detected: str, type_name: str, options: dict[str, A
 def _prepare_generation(root: Any, slot: Slot, device: torch.device) -> None:
     head = slot.get("lm_head.weight")
     if slot.family and head is not None and not hasattr(root.model, "lm_head"):
-        layer = GGMLOps.Linear(head.shape[1], len(head), bias=False, dtype=torch.float32)
+        layer: Any = GGMLOps.Linear(head.shape[1], len(head), bias=False, dtype=torch.float32)
         layer.load_state_dict({"weight": head}, assign=True)
         gaps.add_output_head(root, layer)
     # The host multiplies by the head itself, and keeps it packed only if its type is the input's.

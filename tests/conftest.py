@@ -18,6 +18,7 @@ if WITH_HOST:
 
     _base = tempfile.TemporaryDirectory()
     args.cpu, args.base_directory = True, _base.name
+    import utils.extra_config  # noqa: F401  (before an old host hides this package behind a module)
 else:
     collect_ignore = ["comfyui"]
 

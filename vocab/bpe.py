@@ -72,12 +72,11 @@ def _merges(vocab: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
 
 
 class Merges(Tokenizer):
-    cuts_long_text = True
-
     def __init__(self, vocab: Vocabulary) -> None:
         rules = _rules(vocab)
         super().__init__(vocab, rules.add_bos, False)
         self.byte_level = vocab.kind == "gpt2"
+        self.spaces = (" ",) if self.byte_level else (" ", "\u2581")
         ids: dict[str, int] = {}
         for token, (text, kind) in enumerate(zip(vocab.tokens, vocab.types, strict=True)):
             if kind != TokenType.UNUSED:

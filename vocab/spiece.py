@@ -51,7 +51,8 @@ class SentencePiece(Tokenizer):
         super().__init__(vocab, not self.unigram, self.unigram, bos, eos)
         gemma = vocab.file.architecture.startswith("gemma")
         self.space_prefix = vocab.flag("add_space_prefix", not gemma)
-        self.cuts_long_text = not self.unigram and not vocab.flag("remove_extra_whitespaces", False)
+        if not self.unigram and not vocab.flag("remove_extra_whitespaces", False):
+            self.spaces = (" ", "\u2581")
         self.proto = self._proto()
         try:
             self.model = SentencePieceProcessor(model_proto=self.proto)

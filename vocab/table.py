@@ -15,7 +15,6 @@ from ..errors import GGUFError
 
 _CHUNK = 2048
 _BETWEEN_WORDS = re.compile("(?<=[A-Za-z]) (?=[A-Za-z])")
-_ACROSS_WORDS = re.compile("[A-Za-z](?: |\u2581)".encode())
 _PADDING = re.compile(rb"\[PAD[0-9]+\]")
 _CONVERT = "Use a GGUF made by llama.cpp's converter, which stores the tokenizer."
 
@@ -83,7 +82,8 @@ class Tokenizer(ABC):
 
     # Whether encoding puts a space before the text, which decoding takes away again.
     space_prefix = False
-    cuts_long_text = False
+    # How tokens spell a space, if a long text may be cut at one.
+    spaces: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -112,7 +112,8 @@ class Tokenizer(ABC):
 
     @cached_property
     def _words_are_apart(self) -> bool:
-        return self.cuts_long_text and not _ACROSS_WORDS.search(b"\0".join(self.vocab.tokens.raw))
+        across = f"[A-Za-z](?:{'|'.join(self.spaces)})".encode()
+        return bool(self.spaces) and not re.search(across, b"\0".join(self.vocab.tokens.raw))
 
     def _chunks(self, text: str) -> Iterator[str]:
         """Merging slows down once a text outgrows the cache, so cut it where no token can cross."""

@@ -6,9 +6,12 @@ import folder_paths
 import pytest
 import torch
 
+from support.diffusion import accept_small_models
+
 
 @pytest.fixture(autouse=True)
-def as_in_a_workflow():
+def as_in_a_workflow(monkeypatch):
+    accept_small_models(monkeypatch)
     with torch.inference_mode():
         yield
         comfy.model_management.unload_all_models()

@@ -1,3 +1,4 @@
+import inspect
 import json
 
 import comfy.model_detection
@@ -11,15 +12,13 @@ from gguf import GGMLQuantizationType as Type
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
 from lazygguf.nodes import UnetLoaderGGUF, UnetLoaderGGUFAdvanced
-from support.diffusion import BUILD, MODELS, accept_small_sdxl, run, stock_model, weights_of
+from support.diffusion import BUILD, MODELS, run, stock_model, weights_of
 from support.files import Model, assert_same, error
 from support.originals import FIXTURES, comfy_weights, seeded
 
 
 @pytest.fixture
-def load(unets, monkeypatch):
-    accept_small_sdxl(monkeypatch)
-
+def load(unets):
     def load(model, *options):
         name = model.write(unets / f"{len(list(unets.iterdir()))}.gguf").name
         return UnetLoaderGGUFAdvanced().load_unet(name, *options)[0]
@@ -131,6 +130,8 @@ def test_separate_q_k_and_v_are_fused_as_bytes(mixed, load):
 
 
 def test_z_image_with_separate_q_k_v_and_flattened_pad_tokens(load, monkeypatch):
+    if "z_image" not in inspect.getsource(comfy.model_detection.convert_diffusers_mmdit):
+        pytest.skip("this ComfyUI does not take Z-Image under diffusers' names")
     config = dict(
         dim=96,
         n_layers=1,

@@ -15,7 +15,8 @@ OPEN = """async url => {
     await app.loadGraphData(await (await fetch(url)).json());
     return app.graph.nodes.map(node => [node.type, node.type in LiteGraph.registered_node_types]);
 }"""
-PREVIEWS = "app.graph.nodes.filter(node => node.type == 'PreviewAny').map(node => app.nodeOutputs[node.id]?.text?.[0])"
+PREVIEWS = """app.graph.nodes.filter(node => node.type == "PreviewAny")
+    .map(node => app.nodeOutputs[node.id]?.text?.[0])"""
 
 
 @pytest.fixture(scope="module")

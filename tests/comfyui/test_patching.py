@@ -24,7 +24,6 @@ from lazygguf.nodes import CLIPLoaderGGUF, UnetLoaderGGUFAdvanced
 from lazygguf.ops import GGMLOps
 from support.diffusion import (
     MODELS,
-    accept_small_sdxl,
     forward,
     lora_for,
     run,
@@ -98,7 +97,6 @@ class Subject:
 
 @pytest.fixture(params=[*MODELS, "t5"])
 def subject(request, unets, encoders, monkeypatch):
-    accept_small_sdxl(monkeypatch)
     if request.param != "t5":
         return Subject(request.param, pair(request.param, unets))
     CASES["t5-base"].shrink_host(monkeypatch)

@@ -20,7 +20,7 @@ import lazygguf
 from lazygguf.cli.demo import write_gguf
 from lazygguf.kernels.samples import random_rows
 from support.damage import DAMAGED
-from support.diffusion import BUILD, FLUX, lora_for
+from support.diffusion import BUILD, FLUX, lora_for, weights_of
 from support.files import Model
 from support.originals import FIXTURES, seeded
 from support.pack import ROOT
@@ -90,10 +90,18 @@ def shown(outputs):
     return text
 
 
-def small_flux(server, name):
-    shapes = Flux(**FLUX | {"context_in_dim": 4096}, **BUILD).state_dict()
-    weights = {key: seeded(key, tuple(value.shape)) for key, value in shapes.items()}
-    Model.of(weights, "flux").quantized().write(server.base / "models/diffusion_models" / name)
+def one_block_flux(path):
+    """At Flux's real width, which ComfyUI 0.8.0 insists on."""
+    real = dict(context_in_dim=4096, hidden_size=3072, num_heads=24)
+    weights, model = Flux(**FLUX | real, **BUILD).state_dict(), Model("flux")
+    for key, value in weights.items():
+        is_matrix = value.ndim == 2
+        model.tensors[key] = (
+            (random_rows(Type.Q4_0, *value.shape), Type.Q4_0)
+            if is_matrix
+            else seeded(key, value.shape).numpy()
+        )
+    model.write(path)
     return weights
 
 
@@ -133,7 +141,10 @@ def test_the_api_workflows_validate(name, server, t5):
 def test_a_workflow_written_for_comfyui_gguf(server):
     """At T5-XXL's real size, since a server cannot be given a shrunken config."""
     models = server.base / "models"
-    save_file(lora_for(small_flux(server, "flux.gguf"), 1), models / "loras/flux.safetensors")
+    save_file(
+        lora_for(one_block_flux(models / "diffusion_models/flux.gguf"), 1),
+        models / "loras/flux.safetensors",
+    )
     t5 = Model.fixture("t5").with_blocks(24).set(embedding_length=4096)
     shapes = {
         "token_embd": (32128, 4096),
@@ -239,7 +250,9 @@ def test_recovery_after_a_refusal_a_cancel_and_a_lack_of_memory(server, t5):
 
 def test_many_cycles_leave_memory_and_open_files_flat(server, t5):
     """Each loads, encodes, applies a LoRA and unloads, beside a bad file."""
-    small_flux(server, "small.gguf")
+    Model.of(weights_of("wan")).quantized().write(
+        server.base / "models/diffusion_models/small.gguf"
+    )
     weights = {
         f"t5base.transformer.encoder.block.{n}.layer.0.SelfAttention.v.weight": torch.empty(
             768, 768

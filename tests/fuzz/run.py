@@ -9,7 +9,7 @@ from pathlib import Path
 import atheris
 
 sys.path[0] = str(Path(__file__).parents[1])
-from support.pack import import_pack
+from support.pack import import_pack  # noqa: E402
 
 import_pack()
 with atheris.instrument_imports(include=["lazygguf"]):

@@ -66,12 +66,12 @@ def weights_of(name):
     }
 
 
-def accept_small_sdxl(monkeypatch):
-    """ComfyUI lists SDXL by its sizes, where it reads Flux's and Wan's from the weights."""
+def accept_small_models(monkeypatch):
+    """ComfyUI lists SDXL by its sizes, and 0.8.0 gives every Flux 24 heads."""
+    sdxl, flux = comfy.supported_models.SDXL, comfy.supported_models.Flux
     sizes = {key: SDXL[key] for key in ("model_channels", "transformer_depth", "context_dim")}
-    monkeypatch.setattr(
-        comfy.supported_models.SDXL, "unet_config", comfy.supported_models.SDXL.unet_config | sizes
-    )
+    monkeypatch.setattr(sdxl, "unet_config", sdxl.unet_config | sizes)
+    monkeypatch.setattr(flux, "unet_extra_config", {"num_heads": FLUX["num_heads"]})
 
 
 def stock_model(weights):

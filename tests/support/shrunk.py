@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from dataclasses import dataclass, field
 
 import comfy.clip_model
@@ -113,12 +114,26 @@ def wide(width, **more):
     return lambda model: model.resized(sizes(width, **more)).set(embedding_length=width)
 
 
-def t5_xxl(mlp):
-    return lambda model: model.resized(sizes(mlp=mlp)).with_blocks(24)
+def large_t5(fixture, type_name, detected, width, mlp, **fields):
+    """ComfyUI 0.8.0 tells these by their width, and later ones by their feed-forward size."""
+    by_mlp = "10240" in inspect.getsource(comfy.sd.detect_te_model)
+    width, mlp = (32, mlp) if by_mlp else (width, 32)
+    config = T5 | dict(num_layers=24, d_model=width, d_ff=mlp, **fields)
+    return Case(
+        fixture,
+        type_name,
+        detected,
+        {"t5.T5": config},
+        lambda m: wide(width, mlp=mlp)(m).with_blocks(24),
+    )
 
 
 def qwen25(keys):
     return lambda m: m.resized(sizes(queries=2 * keys, keys=keys))
+
+
+def repeated_t5(model):
+    return model.with_blocks(24)
 
 
 def repeated(count, period):
@@ -149,7 +164,6 @@ def tower_output(width):
 
 
 THREE = LM | dict(num_hidden_layers=3)
-XXL = T5 | dict(num_layers=24, d_ff=10240)
 TOWER = dict(hidden_size=16, num_heads=2, intermediate_size=64, depth=3, num_position_embeddings=36)
 SIGLIP = dict(
     hidden_size=16,
@@ -178,15 +192,13 @@ def vl_tower(size):
 
 CASES = {
     "t5-base": Case("t5-v1.0", "stable_audio", "T5_BASE", {"t5.T5": T5}),
-    "t5-xxl": Case("t5", "chroma", "T5_XXL", {"t5.T5": XXL}, t5_xxl(10240)),
+    "t5-xxl": large_t5("t5", "chroma", "T5_XXL", 4096, 10240),
     "t5-xxl-old": Case(
-        "t5-v1.0", "cosmos", "T5_XXL_OLD", {"t5.T5": T5 | dict(num_layers=24)}, t5_xxl(96)
+        "t5-v1.0", "cosmos", "T5_XXL_OLD", {"t5.T5": T5 | dict(num_layers=24)}, repeated_t5
     ),
-    "umt5-xxl": Case("umt5", "wan", "T5_XXL", {"t5.T5": XXL}, t5_xxl(10240)),
+    "umt5-xxl": large_t5("umt5", "wan", "T5_XXL", 4096, 10240),
     "umt5-base": Case("umt5", "ace", "T5_BASE", {"t5.T5": T5}, tokenize=dict(lyrics="")),
-    "pile-t5": Case(
-        "pile-t5", "sd3", "T5_XL", {"t5.T5": XXL | dict(d_ff=5120, vocab_size=416)}, t5_xxl(5120)
-    ),
+    "pile-t5": large_t5("pile-t5", "sd3", "T5_XL", 2048, 5120, vocab_size=416),
     "llama": Case("llama", "hidream", "LLAMA3_8", {"llama.Llama2Config": LM}),
     "mistral": Case(
         "mistral",
