@@ -33,7 +33,7 @@ def read_prompts(path: str) -> list[str]:
         ) from error
     if "\0" in text:
         raise GGUFError(path, "this is not UTF-8 text (it has zero bytes)", "Save it as UTF-8.")
-    return [line for line in text.split("\n") if line.strip()]
+    return [line.strip() for line in text.split("\n") if line.strip()]
 
 
 def run(args: argparse.Namespace) -> None:

@@ -123,6 +123,7 @@ def test_chat_wraps_the_prompt(name, text, encoded):
         "\ufeffa cat\ncafé 猫",
         "\n\na cat\n \t\n\r\ncafé 猫\n\n",
         "a cat\rcafé 猫\r",
+        "a cat \n café 猫\t\n",
     ],
 )
 def test_a_prompt_file_as_people_save_it(saved, encoded, tmp_path):

@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
 from lazygguf.families import FAMILIES
+from lazygguf.families.uses import USES
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
 from support.files import Model, densified, error
@@ -291,6 +292,19 @@ def test_the_cpu_choice_sets_both_devices(encoders, monkeypatch):
     monkeypatch.setattr(comfy.model_management, "text_encoder_device", lambda: torch.device("meta"))
     patcher = load("stable_audio", device="cpu").patcher
     assert patcher.load_device == patcher.offload_device == torch.device("cpu")
+
+
+def test_a_type_that_would_give_t5_xxl_another_models_padding_is_pointed_out(
+    encoders, monkeypatch, caplog
+):
+    CASES["t5-xxl"].install(encoders, monkeypatch)
+    monkeypatch.setattr(
+        "lazygguf.host.checks.uses_of", lambda family, _: [u for u in USES if u.family is family]
+    )
+    load("chroma")
+    assert "does not fit" not in caplog.text
+    load("lumina2")
+    assert "the type lumina2 does not fit. model.gguf goes with the type flux" in caplog.text
 
 
 def test_another_rope_base_than_the_hosts_is_pointed_out(encoders, monkeypatch, caplog):
