@@ -121,6 +121,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     try:
         return args.run(args) or 0
+    except BrokenPipeError:  # Its reader, such as `head`, has had enough.
+        return 0
     except (GGUFError, OSError) as error:
         print(f"lazygguf: {printable(str(error))}", file=sys.stderr)
         return 1

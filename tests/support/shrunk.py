@@ -11,6 +11,7 @@ import comfy.text_encoders.t5
 import pytest
 import torch
 import transformers
+from gguf import GGMLQuantizationType as Type
 
 from .files import Model, sizes
 from .originals import projector_of, seeded
@@ -150,7 +151,8 @@ def gemma4_e2b(model):
     }
     for name in [name for name in model.tensors if "attn_q_norm" in name]:
         model.tensors[name] /= 4  # Gemma 4 leaves scaling its queries to this norm.
-    return model.resized(per_layer)
+    # Its rows are not whole blocks here. A float32 table would widen a bfloat16 generation.
+    return model.resized(per_layer).quantized(Type.BF16, only="per_layer_token_embd")
 
 
 def gemma4_large(count):
