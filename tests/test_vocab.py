@@ -93,9 +93,13 @@ def test_qwens_own_tokenizers(rules, class_name, built):
     tokenizer_class = getattr(pytest.importorskip("transformers"), class_name, None) or pytest.skip(
         "no such class"
     )
-    original = tokenizer_class.from_pretrained(
-        HOST / "comfy/text_encoders/qwen25_tokenizer"
-    ).backend_tokenizer
+    folder = HOST / "comfy/text_encoders/qwen25_tokenizer"
+    vocab, merges = tokenizers.models.BPE.read_file(
+        str(folder / "vocab.json"), str(folder / "merges.txt")
+    )
+    original = tokenizer_class(vocab=vocab, merges=merges).backend_tokenizer
+    original.add_special_tokens(["<|im_end|>"])
+    original.add_tokens(["<tool_call>"])
     texts = random_texts(more=["<|im_end|>", "<tool_call>"])
     assert ids_of(built(from_tokenizer(original, rules)), texts) == [
         original.encode(t).ids for t in texts
