@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,11 +26,7 @@ def dequantize_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> Tenso
     if not is_packed(tensor):
         return tensor.to(dtype)
     weight: Any = tensor
-    return GGMLLayout.dequantize(weight._qdata, _labelled(weight._params, dtype))
-
-
-def _labelled(params: Any, dtype: torch.dtype) -> Any:
-    return type(params)(**{**vars(params), "orig_dtype": dtype})
+    return GGMLLayout.dequantize(weight._qdata, replace(weight._params, orig_dtype=dtype))
 
 
 def has_plain_rows(weight: Any) -> bool:

@@ -12,7 +12,7 @@ from .container import GGUFFile, Strings, read_gguf
 from .contents import PLACES, Contents, contents_of
 from .errors import GGUFError, StrPath, brief, printable, some
 from .families import Family, find_family, find_projector, names, original, projector_type
-from .families.uses import uses_of
+from .families.uses import type_names, uses_of
 
 
 def bytes_by_type(file: GGUFFile) -> dict[str, int]:
@@ -56,7 +56,7 @@ def _about_encoder(family: Family, file: GGUFFile) -> dict[str, Any]:
     return {
         "family": family.name,
         "node": uses[0].node if uses else PLACES[Contents.ENCODER][0],
-        "types": list(dict.fromkeys(name for use in uses for name in use.types)),
+        "types": type_names(uses),
         "uses": [
             {"models": use.models, "node": use.node, "types": list(use.types)} for use in uses
         ],

@@ -89,3 +89,7 @@ USES = (
 
 def uses_of(family: Family, file: GGUFFile) -> list[Use]:
     return [use for use in USES if use.family is family and use.width in (None, names.width(file))]
+
+
+def type_names(uses: list[Use]) -> list[str]:
+    return list(dict.fromkeys(name for use in uses for name in use.types))

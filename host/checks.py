@@ -14,7 +14,7 @@ from ..contents import Contents, contents_by_names, misplaced
 from ..errors import GGUFError, printable, some
 from ..families import names
 from ..families.original import LTX_PROJECTION
-from ..families.uses import uses_of
+from ..families.uses import type_names, uses_of
 from . import gaps, quirks
 from .audit import Load
 from .layers import LazyLayer
@@ -42,7 +42,7 @@ def detected_model(slot: Slot) -> str:
 
 def _types_of(slot: Slot) -> list[str]:
     uses = uses_of(slot.family, slot.encoder.file) if slot.encoder and slot.family else []
-    return list(dict.fromkeys(name for use in uses for name in use.types))
+    return type_names(uses)
 
 
 def describe(slots: Sequence[Slot]) -> str:

@@ -136,19 +136,13 @@ class LazyLayer(torch.nn.Module):
         if not is_packed(weight):
             return functional.linear(x, weight.to(x.dtype), bias)
         recipe, rounding = self.weight._params.recipe, option_dtype(self.dequant_dtype)
-        if rounding not in (None, torch.float32, x.dtype):
-            base = (
-                dequant.decode_rows(weight._qdata, weight._params, rounding)
-                .view(weight.shape)
-                .to(x.dtype)
-            )
-            return functional.linear(x, base if recipe is None else recipe(base), bias)
-        if recipe is None:
-            return dequant.base_linear(x, weight._qdata, weight._params, bias)
-        if recipe.factors is not None:
-            return recipe.add_to(dequant.base_linear(x, weight._qdata, weight._params, bias), x)
-        base = dequant.decode_rows(weight._qdata, weight._params, x.dtype).view(weight.shape)
-        return functional.linear(x, recipe(base), bias)
+        decoded = x.dtype if rounding is None or rounding == torch.float32 else rounding
+        if decoded == x.dtype and (recipe is None or recipe.factors is not None):
+            out = dequant.base_linear(x, weight._qdata, weight._params, bias)
+            return out if recipe is None else recipe.add_to(out, x)
+        base = dequant.decode_rows(weight._qdata, weight._params, decoded)
+        base = base.view(weight.shape).to(x.dtype)
+        return functional.linear(x, base if recipe is None else recipe(base), bias)
 
 
 class GGMLOps(comfy.ops.manual_cast):
@@ -205,9 +199,8 @@ class GGMLOps(comfy.ops.manual_cast):
             if self.weight is not None and not is_packed(self.weight):
                 return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
             if dequant.has_plain_rows(self.weight) and not self.weight_function:
-                return dequant.embedding(
-                    input, self.weight, out_dtype
-                )  # The table stays where it is.
+                # The table stays where it is.
+                return dequant.embedding(input, self.weight, out_dtype)
             dtype = out_dtype or getattr(self.weight, "dtype", torch.float32)
             weight, bias, stream = self._fetch(input.device, dtype)
             out = dequant.embedding(input, weight, dtype)

@@ -13,22 +13,16 @@ import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
 
+from fixtures.models import LM_SIZES, T5_SIZES
+
 from .files import Model, sizes
 from .originals import projector_of, seeded
 from .places import HOST
 
 TOKENIZERS = HOST / "comfy/text_encoders"
 VOCABULARY = 128  # No fixture has fewer tokens.
-LM = dict(
-    vocab_size=416,
-    hidden_size=32,
-    intermediate_size=96,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    head_dim=16,
-)
-T5 = dict(vocab_size=128, d_model=32, d_kv=16, d_ff=96, num_layers=2, num_heads=4)
+LM = LM_SIZES | dict(head_dim=16)
+T5 = T5_SIZES
 
 
 def host(path):
