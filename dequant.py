@@ -11,7 +11,7 @@ from comfy_kitchen.tensor.base import register_layout_op
 from torch import Tensor
 from torch.nn import functional
 
-from .kernels import run
+from .quant import dispatch
 from .tensor import GGMLLayout, altered, aten, decode_rows, is_packed, swap_column_groups
 
 
@@ -45,9 +45,9 @@ def base_linear(x: Tensor, qdata: Tensor, params: Any, bias: Tensor | None) -> T
     if params.column_groups:
         flat = swap_column_groups(flat, *params.column_groups)
     if params.factor == 1:
-        out = run.linear(flat, qdata, params.qtype, bias)
+        out = dispatch.linear(flat, qdata, params.qtype, bias)
     else:  # Before the factor, the product can be beyond float16's range.
-        out = run.linear(flat.float(), qdata, params.qtype) * params.factor
+        out = dispatch.linear(flat.float(), qdata, params.qtype) * params.factor
         out = (out if bias is None else out + bias).to(x.dtype)
     return out.view(*x.shape[:-1], rows)
 

@@ -22,9 +22,9 @@ from comfy_kitchen.tensor.base import (
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from .kernels import run
-from .kernels.eager import HALVES
-from .kernels.formats import FORMATS
+from .quant import dispatch
+from .quant.backends.torch_ops import HALVES
+from .quant.formats import FORMATS
 
 LAYOUT = "LazyGGUFLayout"
 
@@ -65,9 +65,9 @@ def swap_column_groups(x: Tensor, a: int, b: int) -> Tensor:
 def decode_rows(qdata: Tensor, params: Params, dtype: torch.dtype) -> Tensor:
     """Any of a tensor's rows, before its recipe."""
     if params.factor == 1:
-        dense = run.decode(qdata, params.qtype, dtype)
+        dense = dispatch.decode(qdata, params.qtype, dtype)
     else:
-        dense = run.decode(qdata, params.qtype, torch.float32).mul_(params.factor).to(dtype)
+        dense = dispatch.decode(qdata, params.qtype, torch.float32).mul_(params.factor).to(dtype)
     if params.column_groups:
         dense = swap_column_groups(dense, *reversed(params.column_groups))
     return dense

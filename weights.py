@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .container import GGUFFile, TensorInfo, limits
 from .errors import GGUFError, brief
-from .kernels.formats import FORMATS
+from .quant.formats import FORMATS
 from .tensor import GGMLTensor
 
 _PLAIN = {

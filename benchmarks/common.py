@@ -33,14 +33,15 @@ def start_comfyui(folder: Path, device: str) -> None:
 
 def with_torch_kernels(function: Callable[[], object]) -> Callable[[], object]:
     """As it runs without llvmlite and Triton."""
-    from lazygguf.kernels import choice, run
+    from lazygguf.quant import dispatch
+    from lazygguf.quant.backends import selection
 
     def forced() -> object:
-        run.choose = lambda *_: choice.Choice("torch", "forced")
+        dispatch.choose = lambda *_: selection.Choice("torch", "forced")
         try:
             return function()
         finally:
-            run.choose = choice.choose
+            dispatch.choose = selection.choose
 
     return forced
 

@@ -16,9 +16,9 @@ from torch.nn.functional import linear
 from common import ROOT, import_folder, race, table, with_torch_kernels
 
 import_folder("lazygguf", ROOT, run=False)
-from lazygguf.kernels import run  # noqa: E402
-from lazygguf.kernels.formats import FORMATS  # noqa: E402
-from lazygguf.kernels.samples import random_rows  # noqa: E402
+from lazygguf.quant import dispatch  # noqa: E402
+from lazygguf.quant.formats import FORMATS  # noqa: E402
+from lazygguf.quant.samples import random_rows  # noqa: E402
 
 # The largest matrix of each model.
 SHAPES = {"gemma2-2b": (9216, 2304), "qwen3-4b": (9728, 2560), "t5-xxl": (10240, 4096)}
@@ -30,7 +30,7 @@ class Weight:
     def __init__(self, qtype: Type, model: str, args: argparse.Namespace) -> None:
         self.qtype, self.dtype = qtype, getattr(torch, args.dtype)
         self.packed = torch.from_numpy(random_rows(qtype, *SHAPES[model])).to(args.device)
-        self.dense = run.decode(self.packed, qtype, self.dtype)
+        self.dense = dispatch.decode(self.packed, qtype, self.dtype)
         self.buffer = self.dense.clone()
         self.for_peer = (
             self.packed.view(torch.float16) if qtype == Type.F16 else self.packed.clone()
@@ -40,7 +40,7 @@ class Weight:
 
     def decode(self) -> torch.Tensor:
         """Into a reused buffer, as a Linear does it."""
-        return run.decode_into(self.packed, FORMATS[self.qtype], self.buffer)
+        return dispatch.decode_into(self.packed, FORMATS[self.qtype], self.buffer)
 
     def decoders(self) -> Contenders:
         found = {
@@ -54,7 +54,7 @@ class Weight:
 
     def linears(self, tokens: int) -> Contenders:
         x = torch.randn(tokens, self.dense.shape[1], dtype=self.dtype, device=self.dense.device)
-        found: Contenders = {"lazygguf": lambda: run.linear(x, self.packed, self.qtype)}
+        found: Contenders = {"lazygguf": lambda: dispatch.linear(x, self.packed, self.qtype)}
         found |= {
             "torch only": with_torch_kernels(found["lazygguf"]),
             "dense": lambda: linear(x, self.dense),

@@ -27,7 +27,7 @@ def main() -> None:
 
     packs = {"lazygguf": import_folder("lazygguf", ROOT)}
     packs |= {"ComfyUI-GGUF": import_folder("peer", args.peer)} if args.peer else {}
-    from lazygguf.kernels.samples import random_rows
+    from lazygguf.quant.samples import random_rows
 
     torch.set_grad_enabled(False)
     device, x = torch.device(args.device), torch.randn(TOKENS, WIDTH, device=args.device)

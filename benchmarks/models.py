@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
-from lazygguf.kernels.samples import random_rows
+from lazygguf.quant.samples import random_rows
 
 
 class Shape(NamedTuple):

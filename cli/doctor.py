@@ -8,10 +8,10 @@ import platform
 import gguf
 import torch
 
-from ..kernels import run as kernels
-from ..kernels.choice import choose
-from ..kernels.formats import FORMATS, Format
-from ..kernels.samples import random_rows
+from ..quant import dispatch
+from ..quant.backends.selection import choose
+from ..quant.formats import FORMATS, Format
+from ..quant.samples import random_rows
 from .common import device_named
 
 
@@ -29,13 +29,13 @@ def _agrees(fmt: Format, device: torch.device) -> bool:
     packed = random_rows(fmt.qtype, 37, 768, seed=1)
     expected = torch.from_numpy(gguf.dequantize(packed, fmt.qtype))
     on_device = torch.from_numpy(packed).to(device)
-    if not torch.equal(kernels.decode(on_device, fmt.qtype, torch.float32).cpu(), expected):
+    if not torch.equal(dispatch.decode(on_device, fmt.qtype, torch.float32).cpu(), expected):
         return False
     for tokens in (1, 20, 600):
         x = torch.randn(tokens, 768, generator=torch.Generator().manual_seed(0))
         product = x @ expected.T
         if (
-            not (kernels.linear(x.to(device), on_device, fmt.qtype).cpu() - product).norm()
+            not (dispatch.linear(x.to(device), on_device, fmt.qtype).cpu() - product).norm()
             <= 1e-5 * product.norm()
         ):
             return False

@@ -15,8 +15,8 @@ import torch
 
 from ..container import GGUFFile
 from ..errors import GGUFError, brief, printable
-from ..kernels.choice import choose
-from ..kernels.formats import FORMATS
+from ..quant.backends.selection import choose
+from ..quant.formats import FORMATS
 from ..report import bytes_by_type, size_text
 
 logger = logging.getLogger("lazygguf")

@@ -7,8 +7,8 @@ import gguf
 import pytest
 import torch
 
-from lazygguf.kernels import run
-from lazygguf.kernels.formats import FORMATS
+from lazygguf.quant import dispatch
+from lazygguf.quant.formats import FORMATS
 from support import pack
 from support.files import Model, sizes
 from support.originals import FIXTURES, projector_of
@@ -108,9 +108,9 @@ def test_doctor_lists_every_type_and_catches_a_wrong_one(command, monkeypatch):
     status, output, _ = command("doctor", "--device", "cpu")
     rows = {line.split()[0]: line.split()[3] for line in output.splitlines()[3:]}
     assert status == 0 and rows == {fmt.name: "yes" for fmt in FORMATS.values()}
-    decode = run.decode
+    decode = dispatch.decode
     monkeypatch.setattr(
-        run,
+        dispatch,
         "decode",
         lambda packed, qtype, dtype: decode(packed, qtype, dtype) + (qtype.name == "Q2_K"),
     )

@@ -13,9 +13,9 @@ from gguf import GGUFValueType as Value
 
 from lazygguf.container import Strings, read_gguf
 from lazygguf.errors import GGUFError
-from lazygguf.kernels.formats import FORMATS
-from lazygguf.kernels.samples import random_rows
 from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
+from lazygguf.quant.formats import FORMATS
+from lazygguf.quant.samples import random_rows
 from support.damage import DAMAGED, key, raw, tensor
 from support.files import Model, assert_same
 from support.originals import FIXTURES

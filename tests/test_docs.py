@@ -1,6 +1,8 @@
 """The docs and the packaging agree with the code."""
 
+import importlib.metadata
 import re
+import sys
 
 import pytest
 
@@ -48,7 +50,8 @@ def test_every_limit_is_stated():
 def test_both_lists_of_requirements_are_the_same():
     project = pytest.importorskip("tomllib").loads(read("pyproject.toml"))
     assert project["project"]["dependencies"] == read("requirements.txt").split()
-    packages = {f"lazygguf.{path.parent.name}" for path in ROOT.glob("*/__init__.py")}
+    found = [*ROOT.glob("*/__init__.py"), *ROOT.glob("quant/*/__init__.py")]
+    packages = {".".join(["lazygguf", *path.parent.relative_to(ROOT).parts]) for path in found}
     assert set(project["tool"]["setuptools"]["packages"]) == {"lazygguf", *packages}
 
 
@@ -56,3 +59,11 @@ def test_links_lead_to_files():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_nothing_in_the_checkout_hides_a_library():
+    """Python run from the checkout finds its files first. transformers imports `kernels`."""
+    ours = {path.stem for path in ROOT.glob("*.py")}
+    ours |= {path.parent.name for path in ROOT.glob("*/__init__.py")}
+    libraries = {"kernels", *sys.stdlib_module_names, *importlib.metadata.packages_distributions()}
+    assert {name for name in ours & libraries if not name.startswith("__")} == set()

@@ -7,9 +7,9 @@ from gguf import GGMLQuantizationType as Type
 from torch.nn import functional
 
 from lazygguf import dequant
-from lazygguf.kernels import run
-from lazygguf.kernels.samples import random_rows
 from lazygguf.ops import GGMLTensor
+from lazygguf.quant import dispatch
+from lazygguf.quant.samples import random_rows
 from lazygguf.tensor import altered, pack_halves
 from support.files import error
 
@@ -77,9 +77,9 @@ def test_safetensors_refuses_it_instead_of_reading_past_its_bytes(weight, tmp_pa
 
 
 def test_a_lookup_decodes_only_its_rows(weight, monkeypatch):
-    decoded, decode = [], run.decode
+    decoded, decode = [], dispatch.decode
     monkeypatch.setattr(
-        run, "decode", lambda rows, *rest: decoded.append(len(rows)) or decode(rows, *rest)
+        dispatch, "decode", lambda rows, *rest: decoded.append(len(rows)) or decode(rows, *rest)
     )
     ids = torch.tensor([[3, 11, 3]])
     assert torch.equal(functional.embedding(ids, weight), DENSE[ids])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lazygguf.kernels.formats import FORMATS
+from lazygguf.quant.formats import FORMATS
 
 triton = pytest.importorskip("triton")
 
@@ -22,9 +22,9 @@ def build(kernel, target, types, constants):
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target[1]))
 @pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
 def test_compiles(fmt, target):
-    from lazygguf.kernels import gpu
+    from lazygguf.quant.backends import triton_kernels
 
-    constants = gpu.format_arguments(torch.empty(0, dtype=torch.uint8), fmt)
+    constants = triton_kernels.format_arguments(torch.empty(0, dtype=torch.uint8), fmt)
     # Each format meets all three float types, and each target too, without the whole product.
     floats = ("*fp32", "*fp16", "*bf16")[(fmt.qtype + TARGETS.index(target)) % 3]
     types = {name: POINTERS[constants.pop(name).dtype] for name in "tu"}
@@ -37,7 +37,12 @@ def test_compiles(fmt, target):
         "tokens": "i32",
     }
     binary = "cubin" if target[0] == "cuda" else "hsaco"
-    assert build(gpu.decode_kernel, target, types, constants | gpu.DECODE_SHAPE)[binary]
-    assert build(gpu.matmul_kernel, target, types, constants | gpu.MATMUL_SHAPE | {"PER_ROW": 144})[
-        binary
-    ]
+    assert build(
+        triton_kernels.decode_kernel, target, types, constants | triton_kernels.DECODE_SHAPE
+    )[binary]
+    assert build(
+        triton_kernels.matmul_kernel,
+        target,
+        types,
+        constants | triton_kernels.MATMUL_SHAPE | {"PER_ROW": 144},
+    )[binary]

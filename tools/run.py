@@ -58,7 +58,6 @@ def lint() -> None:
 def main(command: str = "--help", *arguments: str) -> None:
     if command not in ("test", "lint"):
         install("cpu", [])
-        # `python -m` would import from the working folder, where our `kernels` hides another.
         raise SystemExit(subprocess.call([PYTHON.with_name("lazygguf"), command, *arguments]))
     install("dev", host_requirements())
     if command == "test":

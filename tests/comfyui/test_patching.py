@@ -163,7 +163,7 @@ def test_a_plain_lora_never_decodes_or_merges_as_it_runs(share, flux, monkeypatc
     expected = patched.run(1)
     patched.patcher.partially_load(CPU, patched.patcher.model_size() * share)
     monkeypatch.setattr(comfy.lora, "calculate_weight", None)
-    monkeypatch.setattr("lazygguf.kernels.run.decode", None)
+    monkeypatch.setattr("lazygguf.quant.dispatch.decode", None)
     assert error(patched.as_loaded(), expected) < 1e-5
 
 

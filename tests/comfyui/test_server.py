@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 
 import lazygguf
 from lazygguf.cli.demo import write_gguf
-from lazygguf.kernels.samples import random_rows
+from lazygguf.quant.samples import random_rows
 from support.damage import DAMAGED
 from support.diffusion import BUILD, FLUX, lora_for, weights_of
 from support.files import Model

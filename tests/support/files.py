@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 
 from lazygguf.dequant import dequantize_tensor
-from lazygguf.kernels.samples import random_rows
+from lazygguf.quant.samples import random_rows
 
 from .originals import FIXTURES, seeded
 

@@ -14,9 +14,9 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from torch import Tensor
 
-from .formats import Format
-from .lanes import WIDTH
-from .native_code import JOB, ROWS, driver_module, format_module
+from ..formats import Format
+from .llvm_loops import JOB, ROWS, driver_module, format_module
+from .llvm_reader import WIDTH
 
 DTYPES = (torch.float32,)
 

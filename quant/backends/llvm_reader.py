@@ -9,8 +9,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from llvmlite import ir
 
-from .formats import Format
-from .tables import table
+from ..codebooks import table
+from ..formats import Format
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, PTR = ir.FloatType(), ir.PointerType()

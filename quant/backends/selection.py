@@ -12,16 +12,19 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from . import eager
-from .formats import Format
-from .samples import random_rows
+from ..formats import Format
+from ..samples import random_rows
+from . import torch_ops
 
 logger = logging.getLogger("lazygguf")
 
 Operation = Literal["decode", "matmul"]
 
 # By device type (ROCm calls itself cuda too): the backend's name, its module, what it needs.
-BACKENDS = {"cpu": ("native", "native", "llvmlite"), "cuda": ("triton", "gpu", "triton")}
+BACKENDS = {
+    "cpu": ("native", "llvm_kernels", "llvmlite"),
+    "cuda": ("triton", "triton_kernels", "triton"),
+}
 
 
 class Choice(NamedTuple):
@@ -37,7 +40,7 @@ def agrees(
     rows, width = 7, 512
     packed = torch.from_numpy(random_rows(fmt.qtype, rows, width))
     expected = torch.empty(rows, width, dtype=torch.float32, device="cpu")
-    eager.decode(packed, fmt, expected)
+    torch_ops.decode(packed, fmt, expected)
     packed = packed.to(device)
     if operation == "decode":
         found = torch.zeros(rows, width, dtype=dtype, device=device)

@@ -9,8 +9,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from .formats import Format
-from .tables import table
+from ..codebooks import table
+from ..formats import Format
 
 HALVES = {Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 

@@ -8,8 +8,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from . import eager
-from .choice import Operation, choose
+from .backends import torch_ops
+from .backends.selection import Operation, choose
 from .formats import FORMATS, Format
 
 # The most dense bytes that a product holds at once.
@@ -27,7 +27,7 @@ def _backend(
 def decode_into(packed: Tensor, fmt: Format, out: Tensor) -> Tensor:
     """Both are contiguous, and `out` is [rows, width]."""
     if out.numel():
-        (_backend(packed, fmt, "decode", out.dtype) or eager).decode(packed, fmt, out)
+        (_backend(packed, fmt, "decode", out.dtype) or torch_ops).decode(packed, fmt, out)
     return out
 
 
@@ -69,7 +69,7 @@ def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tenso
         )
     if not len(x) or not len(packed):
         return x.new_empty(len(x), len(packed))
-    if eager.HALVES.get(fmt.qtype) == dtype:
+    if torch_ops.HALVES.get(fmt.qtype) == dtype:
         return torch.nn.functional.linear(x, packed.view(dtype), bias)
     if x.is_cpu and x.element_size() < 4:  # Most processors only emulate 16-bit products.
         x, bias = x.float(), None if bias is None else bias.float()

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 from llvmlite import ir
 
-from .formats import Format
-from .lanes import (
+from ..formats import Format
+from .llvm_reader import (
     F32,
     I8,
     I32,

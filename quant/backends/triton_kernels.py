@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .formats import Format
-from .tables import table
+from ..codebooks import table
+from ..formats import Format
 from .triton_formats import FUNCTIONS
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -1,1 +1,0 @@
-"""Block formats and the three backends that run them: torch, native CPU code and Triton."""

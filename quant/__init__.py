@@ -1,0 +1,1 @@
+"""ggml's block formats, and how packed rows are decoded and multiplied."""

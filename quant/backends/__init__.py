@@ -1,0 +1,1 @@
+"""The implementations of the block formats. `selection` ranks them and checks them."""
