@@ -1,9 +1,11 @@
-"""The one error that the pack raises about a user's files or choices."""
+"""The errors that the pack raises: about a user's files or choices, and for a lack of memory."""
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 StrPath = str | os.PathLike[str]
 
@@ -37,3 +39,54 @@ class GGUFError(ValueError):
 
     def __str__(self) -> str:
         return printable(f"{self.path}: {self.found}. {self.remedy}")
+
+
+class OutOfMemory(MemoryError):
+    """Not a `GGUFError`: code that passes over a faulty file must not pass over this."""
+
+    def __init__(self, path: StrPath, cause: BaseException) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = os.fspath(path), cause
+
+    def __str__(self) -> str:
+        return printable(
+            f"Out of memory while loading {self.path} ({brief(str(self.cause) or 'MemoryError')}). "
+            "This says nothing about the file. Close other programs, or enlarge the page file "
+            "(Windows) or the swap space, and try again."
+        )
+
+
+# Windows' ERROR_NOT_ENOUGH_MEMORY, OUTOFMEMORY, NO_SYSTEM_RESOURCES and COMMITMENT_LIMIT.
+_WINDOWS_CODES = (8, 14, 1450, 1455)
+
+# torch's allocators, C++ and safetensors say it only in words. The last is error 1455 in Rust.
+_PHRASES = (
+    "DefaultCPUAllocator",
+    "out of memory",
+    "Cannot allocate memory",
+    "bad_alloc",
+    "bad allocation",
+    "(os error 1455)",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether RAM, a GPU's memory or Windows' commit limit (RAM plus page file) ran out."""
+    if isinstance(error, MemoryError):
+        return True
+    if isinstance(error, OSError) and error.errno is not None:
+        return error.errno == errno.ENOMEM or getattr(error, "winerror", None) in _WINDOWS_CODES
+    return isinstance(error, RuntimeError | OSError) and any(p in str(error) for p in _PHRASES)
+
+
+@contextlib.contextmanager
+def naming_lack_of_memory(path: StrPath) -> Iterator[None]:
+    """Stands inside any handler that would blame the file for a RuntimeError or an OSError."""
+    try:
+        yield
+    except Exception as error:
+        # ComfyUI knows a full GPU by torch's own type, and then unloads its models.
+        named = isinstance(error, OutOfMemory) or type(error).__name__ == "OutOfMemoryError"
+        if is_out_of_memory(error) and not named:
+            raise OutOfMemory(path, error) from error
+        raise

@@ -13,8 +13,9 @@ from . import pairing, vocab
 from .container import GGUFFile, read_gguf
 from .contents import Contents, contents_of, misplaced
 from .dequant import dequantize_tensor
-from .errors import GGUFError, StrPath, brief, some
+from .errors import GGUFError, StrPath, brief, naming_lack_of_memory, some
 from .families import FAMILIES, Family, Scheme, find_family, names, original, qwen
+from .quant.mapped import writable
 from .transforms import STEPS, fold_scales
 from .weights import map_weights
 
@@ -39,9 +40,10 @@ def restore(scheme: Scheme, file: GGUFFile) -> StateDict:
     stored = map_weights(file)
     weights = {name: stored[name] for name in names.used_tensors(scheme, file)}
     try:
-        fold_scales(weights)
-        for step in scheme.undo:
-            STEPS[step](weights, file)
+        with naming_lack_of_memory(file.path):
+            fold_scales(weights)
+            for step in scheme.undo:
+                STEPS[step](weights, file)
     except GGUFError:
         raise
     except KeyError as error:
@@ -128,7 +130,8 @@ def gguf_clip_loader(path: StrPath, mmproj: StrPath | None = AUTO) -> StateDict:
             projector = pairing.choose_projector(file, pairing.fitting_projectors(family, file))
     elif mmproj is not None and mmproj != NONE:
         projector = read_gguf(mmproj)
-    return load_encoder(file, projector).weights
+    with naming_lack_of_memory(path):
+        return writable(load_encoder(file, projector).weights)
 
 
 def gguf_sd_loader(path: StrPath) -> tuple[StateDict, dict[str, Any]]:
@@ -138,7 +141,9 @@ def gguf_sd_loader(path: StrPath) -> tuple[StateDict, dict[str, Any]]:
     """
     file = read_gguf(path)
     metadata = {key: _plain(value) for key, value in file.metadata.items()}
-    return map_weights(file), {"metadata": metadata, "arch_str": file.architecture or None}
+    with naming_lack_of_memory(path):
+        weights = writable(map_weights(file))
+    return weights, {"metadata": metadata, "arch_str": file.architecture or None}
 
 
 def _plain(value: Any) -> Any:

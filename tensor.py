@@ -22,13 +22,15 @@ from comfy_kitchen.tensor.base import (
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from .quant import dispatch
+from .quant import dispatch, mapped
 from .quant.backends.torch_ops import HALVES
 from .quant.formats import FORMATS
 
 LAYOUT = "LazyGGUFLayout"
 
 aten = torch.ops.aten
+
+_SPELLINGS_OF_TO = (aten.to.device, aten.to.dtype_layout, aten._to_copy.default)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +103,11 @@ def is_packed(tensor: object) -> bool:
     return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == LAYOUT
 
 
+def packed_bytes(weight: Any) -> Tensor:
+    """The uint8 [rows, bytes per row] inside a packed weight."""
+    return weight._qdata
+
+
 class GGMLTensor(QuantizedTensor):
     """`shape` and `dtype` are those of the weight; `nbytes` is the packed size.
 
@@ -138,7 +145,7 @@ class GGMLTensor(QuantizedTensor):
         return GGMLTensor(inner["_qdata"], LAYOUT, Params(**context["non_tensor_fields"]))
 
     def data_ptr(self) -> int:
-        """Only a layer's parameter has one, for the host to pin.
+        """Only a layer's parameter has one, by which the host unpins it.
 
         safetensors would read the dense size from the address of a state-dict entry.
         """
@@ -161,10 +168,12 @@ class GGMLTensor(QuantizedTensor):
             target, source = args[:2]
             if not isinstance(target, QuantizedTensor):
                 return target.copy_(altered(source, orig_dtype=torch.float32).dequantize())
-            if target._qdata is source._qdata:  # Writing would make mapped pages private.
+            if target._qdata is source._qdata:
                 return target
-        elif func is aten.to.device:  # The base class would decode for this spelling of `to`.
-            func = aten.to.dtype_layout
+            mapped.give_own_memory(target._qdata)
+            mapped.note_copy(target._qdata, None)
+        elif func in _SPELLINGS_OF_TO:
+            return cls._to(func, types, args, kwargs or {})
         elif func is aten.detach.default:  # torch wants a view in the same mode as its base.
             with torch.inference_mode(args[0].is_inference()):
                 return args[0]._copy_with()
@@ -173,6 +182,22 @@ class GGMLTensor(QuantizedTensor):
         ):
             raise RuntimeError(f"{func} cannot change a packed GGUF weight in place.")
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def _to(cls, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """A weight that leaves a GPU goes back to its file's map, which takes no time or RAM."""
+        weight, given = args[0], (*args[1:], *kwargs.values())
+        device = next((arg for arg in given if isinstance(arg, torch.device)), weight.device)
+        extent = mapped.extent_of(weight._qdata) if device != weight.device else None
+        if extent and device.type == "cpu":
+            dtype = next((arg for arg in given if isinstance(arg, torch.dtype)), weight.dtype)
+            return altered(weight, extent.tensor_like(weight._qdata), orig_dtype=dtype)
+        if func is aten.to.device:  # The base class would decode for this spelling.
+            func = aten.to.dtype_layout
+        moved = super().__torch_dispatch__(func, types, args, kwargs)
+        if extent:
+            mapped.note_copy(moved._qdata, extent)
+        return moved
 
 
 def altered(tensor: Any, qdata: Tensor | None = None, **changes: Any) -> GGMLTensor:

@@ -1,9 +1,8 @@
-"""A file's tensors as torch tensors over its memory map."""
+"""A file's tensors as torch tensors over its read-only memory map."""
 
 from __future__ import annotations
 
 import math
-import mmap
 
 import numpy as np
 import torch
@@ -11,8 +10,9 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from .container import GGUFFile, TensorInfo, limits
-from .errors import GGUFError, brief
+from .errors import GGUFError, brief, naming_lack_of_memory
 from .quant.formats import FORMATS
+from .quant.mapped import Extent, MappedFile
 from .tensor import GGMLTensor
 
 _PLAIN = {
@@ -25,12 +25,6 @@ _PLAIN = {
     Type.I32: torch.int32,
     Type.I64: torch.int64,
 }
-
-
-def _map(path: str) -> mmap.mmap:
-    # Copy-on-write: the host may pin these pages or write to them, and the file must not change.
-    with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 def _shape(file: GGUFFile, info: TensorInfo) -> tuple[int, ...]:
@@ -50,7 +44,7 @@ def _shape(file: GGUFFile, info: TensorInfo) -> tuple[int, ...]:
     raise GGUFError(file.path, f"{brief(key)} is {brief(noted)}, which does not fit {info.shape}")
 
 
-def _tensor(file: GGUFFile, info: TensorInfo, mapping: mmap.mmap) -> Tensor:
+def _tensor(file: GGUFFile, info: TensorInfo, mapping: MappedFile) -> Tensor:
     shape, dtype = _shape(file, info), _PLAIN.get(info.qtype)
     if dtype is None and info.qtype not in FORMATS:
         raise GGUFError(
@@ -61,7 +55,7 @@ def _tensor(file: GGUFFile, info: TensorInfo, mapping: mmap.mmap) -> Tensor:
         )
     if not info.nbytes:
         return torch.empty(shape, dtype=dtype)
-    data = torch.frombuffer(mapping, dtype=torch.uint8, count=info.nbytes, offset=info.offset)
+    data = Extent(mapping, info.offset, info.nbytes).tensor()
     if info.offset % (dtype.itemsize if dtype else 2):
         data = data.clone()
     return data.view(dtype).view(shape) if dtype else GGMLTensor.pack(data, info.qtype, shape)
@@ -69,5 +63,6 @@ def _tensor(file: GGUFFile, info: TensorInfo, mapping: mmap.mmap) -> Tensor:
 
 def map_weights(file: GGUFFile) -> dict[str, Tensor]:
     """Every tensor under its stored name. The file stays open until the last of them is freed."""
-    maps = {path: _map(path) for path in {info.path for info in file.tensors.values()}}
-    return {name: _tensor(file, info, maps[info.path]) for name, info in file.tensors.items()}
+    with naming_lack_of_memory(file.path):
+        maps = {path: MappedFile(path) for path in {info.path for info in file.tensors.values()}}
+        return {name: _tensor(file, info, maps[info.path]) for name, info in file.tensors.items()}

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from .. import report
 from ..container import read_gguf
-from ..errors import GGUFError, printable
+from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
 from ..vocab import load_tokenizer
 
 # Marks what follows `--`, which argparse loses track of among mixed options and positionals.
@@ -123,8 +123,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return args.run(args) or 0
     except BrokenPipeError:  # Its reader, such as `head`, has had enough.
         return 0
-    except (GGUFError, OSError) as error:
+    except (GGUFError, OutOfMemory, OSError) as error:
         print(f"lazygguf: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"lazygguf: Out of memory ({brief(error)}).", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

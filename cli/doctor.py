@@ -9,19 +9,11 @@ import gguf
 import torch
 
 from ..quant import dispatch
-from ..quant.backends.selection import choose
+from ..quant.backends import selection
+from ..quant.backends.interface import FLOATS
 from ..quant.formats import FORMATS, Format
 from ..quant.samples import random_rows
-from .common import device_named
-
-
-def _default_device() -> str:
-    present = {
-        "cuda": torch.cuda.is_available(),
-        "xpu": torch.xpu.is_available(),
-        "mps": torch.backends.mps.is_available(),
-    }
-    return next((name for name, there in present.items() if there), "cpu")
+from .common import default_device, device_named
 
 
 def _agrees(fmt: Format, device: torch.device) -> bool:
@@ -34,37 +26,39 @@ def _agrees(fmt: Format, device: torch.device) -> bool:
     for tokens in (1, 20, 600):
         x = torch.randn(tokens, 768, generator=torch.Generator().manual_seed(0))
         product = x @ expected.T
-        if (
-            not (dispatch.linear(x.to(device), on_device, fmt.qtype).cpu() - product).norm()
-            <= 1e-5 * product.norm()
-        ):
+        found = dispatch.linear(x.to(device), on_device, fmt.qtype).cpu()
+        if not (found - product).norm() <= 1e-5 * product.norm():
             return False
     return True
 
 
+def _row(*cells: str) -> str:
+    widths = (7, 7, 7, 8, 15, 0)
+    return "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip()
+
+
 def run(args: argparse.Namespace) -> int:
-    device = device_named(args.device or _default_device())
+    device = device_named(args.device or default_device())
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     print(
         f"Device: {device} ({name}), torch {torch.__version__}, "
         f"{torch.get_num_threads()} CPU threads\n"
     )
-    print(f"{'Type':<9}{'Decode':<8}{'Fused':<8}{'Agrees with CPU':<17}Why")
-    failures = 0
+    print(_row("Type", "float32", "float16", "bfloat16", "Agrees with CPU", "Passed over"))
+    last_resort, failures = selection.backends_for(device)[-1], 0
     for fmt in FORMATS.values():
-        decode, fused = (
-            choose(device, fmt, "decode", torch.float32),
-            choose(device, fmt, "matmul", torch.float32),
-        )
+        choices = [selection.choose(device, fmt, dtype) for dtype in FLOATS]
+        # A CPU multiplies in float32, so its reasons for the narrow types would only confuse.
+        reasons = dict(choices[0].passed_over)
+        if device.type != "cpu":
+            for choice, dtype in zip(choices, FLOATS, strict=True):
+                reasons = choice.passed_over | reasons
+                if fault := selection.fault_of(last_resort, device, fmt, dtype):
+                    reasons.setdefault(last_resort.name, fault)
         agrees = _agrees(fmt, device)
-        failures += not agrees
-        why = "; ".join(dict.fromkeys((decode.reason, fused.reason)))
-        print(
-            f"{fmt.name:<9}{decode.name:<8}{fused.name if fused.backend else 'none':<8}"
-            f"{'yes' if agrees else 'NO':<17}{why}"
-        )
+        failures += not agrees or any(choice.name == "cpu" for choice in choices)
+        why = "; ".join(f"{backend}: {reason}" for backend, reason in reasons.items())
+        print(_row(fmt.name, *(choice.name for choice in choices), "yes" if agrees else "NO", why))
     if failures:
-        print(
-            f"\n{failures} types are wrong on this device. Try LAZYGGUF_KERNELS=torch, or the CPU."
-        )
+        print(f"\n{failures} types are wrong on this device. Update torch, or use the CPU.")
     return int(failures > 0)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
-from ..errors import GGUFError, brief
+from ..errors import GGUFError, brief, naming_lack_of_memory
 from . import limits
 from .signature import check_signature
 
@@ -226,7 +226,7 @@ class _Parser:
 def read_header(path: str, architecture: str | None = None) -> Header:
     """With `architecture`, a file of another one is refused before its vocabulary is passed."""
     try:
-        with open(path, "rb") as file:
+        with naming_lack_of_memory(path), open(path, "rb") as file:
             check_signature(path, file.read(1024))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Parser(path, data).header(architecture)

@@ -15,13 +15,14 @@ from .. import rows
 from ..container import GGUFFile, read_gguf
 from ..contents import Contents, contents_of, misplaced
 from ..dequant import dequantize_tensor
-from ..errors import GGUFError, some
+from ..errors import GGUFError, naming_lack_of_memory, some
 from ..families import find_family
 from ..tensor import pack_halves
 from ..weights import map_weights
 from .audit import Misfit, watch_loads
 from .layers import GGMLOps
 from .loading import Progress, dynamic_option, explained, log_load, summary
+from .memory import as_loaded_by_comfyui
 from .patches import attach
 
 # ComfyUI reads these weights' last axes to detect a model, before it can say what shape it wants.
@@ -100,8 +101,8 @@ def load_unet(
         return GGUFError(path, found, "Check that the file is whole, and update ComfyUI.")
 
     host_loader = comfy.sd.load_diffusion_model_state_dict
-    with explained(explain), watch_loads() as loads:
-        weights = _for_host(file, metadata)
+    with explained(path, explain), watch_loads() as loads:
+        weights = as_loaded_by_comfyui(_for_host(file, metadata), path)
         progress.step()
         options = {"custom_operations": GGMLOps(dequant_dtype, patch_dtype)}
         patcher = host_loader(
@@ -131,4 +132,5 @@ def load_unet(
     )
     log_load(file, type(patcher.model).__name__, patcher.load_device, dtype)
     progress.step()
-    return attach(patcher)
+    with naming_lack_of_memory(path):
+        return attach(patcher)

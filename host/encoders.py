@@ -12,7 +12,7 @@ import folder_paths
 import nodes as host_nodes
 import torch
 
-from ..errors import GGUFError, brief
+from ..errors import GGUFError, brief, naming_lack_of_memory
 from ..loader import AUTO
 from . import checks, quirks
 from .audit import Misfit, watch_loads
@@ -64,7 +64,7 @@ def build_clip(
         return GGUFError(slots[0].path, found, quirks.advice(error) or checks.type_advice(slots))
 
     host_loader = comfy.sd.load_text_encoder_state_dicts
-    with explained(explain), watch_loads() as loads:
+    with explained(slots[0].path, explain), watch_loads() as loads:
         clip = host_loader(
             state_dicts=[dict(slot) for slot in slots],
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
@@ -74,7 +74,8 @@ def build_clip(
         )
     checks.after_build(clip, loads, slots, type_name)
     clip.patcher.size = 0  # Measured again, without the towers that were left out.
-    attach(clip.patcher)
+    with naming_lack_of_memory(slots[0].path):
+        attach(clip.patcher)
     for slot in slots:
         if encoder := slot.encoder:
             title = slot.family.name if slot.family else "original names"

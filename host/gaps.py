@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+import weakref
 from typing import Any, NoReturn
 
 import torch
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Module, Parameter
 
 from ..errors import GGUFError
 from .audit import Load
@@ -107,10 +109,27 @@ def close(load: Load, slot: Slot) -> list[str]:
     return sorted(key for key in missing if not key.endswith(("put_min", "put_max")))
 
 
-def add_output_head(root: Any, head: Module) -> None:
+def add_output_head(root: Any, head: Any, dynamic_vram: bool) -> None:
     """Where ComfyUI has no head, it would generate with the embedding table.
 
-    Most users of such a model only encode, so the head stays on disk until it is used.
+    Most users of such a model only encode, so the head stays on disk until it is used. Dynamic
+    VRAM does that by itself. The legacy patcher would load the head with the model, so there it is
+    kept out of sight, and goes to the device for the length of each generation.
     """
-    _replace(root, "model.lm_head", head)
     root.model.config.lm_head = True
+    if dynamic_vram:
+        root.model.lm_head = head
+        return
+    _replace(root, "model.lm_head", head)
+    model = weakref.ref(root)  # A cycle would keep the model alive after ComfyUI has dropped it.
+
+    def generate(embeds: Tensor, *args: Any, **kwargs: Any) -> Any:
+        stored = head.weight
+        alive: Any = model()
+        head.weight = Parameter(stored.to(embeds.device), False)
+        try:
+            return type(alive).generate(alive, embeds, *args, **kwargs)
+        finally:
+            head.weight = stored
+
+    root.generate = generate

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import comfy.float
-import comfy.model_management
 import comfy.ops
 import torch
 from torch import Tensor
@@ -16,9 +15,6 @@ from torch.nn import Parameter, functional
 from .. import dequant
 from ..tensor import altered, is_packed
 from .recipe import UNBOUND, option_dtype
-
-# The host decides by class name what it may pin.
-comfy.model_management.PINNING_ALLOWED_TYPES.add("GGMLTensor")
 
 # A dense weight of more elements than this is not widened to the model's type.
 _SMALL = 1 << 16
@@ -109,8 +105,7 @@ class LazyLayer(torch.nn.Module):
                 "Use the Load LoRA node, or load this model from safetensors."
             )
         if packed and self.patch_key and weight.shape == self.weight.shape and not return_weight:
-            qdata = self.weight._qdata.to(weight.device)
-            self.weight = Parameter(altered(self.weight, qdata, recipe=UNBOUND), False)
+            self.weight = Parameter(altered(self.weight.to(weight.device), recipe=UNBOUND), False)
             return None
         weight = comfy.float.stochastic_rounding(weight, self.weight.dtype, seed=seed or 0)
         if return_weight:
@@ -153,6 +148,10 @@ class GGMLOps(comfy.ops.manual_cast):
         self.__dict__["Linear"] = type("Linear", (type(self).Linear,), options)
 
     class Linear(LazyLayer, comfy.ops.manual_cast.Linear):
+        # Without this, ComfyUI 0.42's `linear_input_act` fetches the weight to try a fused kernel
+        # that our layout lacks, may decode it whole, and then calls the layer all the same.
+        comfy_force_forward = True
+
         def __init__(
             self,
             in_features: int,
@@ -206,6 +205,12 @@ class GGMLOps(comfy.ops.manual_cast):
             out = dequant.embedding(input, weight, dtype)
             comfy.ops.uncast_bias_weight(self, weight, bias, stream)
             return out
+
+        def host_rows(self, input: Tensor, out_dtype: Any = None) -> Tensor:
+            """ComfyUI 0.42's own indexes the weight, which decodes the whole table each time."""
+            if is_packed(self.weight):
+                return self.forward_comfy_cast_weights(input, out_dtype)
+            return super().host_rows(input, out_dtype=out_dtype)
 
     class MoEExperts(LazyLayer, comfy.ops.CastWeightBiasOp):
         """A bank of Linears, [experts, out, in]. Only the experts that run are decoded."""

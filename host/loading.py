@@ -14,7 +14,7 @@ import comfy.utils
 import torch
 
 from ..container import GGUFFile
-from ..errors import GGUFError, brief, printable
+from ..errors import GGUFError, brief, naming_lack_of_memory, printable
 from ..quant.backends.selection import choose
 from ..quant.formats import FORMATS
 from ..report import bytes_by_type, size_text
@@ -40,10 +40,11 @@ class Progress:
 
 
 @contextlib.contextmanager
-def explained(explain: Callable[[Exception], GGUFError]) -> Iterator[None]:
-    """Name the files in the host's errors. A cancel or a lack of memory stays what it is."""
+def explained(path: str, explain: Callable[[Exception], GGUFError]) -> Iterator[None]:
+    """Name the files in the host's errors. A cancel or a lack of memory is not their fault."""
     try:
-        yield
+        with naming_lack_of_memory(path):
+            yield
     except (
         GGUFError,
         MemoryError,
@@ -63,9 +64,7 @@ def log_load(file: GGUFFile, title: str, device: torch.device, dtype: torch.dtyp
     sizes = bytes_by_type(file)
     packed = [fmt for fmt in FORMATS.values() if fmt.name in sizes]
     main = max(packed, key=lambda fmt: sizes[fmt.name], default=None)
-    kernel = (
-        choose(torch.empty(0, device=device).device, main, "decode", dtype).name if main else "none"
-    )
+    kernel = choose(torch.empty(0, device=device).device, main, dtype).name if main else "none"
     size, types = size_text(sum(sizes.values())), " ".join(sizes)
     logger.info(
         printable(

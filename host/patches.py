@@ -17,6 +17,7 @@ from torch.nn import Parameter
 
 from ..dequant import dequantize_tensor
 from ..tensor import altered, is_packed
+from . import memory
 from .layers import LazyLayer
 from .recipe import Recipe, option_dtype
 
@@ -83,4 +84,5 @@ def attach(patcher: Any) -> Any:
                 patcher.size = 0
     if not patcher.get_callbacks(CallbacksMP.ON_LOAD, "lazygguf"):
         patcher.add_callback_with_key(CallbacksMP.ON_LOAD, "lazygguf", bind)
+    memory.attach(patcher)
     return patcher

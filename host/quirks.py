@@ -17,6 +17,7 @@ from ..tensor import altered, is_packed
 from . import gaps
 from .audit import Load
 from .layers import GGMLOps
+from .memory import is_dynamic
 from .slots import Slot
 
 
@@ -50,14 +51,15 @@ def before_build(slot: Slot, detected: str, type_name: str, options: dict[str, A
         _give_global_layers_values(slot)
 
 
-def _prepare_generation(root: Any, slot: Slot, device: torch.device) -> None:
+def _prepare_generation(root: Any, slot: Slot, patcher: Any) -> None:
     head = slot.get("lm_head.weight")
     if slot.family and head is not None and not hasattr(root.model, "lm_head"):
         layer: Any = GGMLOps.Linear(head.shape[1], len(head), bias=False, dtype=torch.float32)
         layer.load_state_dict({"weight": head}, assign=True)
-        gaps.add_output_head(root, layer)
+        gaps.add_output_head(root, layer, is_dynamic(patcher))
     # The host multiplies by the head itself, and keeps it packed only if its type is the input's.
-    dtype = torch.bfloat16 if comfy.model_management.should_use_bf16(device) else torch.float32
+    narrow = comfy.model_management.should_use_bf16(patcher.load_device)
+    dtype = torch.bfloat16 if narrow else torch.float32
     # Encoding asks the tables for float32 whatever their type.
     for name in ("lm_head", "embed_tokens", "embed_tokens_per_layer"):
         layer = getattr(root.model, name, None)
@@ -67,7 +69,7 @@ def _prepare_generation(root: Any, slot: Slot, device: torch.device) -> None:
 
 def after_build(clip: Any, load: Load, slot: Slot) -> None:
     if hasattr(load.root, "logits") and hasattr(load.root, "model"):
-        _prepare_generation(load.root, slot, clip.patcher.load_device)
+        _prepare_generation(load.root, slot, clip.patcher)
     # With its tower, Gemma 3 4B gets a wrapper that generates but fails to encode. A projector
     # that merely lies in the folder must not cost the user that.
     outer = clip.cond_stage_model

@@ -11,11 +11,12 @@ from torch import Tensor
 from .. import pairing
 from ..container import GGUFFile, is_gguf_name, read_gguf
 from ..contents import Contents, contents_by_names, contents_of, misplaced
-from ..errors import GGUFError, brief
+from ..errors import GGUFError, brief, naming_lack_of_memory
 from ..families import find_projector
 from ..loader import AUTO, NONE, Encoder, encoder_family, load_encoder
 from ..tensor import pack_halves
 from .loading import Progress, explained
+from .memory import as_loaded_by_comfyui
 
 
 class Slot(dict[str, Tensor]):
@@ -35,12 +36,19 @@ class Slot(dict[str, Tensor]):
 
 def _safetensors(path: str) -> Slot:
     with explained(
-        lambda error: GGUFError(path, f"ComfyUI cannot read this file ({brief(error)})")
+        path, lambda error: GGUFError(path, f"ComfyUI cannot read this file ({brief(error)})")
     ):
         weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
     # The host skips this when it is given custom operations, and fp8 scales would then be ignored.
     weights, _ = comfy.utils.convert_old_quants(weights, model_prefix="", metadata=metadata)
     return Slot(path, weights)
+
+
+def _gguf(path: str, file: GGUFFile, projector: GGUFFile | None) -> Slot:
+    with naming_lack_of_memory(path):
+        encoder = load_encoder(file, projector)
+        weights = {key: pack_halves(weight) for key, weight in encoder.weights.items()}
+        return Slot(path, as_loaded_by_comfyui(weights, path), encoder)
 
 
 def _projector_for(file: GGUFFile, offered: list[GGUFFile], mmproj: str) -> GGUFFile | None:
@@ -76,10 +84,7 @@ def read_slots(paths: Sequence[str], mmproj: str = AUTO) -> list[Slot]:
         if path not in files:
             slots.append(_safetensors(path))
         elif path not in projectors:
-            encoder = load_encoder(files[path], _projector_for(files[path], offered, mmproj))
-            slots.append(
-                Slot(path, {key: pack_halves(w) for key, w in encoder.weights.items()}, encoder)
-            )
+            slots.append(_gguf(path, files[path], _projector_for(files[path], offered, mmproj)))
         progress.step()
     if offered and not slots:
         raise misplaced(offered[0].path, Contents.PROJECTOR, Contents.ENCODER)

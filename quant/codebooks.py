@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from gguf import quants
+
+from .once import Once
 
 
 def _grid(codebook: Any) -> np.ndarray:
@@ -45,7 +46,7 @@ TABLES: dict[str, Callable[[], np.ndarray]] = {
 }
 
 
-@cache
+@Once
 def table(name: str, device: torch.device) -> torch.Tensor:
     """A codebook on a device, uploaded once."""
     return torch.from_numpy(np.ascontiguousarray(TABLES[name]())).to(device)

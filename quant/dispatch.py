@@ -3,32 +3,21 @@
 from __future__ import annotations
 
 import zlib
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from .backends import torch_ops
-from .backends.selection import Operation, choose
+from .backends.interface import Kernels
+from .backends.selection import choose
+from .backends.tiles import tiled_linear
 from .formats import FORMATS, Format
 
-# The most dense bytes that a product holds at once.
-CPU_TILE_BYTES, GPU_TILE_BYTES = 16 << 20, 128 << 20
 
-
-def _backend(
-    packed: Tensor, fmt: Format, operation: Operation, dtype: torch.dtype
-) -> ModuleType | None:
+def _kernels(packed: Tensor, fmt: Format, dtype: torch.dtype) -> Kernels:
     if fmt.width(packed.shape[1]) % 32:  # Only 16-bit float rows can be this ragged.
-        return None
-    return choose(packed.device, fmt, operation, dtype).backend
-
-
-def decode_into(packed: Tensor, fmt: Format, out: Tensor) -> Tensor:
-    """Both are contiguous, and `out` is [rows, width]."""
-    if out.numel():
-        (_backend(packed, fmt, "decode", out.dtype) or torch_ops).decode(packed, fmt, out)
-    return out
+        return torch_ops
+    return choose(packed.device, fmt, dtype).kernels
 
 
 def _dense_like(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
@@ -36,27 +25,10 @@ def _dense_like(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
 
 
 def _decode(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
-    return decode_into(packed.contiguous(), FORMATS[qtype], _dense_like(packed, qtype, dtype))
-
-
-def _tiled(x: Tensor, packed: Tensor, fmt: Format, bias: Tensor | None) -> Tensor:
-    """Decode a tile of rows at a time into one buffer, for the vendor's matmul."""
-    (tokens, width), rows = x.shape, len(packed)
-    budget = CPU_TILE_BYTES if x.is_cpu else GPU_TILE_BYTES
-    tiles = -(-rows * width * x.element_size() // budget)
-    step = min(rows, -(-rows // (tiles * 16)) * 16)
-    buffer = x.new_empty(step, width)
-    # CPU BLAS is up to twice as fast with the long side first.
-    flipped = x.is_cpu and tokens < step
-    out = x.new_empty(rows, tokens).T if flipped else x.new_empty(tokens, rows)
-    for first in range(0, rows, step):
-        part, target = packed[first : first + step], out[:, first : first + step]
-        tile = decode_into(part, fmt, buffer[: len(part)])
-        if bias is None:
-            torch.mm(x, tile.T, out=target)
-        else:
-            torch.addmm(bias[first : first + step], x, tile.T, out=target)
-    return out.contiguous()
+    fmt, out = FORMATS[qtype], _dense_like(packed, qtype, dtype)
+    if out.numel():
+        _kernels(packed, fmt, dtype).decode(packed.contiguous(), fmt, out)
+    return out
 
 
 def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tensor:
@@ -74,12 +46,11 @@ def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tenso
     if x.is_cpu and x.element_size() < 4:  # Most processors only emulate 16-bit products.
         x, bias = x.float(), None if bias is None else bias.float()
     x = x.contiguous()
-    decoder = _backend(packed, fmt, "decode", x.dtype)
-    few = decoder is not None and len(x) <= decoder.FUSED_TOKENS
-    if few and (fused := _backend(packed, fmt, "matmul", x.dtype)):
-        out = fused.matmul(x, packed, fmt)
+    kernels = _kernels(packed, fmt, x.dtype)
+    if len(x) <= kernels.FUSED_TOKENS:
+        out = kernels.matmul(x, packed, fmt)
         return (out if bias is None else out.add_(bias)).to(dtype)
-    return _tiled(x, packed, fmt, bias).to(dtype)
+    return tiled_linear(kernels, x, packed, fmt, bias).to(dtype)
 
 
 # To torch.compile these are two opaque operators. Their namespace follows the module's name,

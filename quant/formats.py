@@ -1,9 +1,12 @@
-"""ggml's block formats, written once for the torch and the native backend.
+"""ggml's block formats, written once for torch, LLVM and the generated GPU kernels.
 
 Each function reads one block through a `Reader` and says how its weights are made:
 ``q * scale + offset``. Comments give the byte layout. No product here is rounded more than once
 in float32, so the results equal gguf-py's bit for bit whether or not a machine fuses the
 multiply and the add.
+
+A right shift of bytes is always followed by a mask: on Apple's GPUs, torch 2.5 shifts them as if
+they were signed.
 """
 
 from __future__ import annotations
@@ -87,7 +90,7 @@ def q8_0(b: Reader) -> Weights:  # d | qs[32]
 
 def q2_k(b: Reader) -> Weights:  # scales[16] | qs[64] | d | dmin
     scales = b.bytes(0, 16)
-    scale, low = b.half(80) * b.real(scales & 15), b.half(82) * b.real(scales >> 4)
+    scale, low = b.half(80) * b.real(scales & 15), b.half(82) * b.real(scales >> 4 & 15)
     return Weights(_unpack(b, 16, 64, 2, 32), scale, -low)
 
 
@@ -103,9 +106,9 @@ def _with_k_scales(b: Reader, q: Vector) -> Weights:
     Bytes 0-3 hold the first four scales and bytes 4-7 the first four minimums. The other four
     of each have their low half in bytes 8-11 and their top two bits above the first four.
     """
-    first, second, rest = b.bytes(4, 4), b.bytes(8, 4), b.bytes(12, 4)
-    scales = b.join(first & 63, rest & 15 | first >> 6 << 4)
-    lows = b.join(second & 63, rest >> 4 | second >> 6 << 4)
+    early = b.bytes(4, 8) & 63
+    late = _unpack(b, 12, 4, 4, 4) | b.bytes(4, 8) >> 2 & 48
+    scales, lows = b.join(early[..., :4], late[..., :4]), b.join(early[..., 4:], late[..., 4:])
     return Weights(q, b.half(0) * b.real(scales), -(b.half(2) * b.real(lows)))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from gguf import TokenType
 from sentencepiece import SentencePieceProcessor
 
-from ..errors import brief
+from ..errors import brief, naming_lack_of_memory
 from .table import Tokenizer, Vocabulary
 
 SPACE = "\u2581".encode()
@@ -55,7 +55,8 @@ class SentencePiece(Tokenizer):
             self.spaces = (" ", "\u2581")
         self.proto = self._proto()
         try:
-            self.model = SentencePieceProcessor(model_proto=self.proto)
+            with naming_lack_of_memory(vocab.file.path):
+                self.model = SentencePieceProcessor(model_proto=self.proto)
         except (RuntimeError, ValueError, OSError) as error:
             raise vocab.inconsistent(f"sentencepiece says '{brief(error)}'") from error
 

@@ -1,1 +1,1 @@
-"""The implementations of the block formats. `selection` ranks them and checks them."""
+"""The implementations of the block formats. `ranking` lists them, and `selection` picks one."""

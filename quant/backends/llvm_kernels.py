@@ -1,4 +1,4 @@
-"""The native backend: CPU kernels that llvmlite compiles in memory for this processor."""
+"""The llvm backend: CPU kernels that llvmlite compiles in memory for this processor."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import ctypes
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,10 +14,9 @@ from llvmlite import ir
 from torch import Tensor
 
 from ..formats import Format
+from ..once import Once
 from .llvm_loops import JOB, ROWS, driver_module, format_module
 from .llvm_reader import WIDTH
-
-DTYPES = (torch.float32,)
 
 # Up to DOT_TOKENS, weights go from their bytes to the sum without being stored. Up to
 # FUSED_TOKENS they are stored in cache. Past it decoding is a small share of the time, and the
@@ -45,13 +43,13 @@ def _compile(module: ir.Module) -> llvm.ExecutionEngine:
     return engine
 
 
-@cache
+@Once
 def _code(fmt: Format | None) -> llvm.ExecutionEngine:
     """A format's functions, or the drivers. They live as long as the engine does."""
     return _compile(format_module(fmt) if fmt else driver_module())
 
 
-@cache
+@Once
 def _launcher() -> Callable[[int, Any, int], None]:
     """Run a driver on some threads: torch's own where it shares them.
 

@@ -1,4 +1,4 @@
-"""The native backend's loops, as LLVM modules.
+"""The llvm backend's loops, as LLVM modules.
 
 Each format gets two functions over one row: `decode` and `dot`. Three drivers, shared by all
 formats, run them over a matrix. Every thread calls a driver with the same job and claims ROWS

@@ -1,91 +1,94 @@
-"""Chooses a backend, and trusts it only after it has agreed with torch on that device."""
+"""Chooses the best backend that has agreed with the CPU on that device, for that format."""
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 import logging
 import os
-from functools import cache
-from types import ModuleType
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from ...errors import brief, is_out_of_memory
 from ..formats import Format
-from ..samples import random_rows
-from . import torch_ops
+from ..once import Once
+from . import ranking, self_check, torch_ops, via_cpu
+from .interface import Backend, Kernels, NotInstalled
 
 logger = logging.getLogger("lazygguf")
 
-Operation = Literal["decode", "matmul"]
+# A backend's name in this environment variable turns the other compiled backends off.
+ONLY = "LAZYGGUF_KERNELS"
 
-# By device type (ROCm calls itself cuda too): the backend's name, its module, what it needs.
-BACKENDS = {
-    "cpu": ("native", "llvm_kernels", "llvmlite"),
-    "cuda": ("triton", "triton_kernels", "triton"),
-}
+_warned: set[tuple[str, torch.device]] = set()
 
 
 class Choice(NamedTuple):
     name: str
-    reason: str
-    backend: ModuleType | None = None
+    kernels: Kernels
+    # Why each better backend was not taken, by its name.
+    passed_over: dict[str, str]
 
 
-def agrees(
-    backend: ModuleType, device: torch.device, fmt: Format, operation: Operation, dtype: torch.dtype
-) -> bool:
-    """Run a kernel on a few blocks and compare it with torch's decoder on the CPU."""
-    rows, width = 7, 512
-    packed = torch.from_numpy(random_rows(fmt.qtype, rows, width))
-    expected = torch.empty(rows, width, dtype=torch.float32, device="cpu")
-    torch_ops.decode(packed, fmt, expected)
-    packed = packed.to(device)
-    if operation == "decode":
-        found = torch.zeros(rows, width, dtype=dtype, device=device)
-        backend.decode(packed, fmt, found)
-        return torch.equal(found.cpu(), expected.to(dtype))
-    for tokens in (1, min(backend.FUSED_TOKENS, 19)):
-        x = torch.arange(tokens * width, device="cpu").view(tokens, width).sin().to(dtype)
-        found, product = (
-            backend.matmul(x.to(device), packed, fmt).cpu(),
-            x.double() @ expected.double().T,
-        )
-        if not (found - product).norm() <= max(1e-5, torch.finfo(dtype).eps) * product.norm():
-            return False
-    return True
-
-
-@cache
-def _warn(name: str, device: torch.device, reason: str) -> None:
-    logger.warning(
-        "lazygguf: using torch in place of the %s kernel on %s: %s", name, device, reason
-    )
-
-
-@cache
-def choose(device: torch.device, fmt: Format, operation: Operation, dtype: torch.dtype) -> Choice:
-    if os.environ.get("LAZYGGUF_KERNELS") == "torch":
-        return Choice("torch", "LAZYGGUF_KERNELS=torch is set")
-    if device.type not in BACKENDS:
-        return Choice("torch", f"no other kernel runs on {device.type}")
-    name, module, requirement = BACKENDS[device.type]
-    if importlib.util.find_spec(requirement) is None:
-        return Choice("torch", f"{requirement} is not installed")
+def fault_of(backend: Backend, device: torch.device, fmt: Format, dtype: torch.dtype) -> str | None:
+    """Build and check a backend. Raises `NotInstalled` where there is nothing to check."""
     try:
-        backend = importlib.import_module(f".{module}", __package__)
-        if dtype not in backend.DTYPES:
-            return Choice("torch", f"the {name} kernel does not compute in {dtype}")
-        if agrees(backend, device, fmt, operation, dtype):
-            return Choice(name, "passed its self-check", backend)
-        reason = f"its {fmt.name} results differ from torch's"
-    except torch.OutOfMemoryError:  # Says nothing about the kernel, so it is not remembered.
-        raise
+        wrong = self_check.wrong_part(backend.load(), device, fmt, dtype)
     except Exception as error:  # Compilers and drivers fail in many types of their own.
-        logger.debug("lazygguf: %s failed to build for %s", name, fmt.name, exc_info=True)
-        reason = (
-            f"it failed to build ({type(error).__name__}: {str(error).partition(chr(10))[0][:80]})"
-        )
-    _warn(name, device, reason)
-    return Choice("torch", f"{name} was tried, but {reason}")
+        # A lack of memory says nothing about the backend, so it must not be remembered.
+        if isinstance(error, NotInstalled) or is_out_of_memory(error):
+            raise
+        logger.debug("lazygguf: %s failed for %s", backend.name, fmt.name, exc_info=True)
+        first_line = str(error).partition("\n")[0]
+        return f"it could not be built or run ({type(error).__name__}: {brief(first_line)})"
+    return wrong and f"its {fmt.name} {wrong} differ from the CPU's"
+
+
+def backends_for(device: torch.device) -> list[Backend]:
+    """Best first, and torch last."""
+    compiled = [backend for backend in ranking.BACKENDS if backend.device_type == device.type]
+    return [*compiled, Backend("torch", device.type, lambda: torch_ops)]
+
+
+def _warn_once(faults: dict[str, str], device: torch.device, instead: str) -> None:
+    for name, fault in faults.items():
+        if (name, device) not in _warned:
+            _warned.add((name, device))
+            logger.warning(
+                "lazygguf: using %s in place of the %s kernel on %s: %s",
+                *(instead, name, device, fault),
+            )
+
+
+@Once
+def choose(device: torch.device, fmt: Format, dtype: torch.dtype) -> Choice:
+    *compiled, last_resort = backends_for(device)
+    only = os.environ.get(ONLY)
+    restricted = only in [backend.name for backend in (*ranking.BACKENDS, last_resort)]
+    passed_over: dict[str, str] = {}
+    faults: dict[str, str] = {}
+
+    def works(backend: Backend) -> bool:
+        try:
+            fault = fault_of(backend, device, fmt, dtype)
+        except NotInstalled as absent:
+            passed_over[backend.name] = str(absent)
+            return False
+        if fault:
+            passed_over[backend.name] = faults[backend.name] = fault
+        return not fault
+
+    def chosen(name: str, kernels: Kernels) -> Choice:
+        _warn_once(faults, device, name)
+        return Choice(name, kernels, passed_over)
+
+    for backend in compiled:
+        if restricted and backend.name != only:
+            passed_over[backend.name] = f"{ONLY}={only} is set"
+        elif dtype not in backend.dtypes:
+            passed_over[backend.name] = f"it does not compute in {dtype}"
+        elif works(backend):
+            return chosen(backend.name, backend.load())
+    # On the CPU torch is the reference, and the meta device has no values to check.
+    if device.type in ("cpu", "meta") or works(last_resort):
+        return chosen("torch", torch_ops)
+    return chosen("cpu", via_cpu)

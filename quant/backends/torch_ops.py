@@ -1,35 +1,52 @@
-"""The torch backend: complete on every device, and the reference for the other two."""
+"""The torch backend: complete on every device, and on the CPU the reference for the others."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from functools import cache
+from typing import NoReturn
 
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from ..codebooks import table
-from ..formats import Format
+from ..formats import Format, Weights
+from ..once import Once
+from .interface import FLOATS
 
 HALVES = {Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
 # Weights per step, which bounds the temporaries: cache-sized on a CPU, and large enough on a GPU
 # to hide the cost of launching each small operation.
-CPU_STEP, GPU_STEP = 1 << 22, 1 << 24
+CPU_STEP, GPU_STEP = 1 << 22, 1 << 25
+
+FUSED_TOKENS = 0
+
+_WORDS = {4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
-@cache
+@Once
 def _shifts(shifts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(shifts, dtype=dtype, device=device)[:, None]
 
 
-@cache
+@Once
 def _quads(name: str, device: torch.device) -> Tensor:
     """A 16-entry codebook, widened to answer four indices in one lookup."""
     key = torch.arange(1 << 16, device=device)
     indices = torch.stack([key >> shift & 15 for shift in (0, 8, 4, 12)], dim=1)
     return table(name, device)[:, 0][indices].view(torch.int32).flatten()
+
+
+def _in_each_byte(mask: int, size: int) -> int:
+    return int.from_bytes(bytes([mask] * size), "little")
+
+
+def _spread(x: Tensor, shifts: Sequence[int], span: int, mask: int) -> Tensor:
+    """Each run of `span` entries, once for each shift."""
+    shifted = x.unflatten(1, (-1, 1, span)) >> _shifts(tuple(shifts), x.dtype, x.device)
+    return shifted.bitwise_and_(mask).flatten(1)
 
 
 class _Blocks:
@@ -52,15 +69,19 @@ class _Blocks:
         return self.blocks.view(torch.float16)[:, at // 2, None].float()
 
     def fields(self, x: Tensor, width: int, shifts: Sequence[int], span: int) -> Tensor:
+        """Bytes are shifted several to a word. The mask removes what crosses from a neighbour."""
         mask = (1 << width) - 1
-        if x.dtype == torch.uint8 and span % 8 == 0:
-            # Eight bytes per operation; the mask removes what crosses from a neighbour.
+        if x.dtype != torch.uint8:
+            return _spread(x, shifts, span, mask)
+        if x.is_cpu and span % 8 == 0:
+            # A CPU broadcasts slowly over short runs, so it is worth an aligned copy and a `cat`.
             words = x.clone(memory_format=torch.contiguous_format).view(torch.int64)
-            mask *= 0x0101010101010101
+            mask = _in_each_byte(mask, 8)
             runs = [(words >> s).bitwise_and_(mask).view(-1, span // 8) for s in shifts]
             return torch.cat(runs, dim=1).view(len(x), -1).view(torch.uint8)
-        shifted = x.unflatten(1, (-1, 1, span)) >> _shifts(tuple(shifts), x.dtype, x.device)
-        return shifted.bitwise_and_(mask).flatten(1)
+        size = math.gcd(4, span, x.stride(0), x.storage_offset(), x.data_ptr())
+        words = _spread(x.view(_WORDS[size]), shifts, span // size, _in_each_byte(mask, size))
+        return words.view(torch.uint8)
 
     def lookup(self, name: str, index: Tensor) -> Tensor:
         rows = table(name, index.device)
@@ -89,20 +110,34 @@ def _signed(x: Tensor) -> Tensor:
     return x.view(torch.int8) if x.dtype == torch.uint8 else x
 
 
+def _scale_into(out: Tensor, weights: Weights) -> None:
+    """`q * scale + offset`, computed in float32 and rounded once to the type of `out`."""
+    shape = (len(out), weights.scale.shape[1], -1)
+    out, q, scale = out.view(shape), _signed(weights.q).view(shape), weights.scale[..., None]
+    offset = None if weights.offset is None else weights.offset[..., None]
+    if out.is_cpu or out.dtype not in FLOATS:
+        # To mix types in one operation, a CPU makes converted copies. In place is faster there.
+        values = out.copy_(q) if out.dtype == torch.float32 else q.float()
+        values.mul_(scale)
+        if offset is not None:
+            values.add_(offset)
+        if values is not out:
+            out.copy_(values)
+    elif offset is None:  # A GPU converts in its registers, so this is one pass over memory.
+        torch.mul(q, scale, out=out)
+    else:
+        torch.addcmul(offset, q, scale, out=out)
+
+
 def decode(packed: Tensor, fmt: Format, out: Tensor) -> None:
-    """Fill `out` from `packed`. Both are contiguous."""
     if fmt.read is None:
         out.copy_(packed.view(HALVES[fmt.qtype]).view(out.shape))
         return
     step = (CPU_STEP if packed.is_cpu else GPU_STEP) // fmt.size
     sources, targets = packed.view(-1, fmt.nbytes), out.view(-1, fmt.size)
     for blocks, target in zip(sources.split(step), targets.split(step), strict=True):
-        q, scale, offset = fmt.read(_Blocks(blocks))
-        exact = target.dtype == torch.float32
-        values = target.copy_(_signed(q)) if exact else _signed(q).float()
-        runs = values.view(len(blocks), scale.shape[1], -1)
-        runs.mul_(scale[..., None])
-        if offset is not None:
-            runs.add_(offset[..., None])
-        if not exact:
-            target.copy_(values)
+        _scale_into(target, fmt.read(_Blocks(blocks)))
+
+
+def matmul(x: Tensor, packed: Tensor, fmt: Format) -> NoReturn:
+    raise NotImplementedError("torch has no fused product.")

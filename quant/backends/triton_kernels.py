@@ -14,8 +14,6 @@ from ..codebooks import table
 from ..formats import Format
 from .triton_formats import FUNCTIONS
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
 # The fused kernel decodes once per token, so it pays only for a few.
 FUSED_TOKENS = 4
 

@@ -1,0 +1,269 @@
+"""A `Reader` that turns a block format into the C statements of one GPU thread.
+
+Each thread makes 16 weights, so at most 16 threads share a block, and they all run the same code.
+An index is therefore a tuple here, with one number for each of those threads. Python does the
+format's index arithmetic on these tuples, and only the results become C, as functions of the
+thread's number `t`. What the threads have in common ends up as constants.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import partialmethod
+from typing import Literal, NamedTuple
+
+from gguf import GGMLQuantizationType as Type
+
+from ..codebooks import TABLES
+from ..formats import Format
+
+WEIGHTS_PER_THREAD = 16
+
+PerThread = tuple[int, ...]
+Kind = Literal["byte", "int", "float"]
+
+# The C type that loads this many bytes in one instruction.
+_LOADS = {1: "u8", 2: "u16", 4: "u32", 8: "Words2", 16: "Words4"}
+
+
+def block_size(fmt: Format) -> tuple[int, int]:
+    """The weights and bytes in a block. The 16-bit float types count 32 weights as one."""
+    return (fmt.size, fmt.nbytes) if fmt.read else (32, 64)
+
+
+def alignment(fmt: Format) -> int:
+    """The widest load that is aligned in every block, if it is in the first."""
+    return math.gcd(block_size(fmt)[1], 16)
+
+
+class Entry(NamedTuple):
+    """One entry of a vector: `width` bits of a C variable, from bit `shift` up."""
+
+    variable: str
+    shift: int = 0
+    width: int = 32
+
+    def __str__(self) -> str:
+        if self.width == 32:
+            return self.variable
+        return f"({self.variable} >> {self.shift} & {(1 << self.width) - 1}u)"
+
+
+class Vector:
+    """A vector not yet computed: `at(index)` writes the code for just that entry."""
+
+    def __init__(
+        self, block: Block, kind: Kind, count: int, at: Callable[[PerThread], Entry]
+    ) -> None:
+        self.block, self.kind, self.count, self.at = block, kind, count, at
+
+    def __getitem__(self, key: tuple[object, slice]) -> Vector:
+        kept = range(self.count)[key[1]]
+        return self.moved(len(kept), kept.__getitem__)
+
+    def moved(self, count: int, source: Callable[[int], int]) -> Vector:
+        return Vector(self.block, self.kind, count, lambda i: self.at(tuple(map(source, i))))
+
+    def mapped(self, kind: Kind, template: str) -> Vector:
+        """Each entry put through a C expression, in which it stands for `{}`."""
+
+        def at(index: PerThread) -> Entry:
+            return self.block.entry(kind, template.format(self.at(index)))
+
+        return Vector(self.block, kind, self.count, at)
+
+    def _combine(self, operator: str, other: Vector | float) -> Vector:
+        if not isinstance(other, Vector):
+            literal = f"{float(other)}f" if self.kind == "float" else f"{other}u"
+            return self.mapped(self.kind, f"{{}} {operator} {literal}")
+        left = self.moved(other.count, lambda _: 0) if self.count == 1 else self
+
+        def at(index: PerThread) -> Entry:
+            return self.block.entry(self.kind, f"{left.at(index)} {operator} {other.at(index)}")
+
+        return Vector(self.block, self.kind, other.count, at)
+
+    __add__ = partialmethod(_combine, "+")
+    __sub__ = partialmethod(_combine, "-")
+    __mul__ = partialmethod(_combine, "*")
+    __and__ = partialmethod(_combine, "&")
+    __or__ = partialmethod(_combine, "|")
+    __lshift__ = partialmethod(_combine, "<<")
+    __rshift__ = partialmethod(_combine, ">>")
+
+    def __neg__(self) -> Vector:
+        return self.mapped(self.kind, "-{}")
+
+
+def _is_one_of(threads: Sequence[int]) -> str:
+    return f"({sum(1 << t for t in threads):#x}u >> t & 1u)"
+
+
+def _function_of_thread(values: PerThread) -> str:
+    """A C expression that gives `values[t]`. The values are not negative, and not all zero."""
+    bits = [1 << n for n in range(len(values).bit_length() - 1)]
+    if all(value == sum(values[bit] for bit in bits if t & bit) for t, value in enumerate(values)):
+        # Each bit of `t` adds a fixed amount. Bits that scale alike are taken together.
+        masks: dict[Fraction, int] = {}
+        for bit in bits:
+            ratio = Fraction(values[bit], bit)
+            masks[ratio] = masks.get(ratio, 0) | bit
+        return " + ".join(
+            f"(t & {mask}u) / {ratio.denominator}u * {ratio.numerator}u"
+            for ratio, mask in masks.items()
+            if ratio
+        )
+    return " + ".join(
+        f"{_is_one_of([t for t, value in enumerate(values) if value == wanted])} * {wanted}u"
+        for wanted in sorted(set(values) - {0})
+    )
+
+
+class Block:
+    """The block at `p`. It collects the statements, and the codebooks that they name."""
+
+    def __init__(self, fmt: Format) -> None:
+        self.alignment = alignment(fmt)
+        self.statements: list[str] = []
+        self.codebooks: set[str] = set()
+        self._variables: dict[tuple[str, str], str] = {}
+
+    def variable(self, c_type: str, expression: str) -> str:
+        """A variable that holds the expression. Asking again gives the same one."""
+        if (c_type, expression) not in self._variables:
+            name = self._variables[c_type, expression] = f"v{len(self._variables)}"
+            self.statements.append(f"const {c_type} {name} = {expression};")
+        return self._variables[c_type, expression]
+
+    def entry(self, kind: Kind, expression: str) -> Entry:
+        variable = self.variable("float" if kind == "float" else "u32", expression)
+        return Entry(variable, width=8 if kind == "byte" else 32)
+
+    def _split(self, values: PerThread) -> tuple[str, int]:
+        """The values as a sum: C for the part that differs between threads, and the rest."""
+        least = min(values)
+        if least == max(values):
+            return "0u", least
+        differences = tuple(value - least for value in values)
+        return self.variable("u32", _function_of_thread(differences)), least
+
+    def _load(self, space: str, base: str, aligned: int, offsets: PerThread, size: int) -> Entry:
+        """`size` bytes, cut from the widest load that has them in one place for every thread.
+
+        Neighbouring entries come from the same load, which is then made only once.
+        """
+        span = math.gcd(aligned, *(offset - offsets[0] for offset in offsets))
+        if span < size:
+            low = self._load(space, base, aligned, offsets, 2)
+            high = self._load(space, base, aligned, tuple(offset + 2 for offset in offsets), 2)
+            return self.entry("int", f"{low} | {high} << 16")
+        varying, fixed = self._split(offsets)
+        start, inside = fixed - fixed % span, fixed % span
+        pointer = self.variable(f"{space} u8 *", f"{base} + {varying}")
+        loaded = f"*(const {space} {_LOADS[span]} *)({pointer} + {start})"
+        if span <= 4:
+            return Entry(self.variable("u32", loaded), 8 * inside, 8 * size)
+        words = self.variable(_LOADS[span], loaded)
+        return Entry(f"{words}.word[{inside // 4}]", 8 * (inside % 4), 8 * size)
+
+    def _memory(self, kind: Kind, at: int, count: int, size: int) -> Vector:
+        def load(index: PerThread) -> Entry:
+            offsets = tuple(at + i * size for i in index)
+            return self._load("GLOBAL", "p", self.alignment, offsets, size)
+
+        return Vector(self, kind, count, load)
+
+    def bytes(self, at: int, count: int) -> Vector:
+        return self._memory("byte", at, count, 1)
+
+    def ints(self, at: int, count: int, size: int) -> Vector:
+        return self._memory("int", at, count, size)
+
+    def half(self, at: int) -> Vector:
+        return self.as_half(self.ints(at, 1, 2))
+
+    def fields(self, x: Vector, width: int, shifts: Sequence[int], span: int) -> Vector:
+        run = span * len(shifts)
+
+        def at(index: PerThread) -> Entry:
+            source = x.at(tuple(i // run * span + i % span for i in index))
+            # The thread's own shift applies to the whole word, so one serves all of its bytes.
+            varying, fixed = self._split(tuple(shifts[i % run // span] for i in index))
+            word = self.variable("u32", f"{source.variable} >> {varying}")
+            return Entry(word, source.shift + fixed, width)
+
+        return Vector(self, x.kind, x.count * len(shifts), at)
+
+    def lookup(self, name: str, index: Vector) -> Vector:
+        self.codebooks.add(name)
+        rows = TABLES[name]()
+        length, size = rows.shape[1], rows.itemsize
+
+        def at(places: PerThread) -> Entry:
+            key = index.at(tuple(i // length for i in places))
+            row = f"(const CONSTANT u8 *)codebook_{name} + {key} * {length * size}u"
+            offsets = tuple(i % length * size for i in places)
+            return self._load("CONSTANT", row, length * size, offsets, size)
+
+        if rows.dtype.kind == "f":
+            return Vector(self, "int", index.count * length, at).mapped("float", "as_float({})")
+        return Vector(self, "byte", index.count * length, at)
+
+    def join(self, *parts: Vector) -> Vector:
+        def at(index: PerThread) -> Entry:
+            joined, start = None, 0
+            for part in parts:
+                threads = [t for t, i in enumerate(index) if start <= i < start + part.count]
+                if threads:
+                    # The other threads read some entry of this part too, and then drop it.
+                    entry = part.at(tuple((i - start) % part.count for i in index))
+                    if joined is not None:
+                        entry = self.entry(part.kind, f"{_is_one_of(threads)} ? {entry} : {joined}")
+                    joined = entry
+                start += part.count
+            assert joined is not None
+            return joined
+
+        return Vector(self, parts[0].kind, sum(part.count for part in parts), at)
+
+    def wide(self, x: Vector) -> Vector:
+        return Vector(self, "int", x.count, x.at)
+
+    def real(self, x: Vector) -> Vector:
+        return x.mapped("float", "(float)(i8){}" if x.kind == "byte" else "(float)(int){}")
+
+    def as_half(self, x: Vector) -> Vector:
+        return x.mapped("float", "from_float16({})")
+
+
+def _weights(block: Block, fmt: Format) -> Vector:
+    size, _ = block_size(fmt)
+    if fmt.qtype == Type.F16:
+        return block.as_half(block.ints(0, size, 2))
+    if fmt.read is None:
+        return block.ints(0, size, 2).mapped("float", "from_bfloat16({})")
+
+    def for_each_weight(per_run: Vector) -> Vector:
+        return per_run.moved(size, lambda i: i * per_run.count // size)
+
+    q, scale, offset = fmt.read(block)
+    scaled = block.real(q) * for_each_weight(scale)
+    return scaled if offset is None else scaled + for_each_weight(offset)
+
+
+def dequantize_block(fmt: Format, run: int) -> Block:
+    """The statements by which thread `t` fills `w[16]` from the block at `p`.
+
+    Two neighbouring threads share 32 weights, and take turns in runs of `run`.
+    """
+    block = Block(fmt)
+    weights = _weights(block, fmt)
+    threads = range(weights.count // WEIGHTS_PER_THREAD)
+    for i in range(WEIGHTS_PER_THREAD):
+        turn, place = divmod(i, run)
+        index = tuple(t // 2 * 32 + (2 * turn + t % 2) * run + place for t in threads)
+        value = weights.at(index)
+        block.statements.append(f"w[{i}] = {value};")
+    return block

@@ -1,0 +1,60 @@
+"""The source of one format's GPU kernels: `c_kernels.h`, completed from `formats.py`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..codebooks import TABLES
+from ..formats import Format
+from .c_reader import WEIGHTS_PER_THREAD, block_size, dequantize_block
+
+_MACROS = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
+
+# The threads in a thread block. In the fused product, LANES of them share a row of the weight.
+THREADS, LANES = 128, 32
+
+# The fused product reads every token's input again for each row. At about this many tokens,
+# that traffic nears what it costs to write the dense weight once and read it back.
+MAX_TOKENS = 8
+
+# Dense values are read and written this many bytes at a time.
+RUN_BYTES = 16
+
+
+def _codebook(name: str) -> str:
+    words = TABLES[name]().flatten().view("<u4").tolist()
+    return f"alignas(8) CODEBOOK u32 codebook_{name}[] = {{{','.join(map(hex, words))}}};"
+
+
+def source(fmt: Format, dtype: torch.dtype) -> str:
+    """The kernels `decode` and `matmul` for dense values of this type. Metal has only `decode`."""
+    (weights, nbytes), run = block_size(fmt), RUN_BYTES // dtype.itemsize
+    block = dequantize_block(fmt, run)
+    sizes = {
+        _MACROS[dtype]: 1,
+        "RUN": run,
+        "BLOCK_PIECES": weights // WEIGHTS_PER_THREAD,
+        "BLOCK_BYTES": nbytes,
+        "THREADS": THREADS,
+        "LANES": LANES,
+        "MAX_TOKENS": MAX_TOKENS,
+    }
+    return "\n".join(
+        [
+            f"// {fmt.name}",
+            *(f"#define {name} {value}" for name, value in sizes.items()),
+            Path(__file__).with_name("c_kernels.h").read_text("utf-8"),
+            *map(_codebook, sorted(block.codebooks)),
+            "FUNCTION void dequantize(const GLOBAL u8 *p, u32 t, LOCAL float *w) {",
+            *(f"    {statement}" for statement in block.statements),
+            "}\n",
+        ]
+    )
+
+
+def aligned(tensor: Tensor, boundary: int) -> Tensor:
+    """A misaligned load would end the GPU's context. Only a view at an odd offset is copied."""
+    return tensor.clone() if tensor.data_ptr() % boundary else tensor

@@ -1,0 +1,40 @@
+"""What a backend is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..formats import Format
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Kernels(Protocol):
+    """A module or an object. Every tensor that it gets is contiguous, and on one device."""
+
+    @property
+    def FUSED_TOKENS(self) -> int:
+        """The most tokens for which to call `matmul`. With more, the weight is decoded in tiles."""
+
+    def decode(self, packed: Tensor, fmt: Format, out: Tensor) -> None:
+        """Fill `out`, which is [rows, width] and starts at its own storage, from [rows, bytes]."""
+
+    def matmul(self, x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
+        """`x @ weight.T`, for `x` of [tokens, width]."""
+
+
+class NotInstalled(Exception):
+    """Something optional is absent. That is no fault, so the next backend is tried in silence."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device_type: str
+    load: Callable[[], Kernels]
+    dtypes: tuple[torch.dtype, ...] = FLOATS

@@ -1,0 +1,55 @@
+"""Runs a backend on a small weight, and compares it with torch's decoder on the CPU."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..formats import Format
+from ..samples import random_rows
+from . import torch_ops
+from .interface import FLOATS, Kernels
+from .tiles import tiled_linear
+
+# Three tiles, the last one short. Neither a row nor the whole weight fills its last thread block.
+ROWS, WIDTH, TILE_ROWS = 37, 768, 16
+
+# The vendor's matmul may be set to round, as with TF32 or float16 sums. A lost tile is far worse.
+TILED_TOLERANCE = 0.03
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return bool((found.cpu().double() - expected).norm() <= tolerance * expected.norm())
+
+
+def wrong_part(
+    kernels: Kernels, device: torch.device, fmt: Format, dtype: torch.dtype
+) -> str | None:
+    """What the backend gets wrong, or None. This waits for the device."""
+    packed = torch.from_numpy(random_rows(fmt.qtype, ROWS, WIDTH))
+    weight = torch.empty(ROWS, WIDTH, dtype=torch.float32, device="cpu")
+    torch_ops.decode(packed, fmt, weight)
+    packed = packed.to(device)
+
+    decoded = torch.zeros(ROWS, WIDTH, dtype=dtype, device=device)
+    kernels.decode(packed, fmt, decoded)
+    if not torch.equal(decoded.cpu().float(), weight.to(dtype).float()):
+        return "weights"
+    if dtype not in FLOATS:
+        return None
+
+    x = torch.arange(19 * WIDTH, device="cpu").view(-1, WIDTH).sin().to(dtype)
+    product = x.double() @ weight.double().T
+    x = x.to(device)
+    if kernels.FUSED_TOKENS:
+        tolerance = max(1e-5, torch.finfo(dtype).eps)
+        for tokens in (1, min(kernels.FUSED_TOKENS, len(x))):
+            if not _close(kernels.matmul(x[:tokens], packed, fmt), product[:tokens], tolerance):
+                return "fused products"
+
+    tile_bytes = TILE_ROWS * WIDTH * dtype.itemsize
+    for bias, expected in ((None, product), (x.new_ones(ROWS), product + 1)):
+        found = tiled_linear(kernels, x, packed, fmt, bias, tile_bytes)
+        if not _close(found, expected, TILED_TOLERANCE):
+            return "tiled products"
+    return None

@@ -1,0 +1,48 @@
+"""A product for many tokens: decode a tile of rows at a time, for the vendor's matmul."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..formats import Format
+from .interface import Kernels
+
+# The most dense bytes that a product holds at once.
+CPU_TILE_BYTES, GPU_TILE_BYTES = 16 << 20, 128 << 20
+
+
+def _product_into(out: Tensor, x: Tensor, tile: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return torch.mm(x, tile.T, out=out)
+    return torch.addmm(bias, x, tile.T, out=out)
+
+
+def tiled_linear(
+    kernels: Kernels,
+    x: Tensor,
+    packed: Tensor,
+    fmt: Format,
+    bias: Tensor | None,
+    tile_bytes: int | None = None,
+) -> Tensor:
+    (tokens, width), rows = x.shape, len(packed)
+    tile_bytes = tile_bytes or (CPU_TILE_BYTES if x.is_cpu else GPU_TILE_BYTES)
+    tiles = -(-rows * width * x.element_size() // tile_bytes)
+    step = min(rows, -(-rows // (tiles * 16)) * 16)
+    buffer = x.new_empty(step, width)
+    # CPU BLAS is up to twice as fast with the long side first.
+    flipped = x.is_cpu and tokens < step
+    out = x.new_empty(rows, tokens).T if flipped else x.new_empty(tokens, rows)
+    # Only these are trusted to multiply into a slice of columns. Apple's MPS leaves one unwritten
+    # in every torch from before mid-2026.
+    direct = step == rows or x.is_cpu or x.is_cuda
+    for first in range(0, rows, step):
+        part, target = packed[first : first + step], out[:, first : first + step]
+        tile, part_bias = buffer[: len(part)], None if bias is None else bias[first : first + step]
+        kernels.decode(part, fmt, tile)
+        if direct:
+            _product_into(target, x, tile, part_bias)
+        else:
+            target.copy_(_product_into(x.new_empty(target.shape), x, tile, part_bias))
+    return out.contiguous()

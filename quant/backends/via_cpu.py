@@ -1,0 +1,25 @@
+"""For a device on which even torch's operations gave wrong values: the CPU does the work."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+from torch import Tensor
+
+from ..formats import Format
+from . import torch_ops
+from .tiles import tiled_linear
+
+FUSED_TOKENS = sys.maxsize
+
+
+def decode(packed: Tensor, fmt: Format, out: Tensor) -> None:
+    dense = torch.empty_like(out, device="cpu")
+    torch_ops.decode(packed.cpu(), fmt, dense)
+    out.copy_(dense)
+
+
+def matmul(x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
+    product = tiled_linear(torch_ops, x.cpu().float(), packed.cpu(), fmt, None)
+    return product.to(x.dtype).to(x.device)
