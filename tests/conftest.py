@@ -11,6 +11,9 @@ from support.places import HOST
 # With the checkout on the path, its nodes.py would hide ComfyUI's.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 
+# The simulated device stays for the life of a process, so its tests run only when they are named.
+collect_ignore = ["simulated"]
+
 WITH_HOST = HOST is not None and not os.environ.get("TRITON_INTERPRET")
 if WITH_HOST:
     sys.path.insert(0, str(HOST))
@@ -20,7 +23,7 @@ if WITH_HOST:
     args.cpu, args.base_directory = True, _base.name
     import utils.extra_config  # noqa: F401  (before an old host hides this package behind a module)
 else:
-    collect_ignore = ["comfyui"]
+    collect_ignore.append("comfyui")
 
 import_pack()
 
@@ -28,6 +31,15 @@ import_pack()
 def pytest_terminal_summary(terminalreporter):
     found = f"ran against {HOST}" if WITH_HOST else "were skipped: set COMFYUI_PATH to run them"
     terminalreporter.write_line(f"The ComfyUI tests {found}")
+
+
+@pytest.fixture
+def fresh_choices(monkeypatch):
+    """As if no backend had been tried yet."""
+    from lazygguf.quant.backends import selection
+
+    monkeypatch.setattr(selection.choose, "results", {})
+    monkeypatch.setattr(selection, "_warned", set())
 
 
 @pytest.fixture

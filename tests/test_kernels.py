@@ -1,10 +1,10 @@
 """Every backend against gguf-py and the torch path. Triton runs on a GPU or interpreted."""
 
 import importlib.util
-import logging
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
@@ -13,7 +13,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from lazygguf.quant import dispatch
-from lazygguf.quant.backends import selection, torch_ops
+from lazygguf.quant.backends import ranking, selection, self_check, tiles, torch_ops
+from lazygguf.quant.backends.interface import FLOATS, NotInstalled
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support.files import error
@@ -21,39 +22,41 @@ from support.pack import ROOT
 
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-BACKENDS = [("triton", "cpu")] if INTERPRETED else [("torch", "cpu"), ("native", "cpu")]
-if not INTERPRETED:
-    BACKENDS += [("torch", "cuda"), ("triton", "cuda")] * torch.cuda.is_available()
-    BACKENDS += [("torch", "mps")] * torch.backends.mps.is_available()
+GPUS = [name for name in ("cuda", "mps", "xpu") if getattr(torch, name).is_available()]
+
+
+def on_device(where, backend):
+    marks = [] if where == "cpu" else [pytest.mark.gpu]
+    return pytest.param((where, backend), id=f"{backend.name}-{where}", marks=marks)
+
+
+if INTERPRETED:
+    BACKENDS = [on_device("cpu", b) for b in ranking.BACKENDS if b.name == "triton"]
+else:
+    BACKENDS = [
+        on_device(where, backend)
+        for where in ("cpu", *GPUS)
+        for backend in selection.backends_for(torch.device(where))
+    ]
 
 each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
 
 
-@pytest.fixture(autouse=True)
-def fresh_choices():
-    yield
-    selection.choose.cache_clear()
-    selection._warn.cache_clear()
-
-
-@pytest.fixture(params=BACKENDS, ids="-".join)
+@pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
     """A device with one backend forced, so that a faulty kernel cannot hide behind its fallback."""
-    name, where = request.param
-    backend = None
-    if name != "torch":
-        _, module, needs = selection.BACKENDS["cuda" if name == "triton" else "cpu"]
-        pytest.importorskip(needs)
-        backend = importlib.import_module(f"lazygguf.quant.backends.{module}")
+    where, backend = request.param
+    try:
+        kernels = backend.load()
+    except NotInstalled as reason:
+        pytest.skip(str(reason))
 
-    def forced(device, fmt, operation, dtype):
-        return selection.Choice(
-            name, "forced", backend if backend and dtype in backend.DTYPES else None
-        )
+    def forced(device, fmt, dtype):
+        return selection.Choice(backend.name, kernels if dtype in backend.dtypes else torch_ops, {})
 
     monkeypatch.setattr(dispatch, "choose", forced)
-    monkeypatch.setattr(dispatch, "CPU_TILE_BYTES", 16 * 768 * 4)
-    monkeypatch.setattr(dispatch, "GPU_TILE_BYTES", 16 * 768 * 4)
+    monkeypatch.setattr(tiles, "CPU_TILE_BYTES", 16 * 768 * 4)
+    monkeypatch.setattr(tiles, "GPU_TILE_BYTES", 16 * 768 * 4)
     return where
 
 
@@ -147,70 +150,82 @@ def test_a_wrong_width_is_refused_before_a_kernel_reads_past_it(device):
         dispatch.linear(torch.ones(1, 32, device=device), packed.to(device), Type.Q8_0)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_offsets_past_two_billion_weights():
+@pytest.mark.parametrize("qtype", [Type.Q4_K, Type.Q5_1, Type.F16], ids=lambda qtype: qtype.name)
+def test_views_at_odd_offsets(qtype, device):
+    """A file's alignment may be as little as two bytes."""
+    packed, weight = sample(FORMATS[qtype], 5, 256)
+    shifted = torch.cat([packed.new_zeros(2), packed.flatten()]).to(device)[2:].view(5, -1)
+    x = torch.arange(257.0).sin().to(device)[1:].view(1, 256)
+    assert torch.equal(dispatch.decode(shifted, qtype, torch.float32).cpu(), weight)
+    assert error(dispatch.linear(x, shifted, qtype).cpu(), x.cpu() @ weight.T) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_passes_its_self_check(dtype, device):
+    if INTERPRETED and dtype == torch.bfloat16:
+        pytest.skip("the interpreter truncates, where hardware rounds")
+    fmt, device = FORMATS[Type.Q4_K], torch.empty(0, device=device).device
+    kernels = dispatch.choose(device, fmt, dtype).kernels
+    assert self_check.wrong_part(kernels, device, fmt, dtype) is None
+
+
+on_cuda = pytest.mark.parametrize(
+    "device", [param for param in BACKENDS if param.values[0][0] == "cuda"], indirect=True
+)
+
+
+@on_cuda
+def test_offsets_past_two_billion_weights(device):
     if torch.cuda.mem_get_info()[0] < 8 << 30:
         pytest.skip("needs 8 GB of GPU memory")
     packed, weight = sample(FORMATS[Type.Q8_0], 1025, 4096)
     packed = packed.cuda().repeat(513, 1)
-    assert torch.equal(
-        dispatch.decode(packed, Type.Q8_0, torch.float16)[-1025:].cpu(), weight.half()
-    )
+    last_rows = dispatch.decode(packed, Type.Q8_0, torch.float16)[-1025:].cpu()
+    assert torch.equal(last_rows, weight.half())
     found = dispatch.linear(torch.ones(1, 4096, device="cuda"), packed, Type.Q8_0)[0, -1025:]
     assert error(found.cpu(), weight.sum(1)) < 1e-5
 
 
-def test_the_torch_path_never_holds_the_whole_weight(monkeypatch):
+@pytest.mark.parametrize("tokens", [1, 40])
+@on_cuda
+def test_a_cuda_graph_captures_it(tokens, device):
+    """A capture fails if anything waits, and misses what runs on another stream."""
+    packed, weight = sample(FORMATS[Type.IQ4_XS], 21, 512)
+    packed, x = packed.cuda(), torch.zeros(tokens, 512, device="cuda")
+    dispatch.linear(x, packed, Type.IQ4_XS)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = dispatch.linear(x, packed, Type.IQ4_XS)
+    x.fill_(1)
+    graph.replay()
+    assert error(found.cpu(), weight.sum(1).expand(tokens, -1)) < 1e-5
+
+
+@on_cuda
+def test_the_last_gpu_from_a_new_thread(device):
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    packed, weight = sample(FORMATS[Type.Q5_K], 3, 256)
+    with ThreadPoolExecutor() as pool:
+        found = pool.submit(dispatch.decode, packed.to(last), Type.Q5_K, torch.float32).result()
+    assert found.device == last and torch.equal(found.cpu(), weight)
+
+
+def test_the_torch_path_never_holds_the_whole_weight(monkeypatch, fresh_choices):
     monkeypatch.setenv("LAZYGGUF_KERNELS", "torch")
     packed = torch.from_numpy(random_rows(Type.Q4_K, 4096, 2048))
     with torch.profiler.profile(profile_memory=True) as profile:
         dispatch.linear(torch.ones(8, 2048), packed, Type.Q4_K)
     assert (
-        0
-        < max(event.self_cpu_memory_usage for event in profile.events())
-        <= dispatch.CPU_TILE_BYTES
+        0 < max(event.self_cpu_memory_usage for event in profile.events()) <= tiles.CPU_TILE_BYTES
     )
 
 
 def test_the_portable_thread_pool_gives_the_same_product(monkeypatch):
-    native = pytest.importorskip("lazygguf.quant.backends.llvm_kernels")
+    llvm = pytest.importorskip("lazygguf.quant.backends.llvm_kernels")
     monkeypatch.setattr(torch.backends.openmp, "is_available", lambda: False)
-    monkeypatch.setattr(native, "_launcher", native._launcher.__wrapped__)
+    monkeypatch.setattr(llvm, "_launcher", llvm._launcher.build)
     packed, weight = sample(FORMATS[Type.Q6_K], 500, 256)
     x = torch.ones(20, 256)
-    assert error(native.matmul(x, packed, FORMATS[Type.Q6_K]), x @ weight.T) < 1e-5
-
-
-def _wrong(packed, fmt, out):
-    torch_ops.decode(packed, fmt, out)
-    out[-1, -1] += 1e-6
-
-
-def _unbuildable(packed, fmt, out):
-    raise OSError("no compiler")
-
-
-@pytest.mark.parametrize(("kernel", "reason"), [(_wrong, "differ"), (_unbuildable, "no compiler")])
-def test_a_faulty_kernel_warns_once_and_gives_way_to_torch(kernel, reason, monkeypatch, caplog):
-    monkeypatch.setattr(
-        pytest.importorskip("lazygguf.quant.backends.llvm_kernels"), "decode", kernel
-    )
-    selection.choose.cache_clear()
-    packed, expected = sample(FORMATS[Type.Q4_K], 3, 256)
-    with caplog.at_level(logging.WARNING):
-        for _ in range(2):
-            assert torch.equal(dispatch.decode(packed, Type.Q4_K, torch.float32), expected)
-    assert [reason in record.getMessage() for record in caplog.records] == [True]
-
-
-@pytest.mark.skipif(
-    not INTERPRETED and not torch.cuda.is_available(), reason="runs in the interpreter"
-)
-@pytest.mark.parametrize("operation", ["decode", "matmul"])
-def test_triton_passes_its_self_check(operation):
-    gpu = pytest.importorskip("lazygguf.quant.backends.triton_kernels")
-    device = torch.device("cpu" if INTERPRETED else "cuda")
-    assert selection.agrees(gpu, device, FORMATS[Type.Q4_K], operation, torch.float16)
+    assert error(llvm.matmul(x, packed, FORMATS[Type.Q6_K]), x @ weight.T) < 1e-5
 
 
 @pytest.mark.skipif(INTERPRETED or not HAS_TRITON, reason="needs Triton")

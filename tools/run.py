@@ -62,6 +62,8 @@ def main(command: str = "--help", *arguments: str) -> None:
     install("dev", host_requirements())
     if command == "test":
         module("pytest", *arguments, cwd=ROOT)
+        if not arguments:
+            module("pytest", "tests/simulated", cwd=ROOT)
     else:
         lint()
 

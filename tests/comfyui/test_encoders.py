@@ -22,6 +22,7 @@ from support.shrunk import (
     PROMPT,
     conditioning,
     fitted,
+    generated,
     host,
     override,
     stock_clip,
@@ -83,12 +84,6 @@ def through_the_model(clip, tokens):
     wrapper = parts(clip)
     embeds, _, _, info = comfy.sd1_clip.SDClipModel.process_tokens(wrapper, [tokens], "cpu")
     return wrapper.transformer(None, None, embeds=embeds, embeds_info=info)[0]
-
-
-def generated(clip):
-    ids = [[(n, 1.0) for n in (2, 9, 20, 30)]]
-    name = getattr(clip.cond_stage_model, "clip_name", None)
-    return clip.generate({name: ids} if name else ids, do_sample=False, max_length=6)
 
 
 def test_every_family_that_the_host_has_is_a_case():

@@ -288,12 +288,8 @@ def test_deep_clones_and_copies(subject):
         assert torch.equal(forward(copied, subject.name), expected)
 
 
-def test_the_host_may_pin_the_packed_bytes(flux):
+def test_the_host_can_unpin_the_packed_bytes_by_the_weight(flux):
     weight = flux.patcher.model.diffusion_model.img_in.weight
-    assert (
-        type(weight).__name__ in comfy.model_management.PINNING_ALLOWED_TYPES
-        and weight.is_contiguous()
-    )
     assert (weight.data_ptr(), weight.nbytes) == (weight._qdata.data_ptr(), 256 * 2 * 34)
 
 

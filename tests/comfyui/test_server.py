@@ -116,7 +116,7 @@ def test_the_nodes_and_templates_are_served(server):
 def test_real_t5_base_from_the_repositorys_workflow(server, t5):
     assert shown(server.run(workflow("encode_t5")))
     assert re.search(
-        rf"{T5}: T5 v1.0, Q8_0 F32, 116.54 MB, (native|torch) kernel on cpu", server.log()
+        rf"{T5}: T5 v1.0, Q8_0 F32, 116.54 MB, (llvm|torch) kernel on cpu", server.log()
     )
 
 

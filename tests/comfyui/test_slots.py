@@ -1,6 +1,7 @@
 """Several files in one loader, safetensors among them, and the files that must be refused."""
 
 import enum
+import inspect
 import json
 import os
 import re
@@ -33,6 +34,7 @@ from support.shrunk import (
     host,
     override,
     small_clip,
+    stand_in_for_llamas_tokenizer,
     stock_clip,
     wide,
 )
@@ -165,6 +167,7 @@ def test_byt5_with_its_original_names_beside_qwen(encoders, monkeypatch):
 
 
 def test_llava_llama3s_larger_vocabulary(encoders, monkeypatch):
+    stand_in_for_llamas_tokenizer(monkeypatch)
     clip_l = small_clip(monkeypatch, 3)
     save_file(clip_l, encoders / "l.safetensors")
     fields = {
@@ -190,14 +193,14 @@ def test_ltx_with_its_projection_first(encoders, monkeypatch):
     CASES["gemma3-12b"].install(encoders, monkeypatch, projector=False)
     if not hasattr(host("lt.LTXAVTEModel"), "enable_compat_mode"):
         pytest.skip("this ComfyUI keeps LTX's connectors in the encoder")
-    projection = {
-        "text_embedding_projection.aggregate_embed.weight": torch.zeros(
-            3840, 3840 * 49, dtype=torch.float8_e4m3fn
-        )
-    }
+    # Its input is every layer's output. Newer releases take the width from the shrunken config.
+    by_config = "projection_in_dim" in inspect.getsource(host("lt.LTXAVTEModel"))
+    shape = (3840, (32 if by_config else 3840) * 49)
+    weight = torch.zeros(shape, dtype=torch.float8_e4m3fn)
+    projection = {"text_embedding_projection.aggregate_embed.weight": weight}
     save_file(projection, encoders / "projection.safetensors")
     (clip,) = DualCLIPLoaderGGUF().load_clip("projection.safetensors", "model.gguf", "ltxv")
-    assert clip.cond_stage_model.text_embedding_projection.weight.shape == (3840, 3840 * 49)
+    assert clip.cond_stage_model.text_embedding_projection.weight.shape == shape
 
 
 @pytest.mark.parametrize(

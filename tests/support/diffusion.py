@@ -84,9 +84,17 @@ def forward(patcher, name):
     """One step of the model, as the patcher has it loaded now."""
     x, context = seeded("x", LATENTS[name]) * 20, seeded("context", (1, 5, CONTEXT[name])) * 20
     vector = {"flux": {"y": torch.ones(1, 768)}, "sdxl": {"y": torch.ones(1, 2816)}}.get(name, {})
+    device = getattr(patcher, "load_device", "cpu")
+    inputs = {key: value.to(device) for key, value in (vector | {"context": context}).items()}
     return patcher.model.diffusion_model(
-        x, torch.tensor([0.5]), context=context, transformer_options={}, **vector
-    )
+        x.to(device), torch.tensor([0.5]).to(device), transformer_options={}, **inputs
+    ).cpu()
+
+
+def step(patcher, name):
+    """With as much of the model loaded as ComfyUI finds room for."""
+    comfy.model_management.load_models_gpu([patcher])
+    return forward(patcher, name)
 
 
 def run(patcher, name):

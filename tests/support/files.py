@@ -26,7 +26,11 @@ class Model:
 
     @classmethod
     def fixture(cls, name):
-        reader = gguf.GGUFReader(FIXTURES / f"{name}.gguf")
+        return cls.read(FIXTURES / f"{name}.gguf")
+
+    @classmethod
+    def read(cls, path):
+        reader = gguf.GGUFReader(path)
         fields = {key: f for key, f in reader.fields.items() if not key.startswith("GGUF.")}
         architecture = fields.pop("general.architecture").contents()
         tensors = {t.name: gguf.dequantize(t.data, t.tensor_type).copy() for t in reader.tensors}

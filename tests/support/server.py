@@ -71,7 +71,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(base, *options):
+def serving(base, options=("--cpu",)):
     unshipped = shutil.ignore_patterns(".*", "tests", "benchmarks", "build", "dist", "__pycache__")
     shutil.copytree(ROOT, base / "custom_nodes" / PACK_FOLDER, ignore=unshipped)
     for folder in (
@@ -89,7 +89,6 @@ def serving(base, *options):
     command = [
         sys.executable,
         HOST / "main.py",
-        "--cpu",
         "--listen",
         "127.0.0.1",
         "--port",

@@ -16,7 +16,7 @@ from gguf import GGMLQuantizationType as Type
 from fixtures.models import LM_SIZES, T5_SIZES
 
 from .files import Model, sizes
-from .originals import projector_of, seeded
+from .originals import FIXTURES, projector_of, seeded
 from .places import HOST
 
 TOKENIZERS = HOST / "comfy/text_encoders"
@@ -61,6 +61,16 @@ def override(monkeypatch, target, fields):
         )
 
 
+def stand_in_for_llamas_tokenizer(monkeypatch):
+    """A checkout without large files lacks it. The tests fold the ids anyway."""
+    if not (TOKENIZERS / "llama_tokenizer/tokenizer.json").exists():
+        other = transformers.PreTrainedTokenizerFast(
+            tokenizer_file=str(FIXTURES / "vocabularies/llama-bpe.json")
+        )
+        tokenizer_class = host("hunyuan_video.LlamaTokenizerFast")
+        monkeypatch.setattr(tokenizer_class, "from_pretrained", lambda *_, **__: other)
+
+
 @dataclass
 class Case:
     """A fixture, grown until ComfyUI detects it as `detected`, and the configs that then fit it."""
@@ -84,6 +94,8 @@ class Case:
             monkeypatch.setattr(
                 transformers.Qwen2Tokenizer, "from_pretrained", lambda *_, **__: other
             )
+        if self.fixture == "llama":
+            stand_in_for_llamas_tokenizer(monkeypatch)
 
     def model(self):
         model = Model.fixture(self.fixture)
@@ -420,3 +432,9 @@ def conditioning(clip, tokens=None):
     # HiDream passes Llama's part separately, and zeros for an encoder that it was not given.
     llama = encoded.get("conditioning_llama3", torch.zeros(1))
     return llama if llama.any() else encoded["cond"]
+
+
+def generated(clip):
+    ids = [[(n, 1.0) for n in (2, 9, 20, 30)]]
+    name = getattr(clip.cond_stage_model, "clip_name", None)
+    return clip.generate({name: ids} if name else ids, do_sample=False, max_length=6)

@@ -1,0 +1,70 @@
+"""A real server on a real GPU, which alone has dynamic VRAM's allocator, streams and pinning.
+
+The file is t5-base's shape with random Q4_K blocks, or the t5-base in LAZYGGUF_T5_BASE.
+"""
+
+import os
+import re
+import shutil
+
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from support.files import Model, sizes
+from support.server import node, serving
+
+DIFFERENCE = """
+class Difference:
+    INPUT_TYPES = classmethod(lambda cls: {"required": dict.fromkeys("ab", ("CONDITIONING",))})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    def run(self, a, b):
+        found, expected = a[0][0].cpu(), b[0][0].cpu()
+        return {"ui": {"error": [float((found - expected).norm() / expected.norm())]}}
+NODE_CLASS_MAPPINGS = {"Difference": Difference}
+"""
+
+HAS_GPU = any(getattr(torch, name).is_available() for name in ("cuda", "mps", "xpu"))
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
+GENERATED = "hiprtc" if torch.version.hip else "nvrtc" if torch.cuda.is_available() else "metal"
+
+
+@pytest.fixture(scope="module")
+def t5_base(tmp_path_factory):
+    if "LAZYGGUF_T5_BASE" in os.environ:
+        return os.environ["LAZYGGUF_T5_BASE"]
+    model = Model.fixture("t5-v1.0").with_blocks(12).set(embedding_length=768)
+    model.set(attention__head_count=12).resized(sizes(768, queries=768, keys=768, mlp=3072))
+    model.resized({"token_embd": lambda _: (32128, 768), "attn_rel_b": lambda _: (32, 12)})
+    return model.quantized(Type.Q4_K).write(tmp_path_factory.mktemp("t5") / "t5.gguf")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param([], id="default", marks=ON_A_GPU),
+        pytest.param(["--gpu-only"], id="resident", marks=ON_A_GPU),
+        pytest.param(["--cpu"], id="cpu"),
+    ],
+)
+def test_conditioning_equals_the_cpus(options, t5_base, tmp_path, monkeypatch):
+    on_gpu = "--cpu" not in options and not torch.xpu.is_available()
+    if on_gpu:
+        monkeypatch.setenv("LAZYGGUF_KERNELS", GENERATED)
+    (tmp_path / "custom_nodes").mkdir()
+    (tmp_path / "custom_nodes/difference.py").write_text(DIFFERENCE)
+    with serving(tmp_path, options) as server:
+        shutil.copy(t5_base, tmp_path / "models/text_encoders/t5.gguf")
+        for text in ("a fox", "a red fox asleep on a mossy stone, in the first light of morning"):
+            graph = {"result": node("Difference", a=["default", 0], b=["cpu", 0])}
+            for device in ("default", "cpu"):
+                loader = node(
+                    "CLIPLoaderGGUF", clip_name="t5.gguf", type="stable_audio", device=device
+                )
+                graph[f"{device} loader"] = loader
+                graph[device] = node("CLIPTextEncode", text=text, clip=[f"{device} loader", 0])
+            assert server.run(graph)["result"]["error"][0] < 1e-4
+        log = server.log()
+    assert not re.search("in place of the|Pin error", log)
+    if on_gpu and options:  # By default, a Mac's text encoder runs on the CPU.
+        assert f"{GENERATED} kernel on" in log

@@ -1,0 +1,30 @@
+import gc
+
+import comfy.model_management
+import pytest
+
+from support.host_fixtures import as_in_a_workflow, encoders, unets  # noqa: F401
+from support.simulated.host import MODES, Machine
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def start(mode, monkeypatch, rank, warm_gpu):
+    """Until this is called, ComfyUI runs on the CPU. After it, on the generated kernels."""
+    machines = []
+
+    def start():
+        comfy.model_management.unload_all_models()
+        gc.collect()
+        rank(warm_gpu).launches.clear()
+        machines.append(Machine(mode, monkeypatch))
+        return machines[0]
+
+    yield start
+    comfy.model_management.unload_all_models()
+    for machine in machines:
+        assert machine.cudart.refusals == 0 and machine.vbar_pins == 0

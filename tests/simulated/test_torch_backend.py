@@ -1,0 +1,149 @@
+"""The last resort on a GPU: its values, what it moves, and devices on which torch is wrong."""
+
+import importlib
+import os
+import sys
+import types
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from lazygguf.quant import dispatch
+from lazygguf.quant.backends import selection, tiles, torch_ops
+from lazygguf.quant.backends.interface import FLOATS
+from lazygguf.quant.formats import FORMATS
+from lazygguf.quant.samples import random_rows
+from support.files import error
+from support.simulated.device import DEVICE, STATE, counting
+
+pytestmark = pytest.mark.usefixtures("fresh_choices")
+each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
+
+# For one of Flux's matrices in bfloat16: the most launches, and the bytes for each weight that
+# ComfyUI-GGUF's decoder moves. The last test measures those again, given a checkout of it.
+SHAPE = (12288, 3072)
+LIMITS = {
+    "Q8_0": (6, 7.1),
+    "Q4_0": (16, 14.6),
+    "Q4_K": (43, 15.3),
+    "Q5_K": (73, 23.4),
+    "Q6_K": (37, 23.1),
+}
+
+
+@pytest.fixture(params=[(), ("signed shift", "unwritten slice")], ids=["sound", "apple"])
+def faults(request, monkeypatch):
+    monkeypatch.setattr(STATE, "faults", set(request.param))
+
+
+def test_the_simulated_faults_are_real(monkeypatch):
+    monkeypatch.setattr(STATE, "faults", {"signed shift", "unwritten slice"})
+    assert (torch.tensor([255], dtype=torch.uint8).to(DEVICE) >> 4).item() == 255
+    ones = torch.ones(2, 2).to(DEVICE)
+    assert not torch.mm(ones, ones, out=ones.new_empty(2, 4)[:, :2]).any()
+
+
+@each_format
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_arbitrary_bytes_decode_to_gguf_pys_values(fmt, dtype, faults):
+    packed = np.random.default_rng(1).integers(0, 256, (33, 768 // fmt.size * fmt.nbytes), np.uint8)
+    with np.errstate(all="ignore"):
+        expected = torch.from_numpy(gguf.dequantize(packed, fmt.qtype)).to(dtype)
+    found = dispatch.decode(torch.from_numpy(packed).to(DEVICE), fmt.qtype, dtype).cpu()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    assert selection.choose(DEVICE, fmt, dtype).name == "torch"
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_product_of_several_tiles(biased, faults, monkeypatch):
+    monkeypatch.setattr(tiles, "GPU_TILE_BYTES", 16 * 512 * 4)
+    packed = random_rows(Type.Q2_K, 53, 512)
+    x, bias = torch.arange(5 * 512.0).sin().view(5, 512), torch.arange(53.0) / 53
+    weight = torch.from_numpy(gguf.dequantize(packed, Type.Q2_K))
+    found = dispatch.linear(
+        x.to(DEVICE),
+        torch.from_numpy(packed).to(DEVICE),
+        Type.Q2_K,
+        bias.to(DEVICE) if biased else None,
+    )
+    assert error(found.cpu(), x @ weight.T + bias * biased) < 1e-5
+    assert selection.choose(DEVICE, FORMATS[Type.Q2_K], torch.float32).name == "torch"
+
+
+def break_decoding(monkeypatch):
+    addcmul = torch.addcmul
+    monkeypatch.setattr(torch, "addcmul", lambda *args, out: addcmul(*args, out=out, value=2))
+    return "weights differ"
+
+
+def break_later_tiles(monkeypatch):
+    """The fault that only a weight of several tiles shows, on a device that is trusted with it."""
+    monkeypatch.setattr(STATE, "faults", {"unwritten slice"})
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda self: self.device == DEVICE))
+    return "tiled products differ"
+
+
+@pytest.mark.parametrize("break_torch", [break_decoding, break_later_tiles])
+def test_where_torch_itself_is_wrong_the_cpu_takes_over(break_torch, monkeypatch, caplog, command):
+    reason = break_torch(monkeypatch)
+    monkeypatch.setattr(tiles, "GPU_TILE_BYTES", 16 * 256 * 4)
+    packed = random_rows(Type.Q4_K, 40, 256)
+    weight, x = torch.from_numpy(gguf.dequantize(packed, Type.Q4_K)), torch.ones(30, 256)
+    packed = torch.from_numpy(packed).to(DEVICE)
+    assert torch.equal(dispatch.decode(packed, Type.Q4_K, torch.float32).cpu(), weight)
+    assert error(dispatch.linear(x.to(DEVICE), packed, Type.Q4_K).cpu(), x @ weight.T) < 1e-5
+    (warning,) = caplog.messages
+    assert "using cpu in place of the torch kernel on sim:0" in warning and reason in warning
+
+    status, output, _ = command("doctor", "--device", "sim")
+    (row,) = [line for line in output.splitlines() if line.startswith("Q4_K")]
+    assert status == 1 and row.split()[1:4] == ["cpu"] * 3 and reason in row
+
+
+def test_doctor_checks_torch_behind_a_better_backend(rank, warm_gpu, command, monkeypatch):
+    rank(warm_gpu)
+    monkeypatch.setattr("lazygguf.cli.doctor.FORMATS", {Type.Q4_K: FORMATS[Type.Q4_K]})
+    status, output, _ = command("doctor", "--device", "sim")
+    assert status == 0 and output.split()[-5:] == ["Q4_K", *["generated"] * 3, "yes"]
+    reason = break_decoding(monkeypatch)
+    assert f"torch: its Q4_K {reason}" in command("doctor", "--device", "sim")[1]
+
+
+def measured(decode, name):
+    """The launches, and for each weight the bytes moved and held beyond the result."""
+    packed = torch.from_numpy(random_rows(Type[name], *SHAPE)).to(DEVICE)
+    decode(packed[:1])
+    counts, weights = counting(), SHAPE[0] * SHAPE[1]
+    before, dense = counts.peak, decode(packed)
+    assert dense.shape == SHAPE and dense.dtype == torch.bfloat16 and counts.waits == 0
+    return counts.launches, counts.traffic / weights, counts.peak - before - dense.nbytes
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_launches_and_traffic(name):
+    launches, traffic, scratch = measured(
+        lambda packed: dispatch.decode(packed, Type[name], torch.bfloat16), name
+    )
+    print(f"{name}: {launches} launches, {traffic:.1f} bytes a weight, {scratch >> 20} MiB")
+    assert launches <= LIMITS[name][0] and traffic <= LIMITS[name][1]
+    assert scratch <= 3.5 * torch_ops.GPU_STEP
+
+
+@pytest.mark.skipif("COMFYUI_GGUF_PATH" not in os.environ, reason="needs COMFYUI_GGUF_PATH")
+@pytest.mark.parametrize("name", LIMITS)
+def test_the_limits_are_comfyui_ggufs(name, monkeypatch):
+    package = types.ModuleType("peer")
+    package.__path__ = [os.environ["COMFYUI_GGUF_PATH"]]
+    monkeypatch.setitem(sys.modules, "peer", package)
+    peer = importlib.import_module("peer.dequant")
+
+    def decode(packed):
+        vars(packed).update(tensor_type=Type[name], tensor_shape=(len(packed), SHAPE[1]))
+        return peer.dequantize_tensor(packed, torch.bfloat16)
+
+    launches, traffic, scratch = measured(decode, name)
+    print(f"{name}: {launches} launches, {traffic:.1f} bytes a weight, {scratch >> 20} MiB")
+    assert round(traffic, 1) == LIMITS[name][1]

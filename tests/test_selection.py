@@ -1,0 +1,160 @@
+"""Which backend runs, and what happens when one is absent or faulty."""
+
+import logging
+import subprocess
+import sys
+import types
+
+import gguf
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from lazygguf.quant import dispatch
+from lazygguf.quant.backends import gpu_libraries, ranking, selection, torch_ops
+from lazygguf.quant.backends.interface import Backend, NotInstalled
+from lazygguf.quant.formats import FORMATS
+from lazygguf.quant.samples import random_rows
+from support import pack
+
+pytestmark = pytest.mark.usefixtures("fresh_choices")
+
+CPU, Q4_K = torch.device("cpu"), FORMATS[Type.Q4_K]
+
+
+def right_product(x, packed, fmt):
+    weight = x.new_empty(len(packed), x.shape[1])
+    torch_ops.decode(packed, fmt, weight)
+    return x @ weight.T
+
+
+def backend(name, **changes):
+    parts = dict(FUSED_TOKENS=2, decode=torch_ops.decode, matmul=right_product) | changes
+    return Backend(name, "cpu", lambda: types.SimpleNamespace(**parts))
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+def one_wrong_weight(packed, fmt, out):
+    torch_ops.decode(packed, fmt, out)
+    out[-1, -1] += 1e-6
+
+
+FAULTY = {
+    "weights differ": backend("first", decode=one_wrong_weight),
+    "fused products differ": backend("first", matmul=lambda *a: right_product(*a) * 1.001),
+    "RuntimeError: no compiler": backend("first", decode=raising(RuntimeError("no compiler"))),
+    "OSError: no library": Backend("first", "cpu", raising(OSError("no library"))),
+}
+
+
+@pytest.mark.parametrize("reason", FAULTY)
+def test_a_faulty_backend_warns_once_and_gives_way_to_the_next(reason, monkeypatch, caplog):
+    monkeypatch.setattr(ranking, "BACKENDS", [FAULTY[reason], backend("second")])
+    with caplog.at_level(logging.WARNING):
+        for qtype in (Type.Q4_K, Type.Q6_K, Type.Q4_K):
+            packed = random_rows(qtype, 3, 256)
+            found = dispatch.decode(torch.from_numpy(packed), qtype, torch.float32)
+            assert torch.equal(found, torch.from_numpy(gguf.dequantize(packed, qtype)))
+    (warning,) = caplog.messages
+    assert "using second in place of the first kernel on cpu" in warning and reason in warning
+
+
+def test_what_is_not_installed_is_passed_over_in_silence(monkeypatch, caplog):
+    absent = Backend("first", "cpu", raising(NotInstalled("it is not installed")))
+    monkeypatch.setattr(ranking, "BACKENDS", [absent])
+    choice = selection.choose(CPU, Q4_K, torch.float32)
+    assert choice == ("torch", torch_ops, {"first": "it is not installed"}) and not caplog.messages
+
+
+def test_a_lack_of_memory_is_not_held_against_a_backend(monkeypatch):
+    short = backend("first", decode=raising(torch.OutOfMemoryError("CUDA out of memory")))
+    monkeypatch.setattr(ranking, "BACKENDS", [short])
+    with pytest.raises(torch.OutOfMemoryError):
+        selection.choose(CPU, Q4_K, torch.float32)
+    monkeypatch.setattr(ranking, "BACKENDS", [backend("first")])
+    assert selection.choose(CPU, Q4_K, torch.float32).name == "first"
+
+
+@pytest.mark.parametrize(
+    ("setting", "name"), [("second", "second"), ("torch", "torch"), ("unknown", "first")]
+)
+def test_the_environment_can_name_a_backend(setting, name, monkeypatch):
+    monkeypatch.setattr(ranking, "BACKENDS", [backend("first"), backend("second")])
+    monkeypatch.setenv("LAZYGGUF_KERNELS", setting)
+    assert selection.choose(CPU, Q4_K, torch.float32).name == name
+
+
+def test_the_chosen_backend_does_the_work(monkeypatch):
+    calls = []
+    spy = backend(
+        "first",
+        decode=lambda *a: calls.append("decode") or torch_ops.decode(*a),
+        matmul=lambda *a: calls.append("matmul") or right_product(*a),
+    )
+    monkeypatch.setattr(ranking, "BACKENDS", [spy])
+    selection.choose(CPU, Q4_K, torch.float32)
+    calls.clear()
+    for tokens in (2, 3):
+        packed = torch.from_numpy(random_rows(Type.Q4_K, 3, 256))
+        dispatch.linear(torch.ones(tokens, 256), packed, Type.Q4_K)
+    assert calls == ["matmul", "decode"]
+
+
+def test_the_order_on_a_card():
+    names = [backend.name for backend in selection.backends_for(torch.device("cuda"))]
+    assert names == ["triton", "nvrtc", "hiprtc", "torch"]
+
+
+@pytest.mark.parametrize(("version", "taken"), [("3.2.0", False), ("3.3.0+git96316ce5", True)])
+def test_triton_must_be_3_3_or_later(version, taken, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", version)
+    load = selection.backends_for(torch.device("cuda"))[0].load
+    if taken:
+        assert load().FUSED_TOKENS
+    else:
+        with pytest.raises(NotInstalled, match=r"Triton 3\.2\.0 is older than 3\.3"):
+            load()
+
+
+def test_a_missing_nvrtc_is_a_fault_that_names_it(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "99.0")
+    monkeypatch.setattr(ranking._nvrtc, "results", {})
+    nvrtc = selection.backends_for(torch.device("cuda"))[1]
+    name, _ = gpu_libraries.nvrtc_names("99.0", sys.platform)
+    assert name in selection.fault_of(nvrtc, CPU, Q4_K, torch.float32)
+
+
+TWO_THREADS = """
+import runpy, sys, threading
+runpy.run_path(sys.argv[1])["import_pack"]()
+import gguf, torch
+from concurrent.futures import ThreadPoolExecutor
+from lazygguf.quant import dispatch
+from lazygguf.quant.formats import FORMATS
+from lazygguf.quant.samples import random_rows
+
+def first_use(qtype):
+    packed = random_rows(qtype, 512, 2048)
+    together.wait()
+    found = [dispatch.decode(torch.from_numpy(packed), qtype, torch.float32) for _ in range(9)]
+    expected = torch.from_numpy(gguf.dequantize(packed, qtype))
+    return all(torch.equal(values, expected) for values in found)
+
+together = threading.Barrier(4)
+with ThreadPoolExecutor(4) as pool:
+    for qtype in FORMATS:
+        assert all(pool.map(first_use, [qtype] * 4)), qtype
+"""
+
+
+def test_first_use_from_several_threads(tmp_path):
+    """In another process, where nothing is compiled yet and a crash is only a failure."""
+    command = [sys.executable, "-c", TWO_THREADS, pack.__file__]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
