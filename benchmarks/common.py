@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import statistics
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -31,13 +33,36 @@ def start_comfyui(folder: Path, device: str) -> None:
     args.cpu = device == "cpu"
 
 
-def with_torch_kernels(function: Callable[[], object]) -> Callable[[], object]:
-    """As it runs without llvmlite and Triton."""
+def backends_on(device: Any) -> dict[str, Any]:
+    """The backends that work on a torch device, by name and best first."""
+    import torch
+    from gguf import GGMLQuantizationType as Type
+
+    from lazygguf.quant.backends import selection
+    from lazygguf.quant.backends.interface import NotInstalled
+    from lazygguf.quant.formats import FORMATS
+
+    device, working = torch.empty(0, device=device).device, {}
+    for backend in selection.backends_for(device):
+        with contextlib.suppress(NotInstalled):
+            if not selection.fault_of(backend, device, FORMATS[Type.Q4_K], torch.float32):
+                working[backend.name] = backend
+    return working
+
+
+def forcing(backend: Any, function: Callable[[], object]) -> Callable[[], Any]:
+    """The function on one backend, for the types that it computes in."""
     from lazygguf.quant import dispatch
     from lazygguf.quant.backends import selection
 
+    choice = selection.Choice(backend.name, backend.load(), {})
+
+    def choose(device: Any, fmt: Any, dtype: Any) -> Any:
+        fits = device.type == backend.device_type and dtype in backend.dtypes
+        return choice if fits else selection.choose(device, fmt, dtype)
+
     def forced() -> object:
-        dispatch.choose = lambda *_: selection.Choice("torch", "forced")
+        dispatch.choose = choose
         try:
             return function()
         finally:
@@ -47,16 +72,13 @@ def with_torch_kernels(function: Callable[[], object]) -> Callable[[], object]:
 
 
 def race(
-    contenders: dict[str, Callable[[], object]], repeats: int, device: str = "cpu"
+    contenders: dict[str, Callable[[], object]], repeats: int, device: str = "cpu", calls: int = 0
 ) -> dict[str, float]:
     """Median seconds. Contenders take turns, after one untimed round."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    # A GPU finishes one call too soon to time, and only when asked.
-    calls, wait = (
-        (1, lambda: None)
-        if device == "cpu"
-        else (20, sys.modules["torch"].get_device_module(device).synchronize)
-    )
+    # A GPU finishes one small call too soon to time, and only when asked.
+    calls = calls or (1 if device == "cpu" else 20)
+    wait = sys.modules["torch"].get_device_module(device.partition(":")[0]).synchronize
     for _ in range(repeats + 1):
         for name, function in contenders.items():
             wait()
@@ -66,6 +88,12 @@ def race(
             wait()
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def find_comfyui() -> Path | None:
+    """The one that holds this pack, or the one that the tests use."""
+    places = (ROOT.parent.parent, Path.home() / "comfy/ComfyUI")
+    return next((place for place in places if (place / "comfy/sd.py").is_file()), None)
 
 
 def figure(value: float | None) -> str:

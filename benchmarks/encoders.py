@@ -16,14 +16,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import ROOT, import_folder, start_comfyui, table
+from common import ROOT, find_comfyui, import_folder, start_comfyui, table
 
 LENGTHS = (32, 256)
 CONTENDERS = ["lazygguf", "torch-only", "ComfyUI-GGUF", "dense", "llama-bench"]
+ONE_BACKEND = [f"{name}-only" for name in ("llvm", "triton", "nvrtc", "hiprtc", "metal")]
 
 
 def _memory(field: str) -> float:
-    found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+    status = Path("/proc/self/status")
+    found = status.exists() and re.search(rf"{field}:\s+(\d+)", status.read_text())
     return int(found[1]) * 1024 / 1e9 if found else 0.0
 
 
@@ -54,8 +56,8 @@ def _load(args: argparse.Namespace) -> Any:
 
 
 def worker(args: argparse.Namespace) -> None:
-    if args.worker == "torch-only":
-        os.environ["LAZYGGUF_KERNELS"] = "torch"
+    if args.worker.endswith("-only"):
+        os.environ["LAZYGGUF_KERNELS"] = args.worker.removesuffix("-only")
     with args.file.open("rb") as file:  # So that the disk plays no part.
         while file.read(1 << 24):
             pass
@@ -68,16 +70,17 @@ def worker(args: argparse.Namespace) -> None:
         clip, figures = load(), []
         figures.append(None if args.worker == "dense" else time.perf_counter() - start)
         (key,) = clip.tokenize("a")
-        if args.device != "cpu":  # The first pass also moves the weights to the GPU.
-            clip.encode_from_tokens({key: [[(300, 1.0)] * LENGTHS[0]]})
         for length in LENGTHS:
-            start = time.perf_counter()
-            states = clip.encode_from_tokens(
-                {key: [[(300 + 97 * n, 1.0) for n in range(length)]]}
-            ).cpu()
-            figures.append(time.perf_counter() - start)
+            tokens, times = {key: [[(300 + 97 * n, 1.0) for n in range(length)]]}, []
+            # On a GPU the first pass also moves the weights, and the median leaves it out.
+            for _ in range(1 if args.device == "cpu" else 5):
+                start = time.perf_counter()
+                states = clip.encode_from_tokens(tokens).cpu()
+                times.append(time.perf_counter() - start)
+            figures.append(statistics.median(times))
             assert states.isfinite().all()
-    print(json.dumps([*figures, _memory("VmHWM") - idle, states[0, :, :8].flatten().tolist()]))
+    peak = _memory("VmHWM") - idle or None
+    print(json.dumps([*figures, peak, states[0, :, :8].flatten().tolist()]))
 
 
 def measure(name: str, args: argparse.Namespace) -> list[Any]:
@@ -127,12 +130,12 @@ def _row(name: str, runs: list[list[Any]], reference: list[float] | None) -> lis
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--comfyui", type=Path, default=Path.home() / "comfy/ComfyUI")
+    parser.add_argument("--comfyui", type=Path, default=find_comfyui())
     parser.add_argument("--peer", type=Path, help="a checkout of ComfyUI-GGUF")
     parser.add_argument("--model", default="gemma2-2b", help="or qwen3-4b, t5-xxl, umt5-xxl")
     parser.add_argument("--quant", default="Q4_K_M", help="or IQ, or one type's name")
     parser.add_argument("--file", type=Path, help="a GGUF of that model, in place of a random one")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS + ONE_BACKEND, default=CONTENDERS)
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--worker", help=argparse.SUPPRESS)

@@ -1,4 +1,4 @@
-"""Decoding and one Linear, by quant type. Needs only torch, gguf and Triton or llvmlite."""
+"""Decoding and one Linear, by quant type. Each backend that works here has a column."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch.nn.functional import linear
 
-from common import ROOT, import_folder, race, table, with_torch_kernels
+from common import ROOT, backends_on, forcing, import_folder, race, table
 
 import_folder("lazygguf", ROOT, run=False)
 from lazygguf.quant import dispatch  # noqa: E402
@@ -31,35 +31,33 @@ class Weight:
         self.qtype, self.dtype = qtype, getattr(torch, args.dtype)
         self.packed = torch.from_numpy(random_rows(qtype, *SHAPES[model])).to(args.device)
         self.dense = dispatch.decode(self.packed, qtype, self.dtype)
-        self.buffer = self.dense.clone()
+        self.buffer, self.backends = self.dense.clone(), args.backends
         self.for_peer = (
             self.packed.view(torch.float16) if qtype == Type.F16 else self.packed.clone()
         )
         vars(self.for_peer).update(tensor_type=qtype, tensor_shape=self.dense.shape)
         self.peer = args.peer and importlib.import_module("peer.dequant").dequantize_tensor
 
-    def decode(self) -> torch.Tensor:
+    def decode(self) -> None:
         """Into a reused buffer, as a Linear does it."""
-        return dispatch.decode_into(self.packed, FORMATS[self.qtype], self.buffer)
+        fmt = FORMATS[self.qtype]
+        choice = dispatch.choose(self.packed.device, fmt, self.dtype)
+        choice.kernels.decode(self.packed, fmt, self.buffer)
+
+    def on_each_backend(self, function: Callable[[], object]) -> Contenders:
+        return {name: forcing(backend, function) for name, backend in self.backends.items()}
 
     def decoders(self) -> Contenders:
-        found = {
-            "lazygguf": self.decode,
-            "torch only": with_torch_kernels(self.decode),
-            "copy": lambda: self.buffer.copy_(self.dense),
-        }
+        found = self.on_each_backend(self.decode) | {"copy": lambda: self.buffer.copy_(self.dense)}
         return found | (
             {"ComfyUI-GGUF": lambda: self.peer(self.for_peer, self.dtype)} if self.peer else {}
         )
 
     def linears(self, tokens: int) -> Contenders:
         x = torch.randn(tokens, self.dense.shape[1], dtype=self.dtype, device=self.dense.device)
-        found: Contenders = {"lazygguf": lambda: dispatch.linear(x, self.packed, self.qtype)}
-        found |= {
-            "torch only": with_torch_kernels(found["lazygguf"]),
-            "dense": lambda: linear(x, self.dense),
-        }
-        if not x.is_cpu:
+        found = self.on_each_backend(lambda: dispatch.linear(x, self.packed, self.qtype))
+        found["dense"] = lambda: linear(x, self.dense)
+        if not x.is_cpu and self.dtype != torch.bfloat16:
             narrow_x, narrow = x.bfloat16(), self.dense.bfloat16()
             found["dense bfloat16"] = lambda: linear(narrow_x, narrow)
         return found | (
@@ -78,6 +76,10 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="*", type=int, default=[1, 32, 256, 4096])
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
+    args.backends = backends_on(args.device)
+    compiled = [name for name in args.backends if name != "torch"]
+    # A GPU's cache can hold most of the smaller matrix, which would flatter every decoder.
+    decoded = "gemma2-2b" if args.device == "cpu" else "t5-xxl"
     if args.peer:
         import_folder("peer", args.peer, run=False)
 
@@ -90,12 +92,13 @@ def main() -> None:
 
     def by_type() -> Iterator[list[object]]:
         for name in args.types:
-            weight = Weight(Type[name], "gemma2-2b", args)
+            weight = Weight(Type[name], decoded, args)
             decoding, products = milliseconds(weight.decoders()), milliseconds(weight.linears(32))
             # A copy reads and writes the dense bytes. Decoding reads the packed ones instead.
             moved = (weight.packed.nbytes + weight.dense.nbytes) / (2 * weight.dense.nbytes)
-            share = moved * decoding.pop("copy") / decoding["lazygguf"]
-            yield [name, *decoding.values(), f"{share:.0%}", *products.values()]
+            ideal = moved * decoding.pop("copy")
+            shares = [f"{ideal / decoding[backend]:.0%}" for backend in compiled]
+            yield [name, *decoding.values(), *shares, *products.values()]
 
     def by_tokens() -> Iterator[list[object]]:
         for model, shape in SHAPES.items():
@@ -112,10 +115,10 @@ def main() -> None:
     columns = [
         "Type",
         *decoders,
-        "Of copy bandwidth",
+        *(f"Of copy bandwidth: {name}" for name in compiled),
         *(f"32 tokens: {name}" for name in sample.linears(1)),
     ]
-    table(f"A 9216 x 2304 matrix, {where}", columns, by_type())
+    table("A {} x {} matrix, {}".format(*SHAPES[decoded], where), columns, by_type())
     table(f"One Q4_K Linear, {where}", ["Matrix", "Tokens", *sample.linears(1)], by_tokens())
 
 

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from common import ROOT, import_folder, race, start_comfyui, table
+from common import ROOT, find_comfyui, import_folder, race, start_comfyui, table
 
 WIDTH, RANK, TOKENS = 3072, 32, 1024
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--comfyui", type=Path, default=Path.home() / "comfy/ComfyUI")
+    parser.add_argument("--comfyui", type=Path, default=find_comfyui())
     parser.add_argument("--peer", type=Path, help="a checkout of ComfyUI-GGUF")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=31)
