@@ -173,9 +173,8 @@ def test_a_separate_head_is_uploaded_once_and_only_to_generate(start, encoders, 
     host("llama.BaseGenerate")
     case = CASES["qwen2.5-vl"]
     case.shrink_host(monkeypatch)
-    override(
-        monkeypatch, host("llama.Qwen25_7BVLI_Config"), {"hidden_size": 256, "vocab_size": 60_000}
-    )
+    config = {"hidden_size": 256, "vocab_size": 60_000, "stop_tokens": []}
+    override(monkeypatch, host("llama.Qwen25_7BVLI_Config"), config)
     rows = {r"^(output|token_embd)\.weight": lambda shape: (60_000, 256)}
     model = wide(256)(case.model()).resized(rows).quantized(Type.Q8_0)
     model.write(encoders / "model.gguf")
