@@ -178,7 +178,7 @@ def test_a_separate_head_is_uploaded_once_and_only_to_generate(start, encoders, 
     rows = {r"^(output|token_embd)\.weight": lambda shape: (60_000, 256)}
     model = wide(256)(case.model()).resized(rows).quantized(Type.Q8_0)
     model.write(encoders / "model.gguf")
-    head = model.tensors["output.weight"][0].nbytes  # Twenty times the size of all the layers.
+    head = model.tensors["output.weight"][0].nbytes  # Nine times the size of all the layers.
     expected = generated(CLIPLoaderGGUF().load_clip("model.gguf", case.type)[0])
     machine = start()
     clip = CLIPLoaderGGUF().load_clip("model.gguf", case.type)[0]
@@ -187,10 +187,12 @@ def test_a_separate_head_is_uploaded_once_and_only_to_generate(start, encoders, 
     conditioning(clip)
     table = head if machine.mode in ("full", "highvram") else 0
     assert counts.uploaded - table < 0.2 * head
-    held, counts = machine.held, counting()
+    counts = counting()
+    conditioning(clip)
+    layers_per_pass, held, counts = counts.uploaded, machine.held, counting()
     assert generated(clip) == expected and len(expected) == 6
     # Where dynamic VRAM has room for nothing, it streams the head like any other layer.
     uploads = 6 if machine.mode == "dynamic-evicted" else 1
-    assert uploads <= counts.uploaded / head < uploads + 0.5
+    assert (counts.uploaded - 6 * layers_per_pass) / head == pytest.approx(uploads, abs=0.05)
     if not machine.is_dynamic:  # The legacy patcher does not know of the head, so it must not stay.
         assert machine.held - held < 0.2 * head
