@@ -9,12 +9,12 @@ from lazygguf.quant.backends.interface import Backend
 from support import gpu_on_cpu
 from support.places import HOST
 
+if sys.platform != "linux":
+    pytest.exit("The simulated device needs Linux.", returncode=0)
 try:
     from support.simulated.driver import SimulatedGpu
 except (ImportError, AttributeError):
     pytest.exit("The simulated device needs torch 2.14 or later.", returncode=0)
-if sys.platform != "linux":
-    pytest.exit("The simulated device needs Linux.", returncode=0)
 
 collect_ignore = [] if HOST else ["comfyui"]
 
