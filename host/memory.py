@@ -101,7 +101,8 @@ def _pin_weight_to_device(patcher: Any, key: str) -> None:
         return
     mapped.note_copy(data, mapped.extent_of(data))
     mapped.give_own_memory(data)
-    if comfy.model_management.pin_memory(data):
+    # ComfyUI 0.8.0 pins a parameter, but not a plain tensor.
+    if comfy.model_management.pin_memory(Parameter(data, requires_grad=False)):
         patcher.pinned.add(key)
 
 

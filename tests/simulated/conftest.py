@@ -3,20 +3,19 @@
 import sys
 
 import pytest
+import torch
 
 from lazygguf.quant.backends import ranking
 from lazygguf.quant.backends.interface import Backend
 from support import gpu_on_cpu
 from support.places import HOST
 
-if sys.platform != "linux":
-    pytest.exit("The simulated device needs Linux.", returncode=0)
-try:
-    from support.simulated.driver import SimulatedGpu
-except (ImportError, AttributeError):
-    pytest.exit("The simulated device needs torch 2.14 or later.", returncode=0)
-
 collect_ignore = [] if HOST else ["comfyui"]
+
+
+def pytest_sessionstart():
+    if sys.platform != "linux" or torch.__version__ < "2.14":
+        pytest.exit("The simulated device needs Linux and torch 2.14 or later.", returncode=0)
 
 
 @pytest.fixture
@@ -34,4 +33,6 @@ def rank(monkeypatch, fresh_choices):
 @pytest.fixture(scope="session")
 def warm_gpu():
     """One driver for many tests, so that each kernel is compiled once."""
+    from support.simulated.driver import SimulatedGpu  # Importing it registers the device.
+
     return SimulatedGpu(gpu_on_cpu.nvrtc())

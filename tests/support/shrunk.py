@@ -9,6 +9,7 @@ import comfy.clip_model
 import comfy.sd
 import comfy.text_encoders.t5
 import pytest
+import tokenizers
 import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
@@ -66,6 +67,9 @@ def stand_in_for_llamas_tokenizer(monkeypatch):
     if not (TOKENIZERS / "llama_tokenizer/tokenizer.json").exists():
         other = transformers.PreTrainedTokenizerFast(
             tokenizer_file=str(FIXTURES / "vocabularies/llama-bpe.json")
+        )
+        other.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<|begin_of_text|> $A", special_tokens=[("<|begin_of_text|>", 0)]
         )
         tokenizer_class = host("hunyuan_video.LlamaTokenizerFast")
         monkeypatch.setattr(tokenizer_class, "from_pretrained", lambda *_, **__: other)
