@@ -115,6 +115,5 @@ def test_doctor_lists_every_type_and_catches_a_wrong_one(command, monkeypatch):
         lambda packed, qtype, dtype: decode(packed, qtype, dtype) + (qtype.name == "Q2_K"),
     )
     status, output, _ = command("doctor", "--device", "cpu")
-    assert status == 1 and [line.split()[0] for line in output.splitlines() if " NO " in line] == [
-        "Q2_K"
-    ]
+    wrong = [line.split()[0] for line in output.splitlines() if "NO" in line.split()]
+    assert status == 1 and wrong == ["Q2_K"]

@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 
 from lazygguf.container import Strings, read_gguf
+from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
 from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
 from lazygguf.quant.formats import FORMATS
@@ -195,8 +196,10 @@ def test_writes_never_reach_the_file_and_freeing_releases_it(tmp_path):
     path = Model.fixture("t5").quantized().write(tmp_path / "m.gguf")
     before, weights = path.read_bytes(), gguf_sd_loader(path)[0]
     weights["enc.output_norm.weight"].zero_()
-    weights["token_embd.weight"]._qdata.zero_()
-    del weights
+    q, k = weights["enc.blk.0.attn_q.weight"], weights["enc.blk.0.attn_k.weight"]
+    assert is_quantized(q) and not q.dequantize().equal(k.dequantize())
+    assert q.copy_(k).dequantize().equal(k.dequantize())
+    del weights, q, k
     gc.collect()
     assert str(path) not in [file.path for file in psutil.Process().open_files()]
     assert path.rename(tmp_path / "renamed.gguf").read_bytes() == before
