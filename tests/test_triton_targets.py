@@ -15,4 +15,5 @@ def test_compiles(fmt, target):
     floats = ("*fp32", "*fp16", "*bf16")[(fmt.qtype + TARGETS.index(target)) % 3]
     binary = "cubin" if target[0] == "cuda" else "hsaco"
     for kernel in ("decode", "matmul"):
-        assert compiled_by_triton(kernel, fmt, floats, target).asm[binary]
+        compiled = compiled_by_triton(kernel, fmt, floats, target, count="i64", aligned=False)
+        assert compiled.asm[binary]

@@ -6,8 +6,8 @@ import torch
 POINTERS = {torch.uint8: "*u8", torch.int8: "*i8", torch.float32: "*fp32"}
 
 
-def compiled_by_triton(name, fmt, floats, target):
-    """Its pointers count as aligned to 16 bytes, as Triton's launcher finds them."""
+def compiled_by_triton(name, fmt, floats, target, count="i32", aligned=True):
+    """By default as Triton's launcher finds a usual weight: under 2^31, and aligned to 16 bytes."""
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -21,12 +21,12 @@ def compiled_by_triton(name, fmt, floats, target):
     constants = triton_kernels.format_arguments(torch.empty(0, dtype=torch.uint8), fmt) | shape
     types = {table: POINTERS[constants.pop(table).dtype] for table in "tu"}
     types |= {"packed": "*u8", "x": floats, "out": floats}
-    types |= {"count": "i32", "rows": "i32", "tokens": "i32"}
+    types |= {"count": count, "rows": "i32", "tokens": "i32"}
     signature = {argument: types.get(argument, "constexpr") for argument in kernel.arg_names}
-    aligned = {
+    hints = {
         (number,): [["tt.divisibility", 16]]
         for number, kind in enumerate(signature.values())
-        if kind.startswith("*")
+        if aligned and kind.startswith("*")
     }
-    source = ASTSource(kernel, signature, constants, aligned)
+    source = ASTSource(kernel, signature, constants, hints)
     return triton.compile(source, target=GPUTarget(*target))
