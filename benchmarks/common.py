@@ -38,11 +38,12 @@ def backends_on(device: Any) -> dict[str, Any]:
     import torch
     from gguf import GGMLQuantizationType as Type
 
+    from lazygguf.cli.common import device_named
     from lazygguf.quant.backends import selection
     from lazygguf.quant.backends.interface import NotInstalled
     from lazygguf.quant.formats import FORMATS
 
-    device, working = torch.empty(0, device=device).device, {}
+    device, working = device_named(device), {}
     for backend in selection.backends_for(device):
         with contextlib.suppress(NotInstalled):
             if not selection.fault_of(backend, device, FORMATS[Type.Q4_K], torch.float32):
@@ -91,7 +92,7 @@ def race(
 
 
 def find_comfyui() -> Path | None:
-    """The one that holds this pack, or the one that the tests use."""
+    """The one that holds this pack, or else `~/comfy/ComfyUI`."""
     places = (ROOT.parent.parent, Path.home() / "comfy/ComfyUI")
     return next((place for place in places if (place / "comfy/sd.py").is_file()), None)
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from lazygguf.cli.common import default_device
 from support.files import Model, sizes
 from support.server import node, serving
 
@@ -24,7 +25,7 @@ class Difference:
 NODE_CLASS_MAPPINGS = {"Difference": Difference}
 """
 
-HAS_GPU = any(getattr(torch, name).is_available() for name in ("cuda", "mps", "xpu"))
+HAS_GPU = default_device() != "cpu"
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 GENERATED = "hiprtc" if torch.version.hip else "nvrtc" if torch.cuda.is_available() else "metal"
 

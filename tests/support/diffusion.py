@@ -114,3 +114,8 @@ def lora_for(shapes, seed, prefix="diffusion_model.", rank=4):
             lora[f"{name}.lora_down.weight"] = seeded(f"{seed}down{key}", (rank, *weight.shape[1:]))
             lora[f"{name}.alpha"] = torch.tensor(rank / 2)
     return lora
+
+
+def with_lora(patcher, name, strength=1):
+    lora = lora_for(weights_of(name), 1)
+    return comfy.sd.load_lora_for_models(patcher, None, lora, strength, 0)[0]

@@ -3,22 +3,16 @@
 import contextlib
 
 import comfy.model_management
-import comfy.sd
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPLoaderGGUF, UnetLoaderGGUF
-from support.diffusion import MODELS, lora_for, step, stock_model, weights_of
+from support.diffusion import MODELS, step, stock_model, weights_of, with_lora
 from support.files import Model, densified, error
 from support.shrunk import CASES, PROMPT, conditioning, fitted, generated, host, stock_clip
 from support.simulated.device import DEVICE, counting
-
-
-def with_lora(patcher, name, strength):
-    lora = lora_for(weights_of(name), 1)
-    return comfy.sd.load_lora_for_models(patcher, None, lora, strength, 0)[0]
 
 
 @pytest.mark.parametrize("name", MODELS)

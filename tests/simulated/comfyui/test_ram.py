@@ -5,7 +5,6 @@ import types
 import weakref
 
 import comfy.model_management
-import comfy.sd
 import numpy as np
 import psutil
 import pytest
@@ -16,7 +15,7 @@ from lazygguf.dequant import is_quantized
 from lazygguf.nodes import CLIPLoaderGGUF, UnetLoaderGGUF
 from lazygguf.quant.mapped import is_mapped
 from lazygguf.tensor import packed_bytes
-from support.diffusion import forward, lora_for, run, step, stock_model, weights_of
+from support.diffusion import forward, run, step, stock_model, weights_of, with_lora
 from support.files import Model, error
 from support.shrunk import CASES, conditioning, generated, host, override, wide
 from support.simulated.device import DEVICE, STATE, counting
@@ -88,14 +87,9 @@ def test_a_file_replaced_under_its_name_is_not_read_in_its_place(flux, start, un
 
 @in_modes("dynamic")
 def test_the_switch_back_to_the_legacy_patcher_keeps_the_lora(flux, start):
-    def patched(patcher):
-        return comfy.sd.load_lora_for_models(patcher, None, lora_for(weights_of("flux"), 1), 1, 0)[
-            0
-        ]
-
-    expected = run(patched(stock_model(flux.dense())), "flux")
+    expected = run(with_lora(stock_model(flux.dense()), "flux"), "flux")
     start()
-    legacy = patched(load()).clone(disable_dynamic=True)
+    legacy = with_lora(load(), "flux").clone(disable_dynamic=True)
     assert not legacy.is_dynamic() and packed(legacy.model)
     assert error(run(legacy, "flux"), expected) < 1e-5
     assert not any(is_mapped(w) for w in legacy.model.parameters() if not is_quantized(w))
@@ -107,8 +101,7 @@ def test_only_what_is_pinned_has_memory_of_its_own(lora, flux, start):
     machine = start()
     patcher = machine.fit(load()).clone()
     if lora:
-        lora = lora_for(weights_of("flux"), 1)
-        patcher = comfy.sd.load_lora_for_models(patcher, None, lora, 1, 0)[0]
+        patcher = with_lora(patcher, "flux")
     step(patcher, "flux")
     off_device = [data for data in packed(patcher.model) if data.is_cpu]
     assert bool(off_device) != machine.keeps_weights
