@@ -106,7 +106,7 @@ def test_torch_is_not_imported(arguments, tmp_path):
 
 def test_doctor_lists_every_type_and_catches_a_wrong_one(command, monkeypatch):
     status, output, _ = command("doctor", "--device", "cpu")
-    rows = {line.split()[0]: line.split()[4] for line in output.splitlines()[3:]}
+    rows = {line.split()[0]: line.split()[3] for line in output.splitlines()[3:]}
     assert status == 0 and rows == {fmt.name: "yes" for fmt in FORMATS.values()}
     decode = dispatch.decode
     monkeypatch.setattr(

@@ -100,14 +100,15 @@ def test_where_torch_itself_is_wrong_the_cpu_takes_over(break_torch, monkeypatch
 
     status, output, _ = command("doctor", "--device", "sim")
     (row,) = [line for line in output.splitlines() if line.startswith("Q4_K")]
-    assert status == 1 and row.split()[1:4] == ["cpu"] * 3 and reason in row
+    assert status == 1 and row.split()[1:3] == ["cpu", "cpu"] and reason in row
 
 
 def test_doctor_checks_torch_behind_a_better_backend(rank, warm_gpu, command, monkeypatch):
     rank(warm_gpu)
     monkeypatch.setattr("lazygguf.cli.doctor.FORMATS", {Type.Q4_K: FORMATS[Type.Q4_K]})
     status, output, _ = command("doctor", "--device", "sim")
-    assert status == 0 and output.split()[-5:] == ["Q4_K", *["generated"] * 3, "yes"]
+    row = output.splitlines()[-1].split(maxsplit=4)
+    assert status == 0 and row == ["Q4_K", "generated", "generated", "yes", "passed its self-check"]
     reason = break_decoding(monkeypatch)
     assert f"torch: its Q4_K {reason}" in command("doctor", "--device", "sim")[1]
 
