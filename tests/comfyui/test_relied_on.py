@@ -1,0 +1,90 @@
+"""An alarm for a new ComfyUI release: the private names in it that lazygguf relies on."""
+
+import functools
+import importlib
+import inspect
+
+import pytest
+
+# Each name, and the words that its source must still have.
+RELIED_ON = {
+    "comfy.ops:cast_bias_weight": [
+        "offloadable",
+        "bias_dtype",
+        "weight_function",
+        "weight.dtype != dtype",
+    ],
+    "comfy.ops:uncast_bias_weight": [],
+    "comfy.ops:run_every_op": [],
+    "comfy.ops:QuantizedTensor": [
+        "_qdata",
+        "_layout_cls",
+        "_params",
+        "_copy_with",
+        "non_tensor_fields",
+    ],
+    "comfy.ops:CastWeightBiasOp": ["weight_function", "bias_function", "comfy_cast_weights"],
+    "comfy.ops:disable_weight_init.Linear.forward": ["forward_comfy_cast_weights"],
+    "comfy.ops:disable_weight_init.Embedding.forward": ["forward_comfy_cast_weights"],
+    "comfy.ops:mixed_precision_ops": ["full_precision_mm"],
+    "comfy.float:stochastic_rounding": ["seed"],
+    "comfy.lora:calculate_weight": [
+        "intermediate_dtype",
+        "strength_model = p[2]",
+        "offset = p[3]",
+        "function = p[4]",
+    ],
+    "comfy.weight_adapter:LoRAAdapter.load": [
+        "(lora[A_name], lora[B_name], alpha, mid, dora_scale, reshape)"
+    ],
+    "comfy.model_patcher:LowVramPatch": [],
+    "comfy.model_patcher:get_key_weight": ['"set_{}"', '"convert_{}"'],
+    "comfy.model_patcher:ModelPatcher.load": ["CallbacksMP.ON_LOAD"],
+    "comfy.model_patcher:ModelPatcher.model_size": ["self.size"],
+    "comfy.model_patcher:ModelPatcher.unpatch_model": [
+        "self.backup",
+        "bk.weight",
+        "bk.inplace_update",
+    ],
+    "comfy.model_patcher:ModelPatcher.pin_weight_to_device": ["self.pinned.add(key)"],
+    "comfy.model_management:pin_memory": ["TOTAL_PINNED_MEMORY", "MAX_PINNED_MEMORY"],
+    "comfy.model_management:unpin_memory": ["data_ptr()", "nbytes"],
+    "comfy.model_management:module_size": ["nbytes"],
+    "comfy.model_detection:convert_diffusers_mmdit": [],
+    "comfy.model_detection:unet_prefix_from_state_dict": [],
+    "comfy.model_detection:detect_unet_config": ["metadata"],
+    "comfy.sd:detect_te_model": ["TEModel"],
+    "comfy.sd:CLIP.__init__": ['"initial_device"', '"load_device"', '"offload_device"', '"dtype"'],
+    "comfy.sd1_clip:SDClipModel.process_tokens": ["preprocess_embed"],
+    "comfy.text_encoders.hunyuan_video:LLAMAModel": ['"vocab_size"'],
+    "comfy.utils:convert_old_quants": ["comfy_quant"],
+    "comfy_kitchen.tensor.base:BaseLayoutParams": ["_tensor_fields"],
+}
+SINCE_DYNAMIC_VRAM = {
+    "comfy.model_patcher:ModelPatcherDynamic.load": [
+        "_lowvram_function",
+        "ON_LOAD",
+        "restore_loaded_backups",
+    ],
+    "comfy.model_patcher:ModelPatcher.clone": ["cached_patcher_init", "disable_dynamic"],
+    "comfy.utils:load_torch_file": ["aimdo_enabled"],
+    "comfy.memory_management:read_tensor_file_slice_into": ["_comfy_tensor_file_slice"],
+    "comfy.memory_management:TensorFileSlice": ["file_ref", "offset", "size"],
+    "comfy.model_management:archive_model_dtypes": ["_comfy_model_dtype"],
+    "comfy.text_encoders.llama:BaseGenerate": ['"lm_head"', "should_use_bf16"],
+}
+if hasattr(importlib.import_module("comfy.model_patcher"), "ModelPatcherDynamic"):
+    RELIED_ON |= SINCE_DYNAMIC_VRAM
+
+
+@pytest.mark.parametrize("name", RELIED_ON)
+def test_the_host_still_has(name):
+    module, path = name.split(":")
+    found = functools.reduce(
+        lambda owner, part: getattr(owner, part, None),
+        path.split("."),
+        importlib.import_module(module),
+    )
+    assert found is not None, f"ComfyUI no longer has {name}"
+    gone = [words for words in RELIED_ON[name] if words not in inspect.getsource(found)]
+    assert not gone, f"ComfyUI's {name} no longer mentions {gone}, which host/ relies on"
