@@ -12,7 +12,8 @@ NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 
 if find_spec("folder_paths") and find_spec("comfy"):
     from . import dequant, loader, nodes, ops  # noqa: F401  (other packs look for these)
-    from .host import folders, neighbours
+    from .comfyui import folders
+    from .comfyui import other_packs as neighbours
 
     NODE_CLASS_MAPPINGS.update(nodes.NODE_CLASS_MAPPINGS)
     NODE_DISPLAY_NAME_MAPPINGS.update(nodes.NODE_DISPLAY_NAME_MAPPINGS)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .quant import dispatch
-from .tensor import GGMLLayout, altered, aten, decode_rows, is_packed, swap_column_groups
+from .quant.tensor import GGMLLayout, altered, aten, decode_rows, is_packed, swap_column_groups
 
 
 def is_quantized(tensor: Tensor | None) -> bool:

@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import pairing, vocab
+from . import vocab
 from .container import GGUFFile, read_gguf
-from .contents import Contents, contents_of, misplaced
+from .convert.read import map_weights
+from .convert.steps import STEPS, fold_scales
 from .dequant import dequantize_tensor
 from .errors import GGUFError, StrPath, brief, naming_lack_of_memory, some
 from .families import FAMILIES, Family, Scheme, find_family, names, original, qwen
+from .families import mmproj as pairing
+from .families.detect import Contents, contents_of, misplaced
 from .quant.mapped import writable
-from .transforms import STEPS, fold_scales
-from .weights import map_weights
 
 StateDict = dict[str, Tensor]
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import report
+from .comfyui import diffusion_model as diffusion
+from .comfyui import folders
+from .comfyui import text_encoder as encoders
+from .comfyui.other_packs import GGUFModelPatcher, TwoStepLoading
 from .container import read_gguf
-from .host import diffusion, encoders, folders
-from .host.neighbours import GGUFModelPatcher, TwoStepLoading
+from .families import report
 from .loader import AUTO, NONE
 from .vocab import load_tokenizer
 

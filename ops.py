@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .tensor import GGMLTensor
+from .quant.tensor import GGMLTensor
 
 if TYPE_CHECKING:
-    from .host.layers import GGMLOps
+    from .comfyui.layers import GGMLOps
 
 __all__ = ["GGMLOps", "GGMLTensor"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "GGMLOps":  # It derives from ComfyUI's layers, so only asking for it needs ComfyUI.
-        from .host.layers import GGMLOps
+        from .comfyui.layers import GGMLOps
 
         return GGMLOps
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -97,7 +97,12 @@ def _tests(device: torch.device, comfyui: Path | None) -> Iterator[list[str]]:
     pytest += ["-m", "not gpu" if device.type == "cpu" else "gpu"]
     jobs = {
         backend.name: Job(
-            [*pytest, "tests/test_kernels.py", "-k", f"{backend.name}-{device.type}"],
+            [
+                *pytest,
+                "tests/quant/backends/test_kernels.py",
+                "-k",
+                f"{backend.name}-{device.type}",
+            ],
             {"COMFYUI_PATH": ""},
         )
         for backend in backends_for(device)

@@ -10,9 +10,9 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 
-from .. import report
 from ..container import read_gguf
 from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
+from ..families import report
 from ..vocab import load_tokenizer
 
 # Marks what follows `--`, which argparse loses track of among mixed options and positionals.

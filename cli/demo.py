@@ -19,11 +19,11 @@ from safetensors import safe_open
 from tqdm import tqdm
 
 from ..container import read_gguf
+from ..encode.model import hidden_states, load_model
 from ..errors import GGUFError, brief
-from ..report import size_text
+from ..families.report import size_text
 from ..vocab import load_tokenizer
 from .common import replacing
-from .model import hidden_states, load_model
 
 MODEL = "google-t5/t5-base"
 PROMPT = "A red fox asleep on a mossy stone, in the first light of morning."

@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 from ..container import is_gguf_name, read_gguf
+from ..encode.model import hidden_states, load_model, supported_family
 from ..errors import GGUFError, printable
 from ..vocab import load_tokenizer
 from ..vocab.chat import as_user_turn
 from .common import device_named, replacing
-from .model import hidden_states, load_model, supported_family
 
 FORMAT_VERSION = "1"
 

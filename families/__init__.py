@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ..container import GGUFFile
 from . import gemma, gemma4, gpt_oss, llama, qwen, t5
-from .base import Family, Projector, Scheme
 from .original import INFORMAL_TAGS
+from .schema import Family, Projector, Scheme
 
 __all__ = ["FAMILIES", "Family", "Projector", "Scheme", "find_family", "find_projector"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .base import BLOCK, HEAD, QK_NORMS, Family, Projector, blocks, decoder, under
+from .schema import BLOCK, HEAD, QK_NORMS, Family, Projector, blocks, decoder, under
 
 SANDWICH = BLOCK | {
     "post_attention_norm": "post_attention_layernorm",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..container import GGUFFile
-from .base import HEAD, MLP, QK_NORMS, Family, Projector, blocks, decoder, under
 from .gemma import SANDWICH
+from .schema import HEAD, MLP, QK_NORMS, Family, Projector, blocks, decoder, under
 
 _LIMITS = ("input_min", "input_max", "output_min", "output_max")
 

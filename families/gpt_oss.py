@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .base import ATTENTION, Family, decoder
+from .schema import ATTENTION, Family, decoder
 
 _BLOCK = ATTENTION | {
     "attn_norm": "input_layernorm",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .base import BLOCK, HEAD, Family, cut_to, decoder
+from .schema import BLOCK, HEAD, Family, cut_to, decoder
 
 LLAMA = Family(
     name="Llama",

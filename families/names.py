@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ..container import GGUFFile, limits
 from ..errors import GGUFError, brief, some
-from .base import Family, Scheme
+from .schema import Family, Scheme
 
 _NUMBERED = re.compile(r"((?:\w+\.)?(?:blk|deepstack)\.)(0|[1-9][0-9]{0,8})(\..+)")
 _WHOLE_NAMES = (".weight", ".bias", "ssm_a", "_min", "_max")

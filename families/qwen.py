@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..container import GGUFFile
-from .base import ATTENTION, BLOCK, HEAD, MLP, QK_NORMS, Family, Projector, cut_to, decoder, under
+from .schema import ATTENTION, BLOCK, HEAD, MLP, QK_NORMS, Family, Projector, cut_to, decoder, under
 
 
 def _tower(outer: dict[str, str], mlp: dict[str, str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..container import GGUFFile
-from .base import Family, under
+from .schema import Family, under
 
 
 def _names(feed_forward: dict[str, str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ import pytest
 
 from lazygguf.container import limits
 from lazygguf.families import FAMILIES
-from lazygguf.families.uses import DUAL, USES
+from lazygguf.families.clip_types import DUAL, USES
 from support.pack import ROOT
 
 

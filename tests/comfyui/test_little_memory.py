@@ -109,7 +109,7 @@ def exhaust(*_, **__):
 
 
 @pytest.mark.parametrize(
-    "place", ["lazygguf.weights.MappedFile", "comfy.ops.manual_cast.RMSNorm.__init__"]
+    "place", ["lazygguf.convert.read.MappedFile", "comfy.ops.manual_cast.RMSNorm.__init__"]
 )
 def test_the_unet_loader_does_not_blame_the_file(place, unets, monkeypatch):
     Model.of(weights_of("wan"), "wan").quantized().write(unets / "m.gguf")
@@ -122,7 +122,7 @@ def test_the_unet_loader_does_not_blame_the_file(place, unets, monkeypatch):
     ("name", "place"),
     [
         ("model.gguf", "comfy.sd.CLIP.load_sd"),
-        ("model.gguf", "lazygguf.host.slots.pack_halves"),
+        ("model.gguf", "lazygguf.comfyui.state_dicts.pack_halves"),
         ("model.safetensors", "comfy.utils.load_torch_file"),
     ],
 )

@@ -8,8 +8,8 @@ import torch
 
 import lazygguf
 from lazygguf import nodes
+from lazygguf.comfyui import other_packs as neighbours
 from lazygguf.dequant import is_quantized
-from lazygguf.host import neighbours
 from support.diffusion import lora_for, run, stock_model, weights_of
 from support.files import Model, error
 from support.shrunk import CASES, conditioning

@@ -3,9 +3,10 @@
 import contextlib
 import json
 
-from lazygguf import report, vocab
+from lazygguf import vocab
 from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
+from lazygguf.families import report
 
 TEXT = "a red fox  猫\n<start_of_turn>ｆ🦙 12\0"
 

@@ -3,8 +3,8 @@ import gc
 import comfy.model_management
 import pytest
 
-from support.host_fixtures import as_in_a_workflow, encoders, unets  # noqa: F401
-from support.simulated.host import MODES, Machine
+from support.comfyui_fixtures import as_in_a_workflow, encoders, unets  # noqa: F401
+from support.simulated.machine import MODES, Machine
 
 
 @pytest.fixture(params=MODES)

@@ -14,12 +14,12 @@ from gguf import GGMLQuantizationType as Type
 from lazygguf.dequant import is_quantized
 from lazygguf.nodes import CLIPLoaderGGUF, UnetLoaderGGUF
 from lazygguf.quant.mapped import is_mapped
-from lazygguf.tensor import packed_bytes
+from lazygguf.quant.tensor import packed_bytes
 from support.diffusion import forward, run, step, stock_model, weights_of, with_lora
 from support.files import Model, error
 from support.shrunk import CASES, conditioning, generated, host, override, wide
 from support.simulated.device import DEVICE, STATE, counting
-from support.simulated.host import DYNAMIC_MODES, LEGACY_MODES
+from support.simulated.machine import DYNAMIC_MODES, LEGACY_MODES
 
 
 def in_modes(*modes):

@@ -1,0 +1,74 @@
+"""What the text-encoder and the diffusion loader share."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import torch
+
+from ..container import GGUFFile
+from ..errors import GGUFError, brief, naming_lack_of_memory, printable
+from ..families.report import bytes_by_type, size_text
+from ..quant.backends.selection import choose
+from ..quant.formats import FORMATS
+
+logger = logging.getLogger("lazygguf")
+
+
+def dynamic_option(host_loader: Callable[..., Any], disable_dynamic: bool) -> dict[str, bool]:
+    """Hosts from before dynamic VRAM do not take the argument."""
+    known = "disable_dynamic" in inspect.signature(host_loader).parameters
+    return {"disable_dynamic": True} if known and disable_dynamic else {}
+
+
+class Progress:
+    """The node's progress bar. Each step is also a chance to cancel."""
+
+    def __init__(self, steps: int) -> None:
+        self.bar = comfy.utils.ProgressBar(steps)
+
+    def step(self) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        self.bar.update(1)
+
+
+@contextlib.contextmanager
+def explained(path: str, explain: Callable[[Exception], GGUFError]) -> Iterator[None]:
+    """Name the files in the host's errors. A cancel or a lack of memory is not their fault."""
+    try:
+        with naming_lack_of_memory(path):
+            yield
+    except (
+        GGUFError,
+        MemoryError,
+        torch.OutOfMemoryError,
+        comfy.model_management.InterruptProcessingException,
+    ):
+        raise
+    except Exception as error:
+        raise explain(error) from error
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {brief(error, 300)}"
+
+
+def log_load(file: GGUFFile, title: str, device: torch.device, dtype: torch.dtype) -> None:
+    sizes = bytes_by_type(file)
+    packed = [fmt for fmt in FORMATS.values() if fmt.name in sizes]
+    main = max(packed, key=lambda fmt: sizes[fmt.name], default=None)
+    kernel = choose(torch.empty(0, device=device).device, main, dtype).name if main else "none"
+    size, types = size_text(sum(sizes.values())), " ".join(sizes)
+    logger.info(
+        printable(
+            f"lazygguf: {os.path.basename(file.path)}: {title}, {types}, {size}, "
+            f"{kernel} kernel on {device}"
+        )
+    )

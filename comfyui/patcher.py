@@ -1,0 +1,88 @@
+"""Makes ComfyUI's stock patcher leave packed weights packed under a LoRA.
+
+The host has three ways to patch: merge into a resident layer, patch an offloaded one as it is
+fetched, and, with dynamic VRAM, patch and requantize. After each load, `bind` replaces all three by
+a `Recipe` on a new parameter over the same bytes. The old parameter is in the patcher's backup, so
+the host's own unpatching takes the recipe away.
+"""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+from comfy.model_patcher import LowVramPatch
+from comfy.patcher_extension import CallbacksMP
+from torch.nn import Parameter
+
+from ..dequant import dequantize_tensor
+from ..quant.tensor import altered, is_packed
+from . import memory
+from .layers import LazyLayer
+from .lora import Recipe, option_dtype
+
+
+def _patches_on_device(patcher: Any) -> bool:
+    """Loaders set this on their patcher, other packs' too. A clone has it through its parents."""
+    while patcher is not None and not hasattr(patcher, "patch_on_device"):
+        patcher = patcher.parent
+    return bool(patcher and patcher.patch_on_device)
+
+
+def _bind_weight(patcher: Any, layer: Any) -> None:
+    key, weight = layer.patch_key, layer.weight
+    patches, recipe = patcher.patches.get(key), weight._params.recipe
+    layer.weight_function = [f for f in layer.weight_function if not isinstance(f, LowVramPatch)]
+    layer.weight_lowvram_function = None
+    if patches:
+        patcher.backup.setdefault(key, SimpleNamespace(weight=weight, inplace_update=False))
+        if recipe is not None and recipe.patches is patches:
+            return
+        home = patcher.load_device if _patches_on_device(patcher) else None
+        recipe = Recipe(key, patches, tuple(weight.shape), option_dtype(layer.patch_dtype), home)
+        layer.weight = Parameter(altered(weight, recipe=recipe), False)
+    elif recipe is not None:
+        layer.weight = Parameter(altered(weight, recipe=None), False)
+
+
+def _apply_once(patcher: Any, layer: Any, name: str) -> None:
+    """A partial load after other loads can leave a dense weight unpatched, or patched twice."""
+    key = layer.patch_key.removesuffix("weight") + name
+    if key in patcher.patches:
+        functions = [
+            f for f in getattr(layer, f"{name}_function") if not isinstance(f, LowVramPatch)
+        ]
+        if key not in patcher.backup and getattr(layer, f"{name}_lowvram_function", None) is None:
+            functions.insert(0, LowVramPatch(key, patcher.patches))
+        setattr(layer, f"{name}_function", functions)
+
+
+def bind(patcher: Any, *_: Any) -> None:
+    for layer in patcher.model.modules():
+        if vars(layer).get("patch_key"):
+            if is_packed(getattr(layer, "weight", None)):
+                _bind_weight(patcher, layer)
+            else:
+                _apply_once(patcher, layer, "weight")
+            _apply_once(patcher, layer, "bias")
+
+
+def attach(patcher: Any) -> Any:
+    """Prepare a freshly loaded patcher. Its clones inherit this."""
+    for path, module in patcher.model.named_modules():
+        if hasattr(module, "weight_function"):
+            module.patch_key = f"{path}.weight"
+        if isinstance(module, LazyLayer):
+            continue
+        # Dynamic VRAM assigns weights as they come, also to layers that cannot use packed ones.
+        for name, value in [*module._parameters.items(), *module._buffers.items()]:
+            if is_packed(value):
+                dense = dequantize_tensor(value, getattr(module, f"{name}_comfy_model_dtype", None))
+                setattr(
+                    module, name, Parameter(dense, False) if name in module._parameters else dense
+                )
+                patcher.size = 0
+    if not patcher.get_callbacks(CallbacksMP.ON_LOAD, "lazygguf"):
+        patcher.add_callback_with_key(CallbacksMP.ON_LOAD, "lazygguf", bind)
+    memory.attach(patcher)
+    return patcher

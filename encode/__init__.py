@@ -1,0 +1,1 @@
+"""Text encoding without ComfyUI: a GGUF file as a transformers model."""

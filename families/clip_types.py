@@ -1,0 +1,95 @@
+"""Which image, video and audio models use which encoder, and under which loader `type`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..container import GGUFFile
+from . import names
+from .gemma import GEMMA2, GEMMA3
+from .gemma4 import GEMMA4
+from .gpt_oss import GPT_OSS
+from .llama import LLAMA, MISTRAL
+from .qwen import QWEN2, QWEN2_VL, QWEN3, QWEN3_VL, QWEN35
+from .schema import Family
+from .t5 import PILE_T5, T5, T5_UNGATED, UMT5
+
+SINGLE, DUAL = "CLIPLoaderGGUF", "DualCLIPLoaderGGUF"
+
+
+class Use(NamedTuple):
+    """No `types` means that ComfyUI goes by the weights alone; no `width`, any size that it has."""
+
+    models: str
+    encoder: str
+    family: Family
+    width: int | None
+    types: tuple[str, ...] = ()
+    node: str = SINGLE
+    sees: bool = True  # Whether ComfyUI runs the family's projector, if it has one, for this use.
+
+
+USES = (
+    Use("Flux.1, SD3", "T5-XXL v1.1, beside CLIP-L", T5, 4096, ("flux", "sd3"), DUAL),
+    Use(
+        "Chroma, PixArt, LTX-Video, Mochi, CogVideoX, HiDream",
+        "T5-XXL v1.1",
+        T5,
+        4096,
+        ("chroma", "pixart", "ltxv", "mochi", "cogvideox", "hidream"),
+    ),
+    Use("Cosmos", "T5-XXL v1.0", T5_UNGATED, 1024, ("cosmos",)),
+    Use("Stable Audio", "T5-base", T5_UNGATED, 768, ("stable_audio",)),
+    Use("Wan", "UMT5-XXL", UMT5, 4096, ("wan",)),
+    Use("ACE-Step", "UMT5-base", UMT5, 768, ("ace",)),
+    Use("AuraFlow", "Pile-T5-XL", PILE_T5, 2048),
+    Use("HiDream", "Llama 3.1 8B", LLAMA, 4096, ("hidream",)),
+    Use("HunyuanVideo", "llava-llama3, beside CLIP-L", LLAMA, 4096, ("hunyuan_video",), DUAL),
+    Use("Flux.2 dev", "Mistral Small 3 24B", MISTRAL, 5120, ("flux2",)),
+    Use("ERNIE-Image", "Ministral 3 3B", MISTRAL, 3072),
+    Use("OmniGen2", "Qwen2.5 3B", QWEN2, 2048, ("omnigen2",)),
+    Use("OmniGen2", "Qwen2.5-VL 3B", QWEN2_VL, 2048, ("omnigen2",), sees=False),
+    Use(
+        "Qwen-Image, Qwen-Image-Edit, LongCat-Image",
+        "Qwen2.5-VL 7B",
+        QWEN2_VL,
+        3584,
+        ("qwen_image", "longcat_image"),
+    ),
+    Use(
+        "HunyuanImage, HunyuanVideo 1.5, Kandinsky 5",
+        "Qwen2.5-VL 7B, beside ByT5 or CLIP-L",
+        QWEN2_VL,
+        3584,
+        ("hunyuan_image", "hunyuan_video_15", "kandinsky5", "kandinsky5_image"),
+        DUAL,
+    ),
+    Use("Anima", "Qwen3 0.6B", QWEN3, 1024),
+    Use("Ovis-Image", "Qwen3 1.7B", QWEN3, 2048, ("ovis",)),
+    Use("Z-Image, Flux.2 Klein 4B", "Qwen3 4B", QWEN3, 2560, ("lumina2", "flux2")),
+    Use("Flux.2 Klein 9B", "Qwen3 8B", QWEN3, 4096, ("flux2",)),
+    Use("Krea 2, Mage-Flow", "Qwen3-VL 4B", QWEN3_VL, 2560, ("krea2", "mage")),
+    Use(
+        "Ideogram 4, Boogu, JoyImage",
+        "Qwen3-VL 8B",
+        QWEN3_VL,
+        4096,
+        ("ideogram4", "boogu", "joyimage"),
+    ),
+    Use("MiniMax H3", "Qwen3-VL 32B", QWEN3_VL, 5120, ("minimax",)),
+    Use("Text generation", "Qwen3.5 0.8B to 27B", QWEN35, None),
+    Use("Lumina 2, PixelDiT", "Gemma 2 2B", GEMMA2, 2304, ("lumina2", "pixeldit")),
+    Use("NetaLumina, text generation", "Gemma 3 4B", GEMMA3, 2560, ("lumina2",)),
+    Use("NewBie", "Gemma 3 4B, beside Jina CLIP 2", GEMMA3, 2560, ("newbie",), DUAL, sees=False),
+    Use("LTX-2", "Gemma 3 12B, beside LTX's projection", GEMMA3, 3840, ("ltxv",), DUAL),
+    Use("Text generation", "Gemma 4 E2B, E4B, 12B, 31B", GEMMA4, None),
+    Use("Lens", "GPT-OSS 20B", GPT_OSS, 2880, ("lens",)),
+)
+
+
+def uses_of(family: Family, file: GGUFFile) -> list[Use]:
+    return [use for use in USES if use.family is family and use.width in (None, names.width(file))]
+
+
+def type_names(uses: list[Use]) -> list[str]:
+    return list(dict.fromkeys(name for use in uses for name in use.types))

@@ -1,0 +1,119 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import gguf
+import pytest
+import torch
+
+from lazygguf.quant import dispatch
+from lazygguf.quant.formats import FORMATS
+from support import pack
+from support.files import Model, sizes
+from support.originals import FIXTURES, projector_of
+
+GEMMA = FIXTURES / "gemma2.gguf"
+
+
+@pytest.fixture
+def inspected(command):
+    return lambda path: json.loads(command("inspect", "--json", path)[1])
+
+
+def test_tokenize_and_back(command):
+    first, second = json.loads(command("tokenize", "--json", GEMMA, "--", "a cat 🦙", "--json")[1])
+    assert first["pieces"][:3] == ["<bos>", "a", "▁cat"] and len(first["ids"]) == len(
+        first["pieces"]
+    )
+    assert command("detokenize", GEMMA, *first["ids"])[1] == "a cat 🦙\n"
+    assert command("detokenize", GEMMA, "--special", *second["ids"])[1] == "<bos>--json\n"
+    bare = json.loads(command("tokenize", GEMMA, "--no-special", "a cat 🦙", "--json")[1])
+    assert bare[0]["ids"] == first["ids"][1:]
+
+
+def test_tokens_as_text(command):
+    assert command("tokenize", GEMMA, "\n")[1] == "2 tokens\n      2  '<bos>'\n      8  '\\n'\n"
+
+
+def test_an_id_out_of_range(command):
+    status, _, errors = command("detokenize", GEMMA, 416)
+    assert status == 1 and "no id 416" in errors
+
+
+def test_a_terminal_gets_no_control_characters(command, tmp_path, monkeypatch):
+    model = Model.fixture("gemma2")
+    model.metadata["general.name"] = "\x1b]0;owned\x07"
+    assert r"\x1b]0;owned\x07" in command("inspect", model.write(tmp_path / "m.gguf"))[1]
+    ids = json.loads(command("tokenize", "--json", GEMMA, "\x1b[2J")[1])[0]["ids"]
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert command("detokenize", GEMMA, *ids)[1] == "\\x1b[2J\n"
+
+
+def test_inspect_an_encoder(inspected, command, tmp_path):
+    model = (
+        Model.fixture("qwen2.5-vl")
+        .resized(sizes(3584))
+        .set(embedding_length=3584)
+        .without(r"1\.ffn_down")
+    )
+    path = model.quantized().write(tmp_path / "m.gguf")
+    tensors, report = gguf.GGUFReader(path).tensors, inspected(path)
+    assert (report["family"], report["node"], report["folder"]) == (
+        "Qwen2-VL",
+        "CLIPLoaderGGUF",
+        "models/text_encoders",
+    )
+    assert report["types"][0] == "qwen_image"
+    assert report["parameters"] == sum(t.n_elements for t in tensors)
+    assert report["bytes_by_type"] == {
+        n: sum(t.n_bytes for t in tensors if t.tensor_type.name == n) for n in ("Q8_0", "F32")
+    }
+    assert report["tokenizer"] == {"kind": "gpt2", "split_rules": "qwen2", "tokens": 416}
+    assert report["missing"] == [
+        "blk.1.ffn_down.weight",
+        "projector (mmproj), needed only for images",
+    ]
+    assert "qwen_image, longcat_image for Qwen-Image" in command("inspect", path)[1]
+
+
+def test_inspect_names_the_projector(inspected, tmp_path):
+    shutil.copy(projector_of("gemma3"), tmp_path / "eyes.gguf")
+    assert inspected(shutil.copy(FIXTURES / "gemma3.gguf", tmp_path))["projector"] == "eyes.gguf"
+    assert inspected(tmp_path / "eyes.gguf")["family"] == "Gemma 3 vision"
+
+
+def test_inspect_a_diffusion_model(inspected, tmp_path):
+    report = inspected(
+        Model.of({"double_blocks.0.a": torch.ones(2)}, "flux").write(tmp_path / "m.gguf")
+    )
+    assert (report["node"], report["folder"]) == ("UnetLoaderGGUF", "models/diffusion_models")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["inspect", GEMMA], ["tokenize", GEMMA, "a"]], ids=lambda a: a[0]
+)
+def test_torch_is_not_imported(arguments, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", pack.__file__, *arguments],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "lazygguf.families.report" in done.stderr and "torch" not in done.stderr
+
+
+def test_doctor_lists_every_type_and_catches_a_wrong_one(command, monkeypatch):
+    status, output, _ = command("doctor", "--device", "cpu")
+    rows = {line.split()[0]: line.split()[3] for line in output.splitlines()[3:]}
+    assert status == 0 and rows == {fmt.name: "yes" for fmt in FORMATS.values()}
+    decode = dispatch.decode
+    monkeypatch.setattr(
+        dispatch,
+        "decode",
+        lambda packed, qtype, dtype: decode(packed, qtype, dtype) + (qtype.name == "Q2_K"),
+    )
+    status, output, _ = command("doctor", "--device", "cpu")
+    wrong = [line.split()[0] for line in output.splitlines() if "NO" in line.split()]
+    assert status == 1 and wrong == ["Q2_K"]

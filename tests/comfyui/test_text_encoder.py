@@ -1,0 +1,312 @@
+"""Each family through the node, against stock ComfyUI holding the same weights dense."""
+
+import logging
+
+import comfy.sd
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from lazygguf.dequant import is_quantized
+from lazygguf.errors import GGUFError
+from lazygguf.families import FAMILIES
+from lazygguf.families.clip_types import USES
+from lazygguf.loader import gguf_clip_loader
+from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
+from support.files import Model, densified, error
+from support.originals import FIXTURES, comfy_weights, original_model, projector_of
+from support.shrunk import (
+    CASES,
+    GEMMA4,
+    GEMMA4_TOWER,
+    PROMPT,
+    conditioning,
+    fitted,
+    generated,
+    host,
+    override,
+    stock_clip,
+    wide,
+)
+
+IMAGE = torch.rand(1, 64, 64, 3, generator=torch.Generator().manual_seed(0))
+SEES = [
+    "qwen2.5-vl",
+    "qwen3-vl-4b",
+    "qwen3-vl-8b",
+    "qwen3-vl-32b",
+    "qwen3.5",
+    "gemma3-4b",
+    "gemma3-12b",
+    "gemma4-e2b",
+    "gemma4-12b",
+]
+GENERATES = [
+    "ministral",
+    "qwen3-0.6b",
+    "qwen3-vl-8b",
+    "qwen3.5",
+    "gemma2",
+    "gemma3-4b",
+    "gemma3-12b",
+    "gemma4-e2b",
+    "gemma4-12b",
+]
+
+
+def load(type_name, name="model.gguf", **options):
+    try:
+        return CLIPLoaderGGUF().load_clip(name, type_name, **options)[0]
+    except GGUFError as refusal:
+        if "transformers 5.15 or later" in str(refusal):
+            pytest.skip("this ComfyUI reads no Mistral tokenizer with this transformers")
+        raise
+
+
+@pytest.fixture
+def twins(encoders, monkeypatch):
+    def make(name):
+        case = CASES[name]
+        weights = densified(gguf_clip_loader(case.install(encoders, monkeypatch)))
+        assert comfy.sd.detect_te_model(weights).name == case.detected
+        return load(case.type), stock_clip([weights], case.type)
+
+    return make
+
+
+def parts(clip):
+    """The host's wrapper around the one language model in a CLIP."""
+    return next(m for m in clip.cond_stage_model.modules() if hasattr(m, "transformer"))
+
+
+def through_the_model(clip, tokens):
+    """Hidden states past the wrapper, which in ComfyUI 0.29 fails to encode for Gemma 3 and 4."""
+    wrapper = parts(clip)
+    embeds, _, _, info = comfy.sd1_clip.SDClipModel.process_tokens(wrapper, [tokens], "cpu")
+    return wrapper.transformer(None, None, embeds=embeds, embeds_info=info)[0]
+
+
+def test_every_family_that_the_host_has_is_a_case():
+    detected = [case.detected for case in CASES.values()]
+    assert [
+        f.name for f in FAMILIES if f.host and not any(d.startswith(f.host) for d in detected)
+    ] == []
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_encodes_as_stock_does(name, twins):
+    ours, stock = twins(name)
+    assert is_quantized(parts(ours).transformer.get_input_embeddings().weight)
+    tokens = fitted(ours.tokenize(PROMPT, **CASES[name].tokenize))
+    if name == "gpt-oss":  # Its wrapper drops the first 97 tokens.
+        tokens = {"gpt_oss": [[(n, 1.0) for n in range(110)]]}
+    if name.startswith(("gemma3", "gemma4")):
+        found, expected = (through_the_model(clip, [2, 9, 20, 30, 100]) for clip in (ours, stock))
+    else:
+        found, expected = conditioning(ours, tokens), conditioning(stock, tokens)
+    assert type(found) is torch.Tensor and error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name", ["t5-base", "umt5-base", "llama", "gemma2", "qwen3-vl-8b", "qwen3.5"]
+)
+def test_the_converters_own_file_against_the_original_weights(name, encoders, monkeypatch):
+    case = CASES[name]
+    case.shrink_host(monkeypatch)
+    (encoders / "model.gguf").write_bytes((FIXTURES / f"{case.fixture}.gguf").read_bytes())
+    weights = comfy_weights(case.fixture)
+    if tower := projector_of(case.fixture):
+        (encoders / "eyes.gguf").write_bytes(tower.read_bytes())
+    if spiece := {"umt5": "unigram", "gemma2": "gemma"}.get(case.fixture):
+        weights["spiece_model"] = torch.tensor(
+            list((FIXTURES / f"vocabularies/{spiece}.model").read_bytes()), dtype=torch.uint8
+        )
+    ours, stock = load(case.type), stock_clip([weights], case.type)
+    tokens = [fitted(clip.tokenize(PROMPT, **case.tokenize)) for clip in (ours, stock)]
+    assert error(conditioning(ours, tokens[0]), conditioning(stock, tokens[1])) < 1e-5
+
+
+def with_image(image=IMAGE):
+    return [2, 9, {"type": "image", "data": image, "original_type": "image"}, 20, 30]
+
+
+@pytest.mark.parametrize("name", SEES)
+def test_sees_as_stock_does(name, twins):
+    ours, stock = twins(name)
+    image = (
+        torch.nn.functional.interpolate(IMAGE.movedim(-1, 1), size=96).movedim(1, -1)
+        if "gemma4" in name
+        else IMAGE
+    )
+    found = through_the_model(ours, with_image(image))
+    assert found.shape[1] > 5 and error(found, through_the_model(stock, with_image(image))) < 1e-4
+    assert error(found, through_the_model(ours, with_image(1 - image))) > 1e-2
+
+
+def test_qwen_image_edit_conditioning(twins):
+    ours, stock = twins("qwen2.5-vl")
+    tokens = fitted(ours.tokenize(PROMPT, images=[IMAGE]))
+    assert error(conditioning(ours, tokens), conditioning(stock, tokens)) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "features"), [("gemma4-e2b", 128), ("gemma4-12b", 640)])
+def test_hears_as_stock_does(name, features, twins):
+    sound = torch.randn(1, 48, features, generator=torch.Generator().manual_seed(0))
+    found, expected = (
+        through_the_model(clip, [2, {"type": "audio", "data": sound}, 9]) for clip in twins(name)
+    )
+    assert found.shape[1] > 3 and error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", SEES)
+def test_without_a_projector_text_works_and_an_image_says_what_to_download(
+    name, encoders, monkeypatch
+):
+    CASES[name].install(encoders, monkeypatch)
+    seeing, blind = load(CASES[name].type), load(CASES[name].type, mmproj="none")
+    assert type(parts(blind).transformer).__name__.removesuffix("_Vision") == type(
+        parts(seeing).transformer
+    ).__name__.removesuffix("_Vision")
+    assert torch.equal(through_the_model(blind, [2, 9, 20]), through_the_model(seeing, [2, 9, 20]))
+    assert blind.patcher.model_size() < seeing.patcher.model_size()
+    with pytest.raises(GGUFError, match=r"model\.gguf: an image needs.*Download the mmproj"):
+        through_the_model(blind, with_image())
+
+
+def test_a_projector_in_the_folder_does_not_stop_gemma3_from_encoding(encoders, monkeypatch):
+    CASES["gemma3-4b"].install(encoders, monkeypatch)
+    assert torch.equal(conditioning(load("lumina2")), conditioning(load("lumina2", mmproj="none")))
+
+
+def test_a_projector_chosen_or_in_a_second_slot_joins_its_encoder(encoders, monkeypatch):
+    CASES["qwen2.5-vl"].install(encoders, monkeypatch)
+    expected = through_the_model(load("qwen_image"), with_image())
+    (encoders / "eyes").mkdir()
+    (encoders / "mmproj.gguf").rename(encoders / "eyes/a.gguf")
+    (dual,) = DualCLIPLoaderGGUF().load_clip("eyes/a.gguf", "model.gguf", "sdxl")
+    for clip in (load("qwen_image", mmproj="eyes/a.gguf"), dual):
+        assert torch.equal(through_the_model(clip, with_image()), expected)
+
+
+@pytest.mark.parametrize("name", GENERATES)
+def test_greedy_generation_gives_the_dense_twins_tokens(name, twins, monkeypatch):
+    ours, stock = twins(name)
+    if not hasattr(stock, "generate"):
+        pytest.skip("this ComfyUI does not generate text")
+    expected = generated(stock)
+    monkeypatch.setattr(
+        "lazygguf.quant.tensor.GGMLLayout.dequantize", None
+    )  # The head must stay packed.
+    assert expected and generated(ours) == expected
+
+
+@pytest.mark.parametrize("name", GENERATES)
+def test_generating_in_bfloat16_as_on_a_gpu_keeps_the_head_packed(name, encoders, monkeypatch):
+    host("llama.BaseGenerate")
+    CASES[name].install(encoders, monkeypatch)
+    monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: True)
+    clip = load(CASES[name].type)
+    monkeypatch.setattr("lazygguf.quant.tensor.GGMLLayout.dequantize", None)
+    assert 1 <= len(generated(clip)) <= 6
+
+
+def test_the_hosts_generation_node_with_an_image(encoders, monkeypatch):
+    node = pytest.importorskip("comfy_extras.nodes_textgen").TextGenerate
+    CASES["gemma3-4b"].install(encoders, monkeypatch)
+    clip, seen = load("lumina2"), []
+    tokenize, decode = clip.tokenize, clip.decode
+    monkeypatch.setattr(clip, "decode", lambda ids: decode([n % 128 for n in ids]))
+    monkeypatch.setattr(clip, "tokenize", lambda *args, **kwargs: fitted(tokenize(*args, **kwargs)))
+    parts(clip).transformer.vision_model.register_forward_hook(lambda *_: seen.append(True))
+    assert (
+        isinstance(node.execute(clip, "a cat", 4, {"sampling_mode": "off"}, image=IMAGE)[0], str)
+        and seen
+    )
+
+
+def test_a_separate_head_is_used_even_where_the_host_declares_none(encoders, monkeypatch):
+    host("llama.BaseGenerate")
+    case = CASES["qwen2.5-vl"]
+    case.shrink_host(monkeypatch)
+    override(monkeypatch, host("llama.Qwen25_7BVLI_Config"), {"hidden_size": 256})
+    model = wide(256)(case.model()).quantized(Type.Q6_K)
+    x = torch.randn(1, 1, 256, generator=torch.Generator().manual_seed(0))
+    for head in ("output.weight", "token_embd.weight"):
+        model.write(encoders / f"{head}.gguf")
+        logits = parts(load("qwen_image", f"{head}.gguf")).transformer.logits(x)
+        assert error(logits, x @ model.dense()[head].T) < 1e-5
+        model.without(r"^output\.")
+
+
+def test_a_head_that_the_host_needs_is_asked_for_only_to_generate(encoders, monkeypatch):
+    CASES["qwen3-vl-8b"].shrink_host(monkeypatch)
+    CASES["qwen3-vl-8b"].model().without(r"^output\.").write(encoders / "model.gguf")
+    clip = load("boogu")
+    assert conditioning(clip).isfinite().all()
+    with pytest.raises(GGUFError, match="needs the output head"):
+        parts(clip).transformer.logits(torch.ones(1, 1, 32))
+
+
+def test_gemma4_31b_against_transformers(encoders, monkeypatch, tmp_path):
+    """ComfyUI 0.29 cannot load this model's original weights: it wants a V in every layer."""
+    override(monkeypatch, host("gemma4.Gemma4_31B_Config"), GEMMA4 | {"num_hidden_layers": 60})
+    override(monkeypatch, host("gemma4.GEMMA4_VISION_31B_CONFIG"), GEMMA4_TOWER)
+    model = Model.fixture("gemma4-12b")
+    first = dict(model.tensors)
+    model.with_blocks(60, lambda block: block % 2).set(
+        attention__sliding_window_pattern=[True, False] * 30
+    )
+    model.tensors |= first
+    model.write(encoders / "model.gguf")
+    ids = torch.tensor([[2, 9, 20, 30, 100]])
+    ours = parts(load("stable_diffusion")).transformer.model
+    ours.layers = ours.layers[:2]
+    original = original_model("gemma4-12b", tmp_path).model.language_model
+    assert error(ours(ids)[0], original(ids).last_hidden_state) < 1e-5
+
+
+def test_each_layers_output_is_a_plain_tensor_of_its_own(twins):
+    ours, stock = twins("gemma3-12b")
+    ids = torch.tensor([[2, 9, 20]])
+    found, expected = (
+        parts(clip).transformer(ids, intermediate_output="all")[1] for clip in (ours, stock)
+    )
+    assert type(found) is torch.Tensor and error(found, expected) < 1e-4
+    assert not torch.equal(found[:, 1], found[:, 2])
+
+
+def test_one_log_line_and_the_packed_size(encoders, monkeypatch, caplog):
+    path = CASES["qwen3-4b"].install(encoders, monkeypatch)
+    with caplog.at_level(logging.INFO, "lazygguf"):
+        clip = load("lumina2", device="cpu")
+    (line,) = [record.getMessage() for record in caplog.records if record.name == "lazygguf"]
+    assert "model.gguf: Qwen3, Q8_0 F32, " in line and " MB, " in line and "kernel on cpu" in line
+    assert 0.98 < clip.patcher.model_size() / path.stat().st_size <= 1
+
+
+def test_the_cpu_choice_sets_both_devices(encoders, monkeypatch):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    monkeypatch.setattr(comfy.model_management, "text_encoder_device", lambda: torch.device("meta"))
+    patcher = load("stable_audio", device="cpu").patcher
+    assert patcher.load_device == patcher.offload_device == torch.device("cpu")
+
+
+def test_a_type_that_would_give_t5_xxl_another_models_padding_is_pointed_out(
+    encoders, monkeypatch, caplog
+):
+    CASES["t5-xxl"].install(encoders, monkeypatch)
+    monkeypatch.setattr(
+        "lazygguf.comfyui.validate.uses_of",
+        lambda family, _: [u for u in USES if u.family is family],
+    )
+    load("chroma")
+    assert "does not fit" not in caplog.text
+    load("lumina2")
+    assert "the type lumina2 does not fit. model.gguf goes with the type flux" in caplog.text
+
+
+def test_another_rope_base_than_the_hosts_is_pointed_out(encoders, monkeypatch, caplog):
+    CASES["qwen3-4b"].shrink_host(monkeypatch)
+    CASES["qwen3-4b"].model().set(rope__freq_base=5e6).write(encoders / "model.gguf")
+    load("lumina2")
+    assert "has rope_theta 5000000.0, but ComfyUI runs it with 1000000.0" in caplog.text
