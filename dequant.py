@@ -12,18 +12,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from .quant import dispatch
-from .quant.tensor import GGMLLayout, altered, aten, decode_rows, is_packed, swap_column_groups
-
-
-def is_quantized(tensor: Tensor | None) -> bool:
-    """Whether `tensor` holds packed GGUF blocks."""
-    return is_packed(tensor)
+from .quant.tensor import (
+    GGMLLayout,
+    aten,
+    dequantize_rows,
+    is_quantized,
+    swap_column_groups,
+    with_params,
+)
 
 
 def dequantize_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A plain tensor on the same device. `dtype` defaults to the one that `tensor` reports."""
     dtype = dtype or tensor.dtype
-    if not is_packed(tensor):
+    if not is_quantized(tensor):
         return tensor.to(dtype)
     weight: Any = tensor
     return GGMLLayout.dequantize(weight._qdata, replace(weight._params, orig_dtype=dtype))
@@ -31,16 +33,16 @@ def dequantize_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> Tenso
 
 def has_plain_rows(weight: Any) -> bool:
     """Whether each packed row is one finished row of the weight."""
-    if not is_packed(weight) or weight._params.recipe is not None:
+    if not is_quantized(weight) or weight._params.patches is not None:
         return False
     return weight._qdata.shape[0] == math.prod(weight.shape[:-1])
 
 
 def base_linear(x: Tensor, qdata: Tensor, params: Any, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias` for the weight before its recipe."""
+    """`x @ weight.T + bias` for the weight before its patches."""
     rows, width = params.orig_shape
     if qdata.shape[0] != rows or (x.requires_grad and torch.is_grad_enabled()):
-        return functional.linear(x, decode_rows(qdata, params, x.dtype).view(rows, width), bias)
+        return functional.linear(x, dequantize_rows(qdata, params, x.dtype).view(rows, width), bias)
     flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if params.column_groups:
         flat = swap_column_groups(flat, *params.column_groups)
@@ -60,12 +62,12 @@ def linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
 
 
 def embedding(ids: Tensor, weight: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """`F.embedding`, moving to the device of `ids` and decoding only the rows asked for."""
+    """`F.embedding`, moving to the device of `ids` and dequantizing only the rows asked for."""
     dtype = dtype or weight.dtype
     if not has_plain_rows(weight):
         return functional.embedding(ids, dequantize_tensor(weight, dtype))
     rows = weight._qdata.index_select(0, ids.flatten().to(weight.device)).to(ids.device)
-    return decode_rows(rows, weight._params, dtype).view(*ids.shape, weight.shape[-1])
+    return dequantize_rows(rows, weight._params, dtype).view(*ids.shape, weight.shape[-1])
 
 
 def expert(bank: Any, index: int) -> Tensor:
@@ -73,7 +75,9 @@ def expert(bank: Any, index: int) -> Tensor:
     if not has_plain_rows(bank):
         return bank[index]
     _, rows, width = bank.shape
-    return altered(bank, bank._qdata[index * rows : (index + 1) * rows], orig_shape=(rows, width))
+    return with_params(
+        bank, bank._qdata[index * rows : (index + 1) * rows], orig_shape=(rows, width)
+    )
 
 
 @register_layout_op(aten.linear.default, GGMLLayout)

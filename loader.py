@@ -17,7 +17,7 @@ from .dequant import dequantize_tensor
 from .errors import GGUFError, StrPath, brief, naming_lack_of_memory, some
 from .families import FAMILIES, Family, Scheme, find_family, names, original, qwen
 from .families import mmproj as pairing
-from .families.detect import Contents, contents_of, misplaced
+from .families.detect import FileKind, contents_of, misplaced
 from .quant.mapped import writable
 
 StateDict = dict[str, Tensor]
@@ -69,7 +69,7 @@ def _as_tensor(data: bytes) -> Tensor:
 
 def _with_original_names(file: GGUFFile) -> StateDict:
     stored = map_weights(file)
-    weights = {new: stored[name] for name, new in original.host_names(stored).items()}
+    weights = {new: stored[name] for name, new in original.comfyui_names(stored).items()}
     for key in weights.keys() & vocab.PAYLOADS.keys():  # Stored as numbers of any type.
         weights[key] = dequantize_tensor(weights[key]).flatten().long().to(torch.uint8)
     return weights
@@ -91,11 +91,11 @@ def is_placeholder(weight: Tensor) -> bool:
 def encoder_family(file: GGUFFile) -> Family | None:
     """The family of a text encoder, or None if it kept its original names. Refuses all else."""
     contents, family = contents_of(file), find_family(file)
-    if contents not in (Contents.ENCODER, Contents.UNKNOWN):
-        raise misplaced(file.path, contents, Contents.ENCODER)
+    if contents not in (FileKind.ENCODER, FileKind.UNKNOWN):
+        raise misplaced(file.path, contents, FileKind.ENCODER)
     informal = (
         file.architecture in original.INFORMAL_TAGS
-        and contents == Contents.UNKNOWN
+        and contents == FileKind.UNKNOWN
         and file.tensors
     )
     if family or informal or original.find_encoder(file.tensors):

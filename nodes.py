@@ -102,7 +102,7 @@ class _CLIPLoader(TwoStepLoading):
         )
         required = dict.fromkeys(cls.SLOTS, slot)
         if cls.TYPES_FROM:
-            types = encoders.host_types(cls.TYPES_FROM)
+            types = encoders.stock_clip_types(cls.TYPES_FROM)
             required["type"] = _input(
                 types, "The model that the prompt is for. Inspect GGUF says which fit a file."
             )

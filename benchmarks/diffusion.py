@@ -90,7 +90,7 @@ def _rows(path: Path, args: argparse.Namespace, pack: Any) -> Iterator[list[obje
     def through_node(pack: Any) -> Any:
         return pack.NODE_CLASS_MAPPINGS["UnetLoaderGGUF"]().load_unet(path.name)[0]
 
-    def dense() -> Any:  # ComfyUI's own layers decode a packed weight as they copy it in.
+    def dense() -> Any:  # ComfyUI's own layers dequantize a packed weight as they copy it in.
         weights, _ = pack.loader.gguf_sd_loader(path)
         return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.bfloat16})
 

@@ -45,7 +45,7 @@ def _load(args: argparse.Namespace) -> Any:
         return lambda: pack.NODE_CLASS_MAPPINGS["CLIPLoaderGGUF"]().load_clip(
             args.file.name, args.type
         )[0]
-    # ComfyUI's own layers decode a packed weight as they copy it in.
+    # ComfyUI's own layers dequantize a packed weight as they copy it in.
     weights, clip_type = (
         pack.loader.gguf_clip_loader(args.file),
         comfy.sd.CLIPType[args.type.upper()],

@@ -128,7 +128,7 @@ def _benchmarks(device: torch.device, args: argparse.Namespace) -> dict[str, lis
     kernels += ["--tokens", 1] if on_cpu else ["--dtype", "bfloat16", "--tokens", 1, 4, 8, 16, 4096]
     if not args.comfyui:
         return {"kernels": kernels}
-    host = ["--comfyui", args.comfyui, *peer]
+    packs = ["--comfyui", args.comfyui, *peer]
     where = ["--device", "cpu" if on_cpu else "gpu"]
     # T5-XXL in float32 is 19 GB, and ComfyUI builds it in RAM first.
     vram = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
@@ -137,9 +137,9 @@ def _benchmarks(device: torch.device, args: argparse.Namespace) -> dict[str, lis
     contenders = [*(compiled or ["torch-only"]), *dense, "ComfyUI-GGUF"]
     return {
         "kernels": kernels,
-        "lora": [*host, "--device", device, "--repeats", 5],
-        "diffusion": [*host, *where, *(["--size", 64, "--depth", 1, "--repeats", 1] * on_cpu)],
-        "encoders": [*host, *where, "--model", "t5-xxl", "--repeats", 1, "--only", *contenders],
+        "lora": [*packs, "--device", device, "--repeats", 5],
+        "diffusion": [*packs, *where, *(["--size", 64, "--depth", 1, "--repeats", 1] * on_cpu)],
+        "encoders": [*packs, *where, "--model", "t5-xxl", "--repeats", 1, "--only", *contenders],
     }
 
 

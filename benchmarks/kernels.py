@@ -1,4 +1,4 @@
-"""Decoding and one Linear, by quant type. Each backend that works here has a column."""
+"""Dequantizing and one Linear, by quant type. Each backend that works here has a column."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Weight:
     def __init__(self, qtype: Type, model: str, args: argparse.Namespace) -> None:
         self.qtype, self.dtype = qtype, getattr(torch, args.dtype)
         self.packed = torch.from_numpy(random_rows(qtype, *SHAPES[model])).to(args.device)
-        self.dense = dispatch.decode(self.packed, qtype, self.dtype)
+        self.dense = dispatch.dequantize(self.packed, qtype, self.dtype)
         self.buffer, self.backends = self.dense.clone(), args.backends
         self.for_peer = (
             self.packed.view(torch.float16) if qtype == Type.F16 else self.packed.clone()
@@ -38,17 +38,19 @@ class Weight:
         vars(self.for_peer).update(tensor_type=qtype, tensor_shape=self.dense.shape)
         self.peer = args.peer and importlib.import_module("peer.dequant").dequantize_tensor
 
-    def decode(self) -> None:
+    def dequantize(self) -> None:
         """Into a reused buffer, as a Linear does it."""
         fmt = FORMATS[self.qtype]
         choice = dispatch.choose(self.packed.device, fmt, self.dtype)
-        choice.kernels.decode(self.packed, fmt, self.buffer)
+        choice.kernels.dequantize(self.packed, fmt, self.buffer)
 
     def on_each_backend(self, function: Callable[[], object]) -> Contenders:
         return {name: forcing(backend, function) for name, backend in self.backends.items()}
 
-    def decoders(self) -> Contenders:
-        found = self.on_each_backend(self.decode) | {"copy": lambda: self.buffer.copy_(self.dense)}
+    def dequantizers(self) -> Contenders:
+        found = self.on_each_backend(self.dequantize) | {
+            "copy": lambda: self.buffer.copy_(self.dense)
+        }
         return found | (
             {"ComfyUI-GGUF": lambda: self.peer(self.for_peer, self.dtype)} if self.peer else {}
         )
@@ -78,8 +80,8 @@ def main() -> None:
     args = parser.parse_args()
     args.backends = backends_on(args.device)
     compiled = [name for name in args.backends if name != "torch"]
-    # A GPU's cache can hold most of the smaller matrix, which would flatter every decoder.
-    decoded = "gemma2-2b" if args.device == "cpu" else "t5-xxl"
+    # A GPU's cache can hold most of the smaller matrix, which would flatter every dequantizer.
+    dequantized = "gemma2-2b" if args.device == "cpu" else "t5-xxl"
     if args.peer:
         import_folder("peer", args.peer, run=False)
 
@@ -92,13 +94,16 @@ def main() -> None:
 
     def by_type() -> Iterator[list[object]]:
         for name in args.types:
-            weight = Weight(Type[name], decoded, args)
-            decoding, products = milliseconds(weight.decoders()), milliseconds(weight.linears(32))
-            # A copy reads and writes the dense bytes. Decoding reads the packed ones instead.
+            weight = Weight(Type[name], dequantized, args)
+            dequantizing, products = (
+                milliseconds(weight.dequantizers()),
+                milliseconds(weight.linears(32)),
+            )
+            # A copy reads and writes the dense bytes. Dequantizing reads the packed ones instead.
             moved = (weight.packed.nbytes + weight.dense.nbytes) / (2 * weight.dense.nbytes)
-            ideal = moved * decoding.pop("copy")
-            shares = [f"{ideal / decoding[backend]:.0%}" for backend in compiled]
-            yield [name, *decoding.values(), *shares, *products.values()]
+            ideal = moved * dequantizing.pop("copy")
+            shares = [f"{ideal / dequantizing[backend]:.0%}" for backend in compiled]
+            yield [name, *dequantizing.values(), *shares, *products.values()]
 
     def by_tokens() -> Iterator[list[object]]:
         for model, shape in SHAPES.items():
@@ -111,14 +116,14 @@ def main() -> None:
                 ]
 
     sample, where = Weight(Type.Q8_0, "gemma2-2b", args), f"ms, {args.dtype} on {args.device}"
-    decoders = [f"Decode: {name}" for name in sample.decoders() if name != "copy"]
+    dequantizers = [f"Dequantize: {name}" for name in sample.dequantizers() if name != "copy"]
     columns = [
         "Type",
-        *decoders,
+        *dequantizers,
         *(f"Of copy bandwidth: {name}" for name in compiled),
         *(f"32 tokens: {name}" for name in sample.linears(1)),
     ]
-    table("A {} x {} matrix, {}".format(*SHAPES[decoded], where), columns, by_type())
+    table("A {} x {} matrix, {}".format(*SHAPES[dequantized], where), columns, by_type())
     table(f"One Q4_K Linear, {where}", ["Matrix", "Tokens", *sample.linears(1)], by_tokens())
 
 

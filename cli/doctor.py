@@ -21,7 +21,7 @@ def _matches_gguf_py(fmt: Format, device: torch.device) -> bool:
     packed = random_rows(fmt.qtype, 37, 768, seed=1)
     weight = torch.from_numpy(gguf.dequantize(packed, fmt.qtype))
     on_device = torch.from_numpy(packed).to(device)
-    if not torch.equal(dispatch.decode(on_device, fmt.qtype, torch.float32).cpu(), weight):
+    if not torch.equal(dispatch.dequantize(on_device, fmt.qtype, torch.float32).cpu(), weight):
         return False
     for tokens in (1, 20, 600):
         x = torch.randn(tokens, 768, generator=torch.Generator().manual_seed(0))

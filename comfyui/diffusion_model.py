@@ -17,10 +17,10 @@ from ..convert.read import map_weights
 from ..dequant import dequantize_tensor
 from ..errors import GGUFError, naming_lack_of_memory, some
 from ..families import find_family
-from ..families.detect import Contents, contents_of, misplaced
+from ..families.detect import FileKind, contents_of, misplaced
 from ..quant.tensor import pack_halves
 from .layers import GGMLOps
-from .load_hooks import Misfit, watch_loads
+from .load_hooks import ShapeMismatch, watch_loads
 from .loading import Progress, dynamic_option, explained, log_load, summary
 from .memory import as_loaded_by_comfyui
 from .patcher import attach
@@ -87,29 +87,29 @@ def load_unet(
 ) -> Any:
     progress, file = Progress(3), read_gguf(path)
     contents = contents_of(file)
-    if contents in (Contents.PROJECTOR, Contents.LORA, Contents.VOCABULARY) or find_family(file):
-        raise misplaced(path, contents, Contents.DIFFUSION)
+    if contents in (FileKind.PROJECTOR, FileKind.LORA, FileKind.VOCABULARY) or find_family(file):
+        raise misplaced(path, contents, FileKind.DIFFUSION)
     metadata = {key: value for key, value in file.metadata.items() if isinstance(value, str)}
     progress.step()
 
     def explain(error: Exception) -> GGUFError:
-        if isinstance(error, Misfit):
+        if isinstance(error, ShapeMismatch):
             return GGUFError(path, f"a weight is misshapen: {error}")
-        if contents in (Contents.ENCODER, Contents.VAE):
-            return misplaced(path, contents, Contents.DIFFUSION)
+        if contents in (FileKind.ENCODER, FileKind.VAE):
+            return misplaced(path, contents, FileKind.DIFFUSION)
         found = f"ComfyUI could not build a diffusion model from it ({summary(error)})"
         return GGUFError(path, found, "Check that the file is whole, and update ComfyUI.")
 
-    host_loader = comfy.sd.load_diffusion_model_state_dict
+    comfy_loader = comfy.sd.load_diffusion_model_state_dict
     with explained(path, explain), watch_loads() as loads:
         weights = as_loaded_by_comfyui(_for_host(file, metadata), path)
         progress.step()
         options = {"custom_operations": GGMLOps(dequant_dtype, patch_dtype)}
-        patcher = host_loader(
+        patcher = comfy_loader(
             weights,
             model_options=options,
             metadata=metadata,
-            **dynamic_option(host_loader, disable_dynamic),
+            **dynamic_option(comfy_loader, disable_dynamic),
         )
         if patcher is None:
             raise LookupError("it recognises no model by these tensors")

@@ -12,14 +12,14 @@ from ..families.mmproj import projectors_beside
 
 # Other packs know these keys. Each lists the GGUF files in one of the host's own folders.
 UNET, CLIP = "unet_gguf", "clip_gguf"
-_HOST_KEYS = {UNET: "diffusion_models", CLIP: "text_encoders"}
+_COMFYUI_KEYS = {UNET: "diffusion_models", CLIP: "text_encoders"}
 
 
 def register() -> None:
     """Keeps the paths that `extra_model_paths.yaml` or another pack gave these keys."""
     known = folder_paths.folder_names_and_paths
-    for key, host_key in _HOST_KEYS.items():
-        paths = [*folder_paths.get_folder_paths(host_key), *known.get(key, ([],))[0]]
+    for key, comfyui_key in _COMFYUI_KEYS.items():
+        paths = [*folder_paths.get_folder_paths(comfyui_key), *known.get(key, ([],))[0]]
         known[key] = (list(dict.fromkeys(paths)), {".gguf"})
 
 
@@ -30,7 +30,7 @@ def gguf_names(key: str) -> list[str]:
 
 
 def encoder_names() -> list[str]:
-    return sorted({*folder_paths.get_filename_list(_HOST_KEYS[CLIP]), *gguf_names(CLIP)})
+    return sorted({*folder_paths.get_filename_list(_COMFYUI_KEYS[CLIP]), *gguf_names(CLIP)})
 
 
 def _find(key: str, name: str) -> str | None:
@@ -47,7 +47,7 @@ def resolve(key: str, name: str) -> str:
     path = _find(key, name)
     if path is None:
         remedy = "Put it there, or refresh the node's list and choose again."
-        raise GGUFError(name, f"there is no such file in models/{_HOST_KEYS[key]}", remedy)
+        raise GGUFError(name, f"there is no such file in models/{_COMFYUI_KEYS[key]}", remedy)
     return path
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ..errors import GGUFError
-from .load_hooks import Load
-from .state_dicts import Slot
+from .load_hooks import LoadRecord
+from .state_dicts import EncoderStateDict
 
 _VISION = ("visual", "vision_model", "multi_modal_projector")
 _AUDIO = ("audio_model", "audio_projector")
@@ -44,7 +44,7 @@ def _replace(root: Module, path: str, stand_in: object) -> None:
     object.__setattr__(owner, name, stand_in)
 
 
-def is_spare(root: Any, key: str) -> bool:
+def is_ignorable_key(root: Any, key: str) -> bool:
     """Whether ComfyUI's model does right to ignore this weight of the file."""
     part = key.removeprefix("model.").partition(".")[0]
     if part in (*_VISION, *_AUDIO):
@@ -58,7 +58,7 @@ def is_spare(root: Any, key: str) -> bool:
     return False
 
 
-def _no_projector(slot: Slot, sense: str) -> Absent:
+def _no_projector(slot: EncoderStateDict, sense: str) -> Absent:
     return Absent(
         slot.path,
         f"{sense} needs this encoder's projector (mmproj), and none with that was loaded",
@@ -72,7 +72,7 @@ def _is_empty(root: Module, part: str, missing: set[str]) -> bool:
     return declared <= missing and any(key.startswith(part + ".") for key in missing)
 
 
-def close(load: Load, slot: Slot) -> list[str]:
+def close(load: LoadRecord, slot: EncoderStateDict) -> list[str]:
     """Take out the empty parts that text does not need. Returns what else is missing."""
     root: Any = load.root
     missing = set(load.missing)

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 
 from .. import dequant
-from ..quant.tensor import altered, is_packed
-from .lora import UNBOUND, option_dtype
+from ..quant.tensor import is_quantized, with_params
+from .lora import PATCHES_PENDING, option_dtype
 
 # A dense weight of more elements than this is not widened to the model's type.
 _SMALL = 1 << 16
@@ -32,7 +32,7 @@ class LazyLayer(torch.nn.Module):
     # The weight's name in the patcher, once `patches.attach` has made this layer's LoRAs lazy.
     patch_key: str | None = None
 
-    def _declare(self, shape: tuple[int, ...], bias: bool, device: Any, dtype: Any) -> None:
+    def _init_empty(self, shape: tuple[int, ...], bias: bool, device: Any, dtype: Any) -> None:
         torch.nn.Module.__init__(self)
         self.weight_shape = shape
         self.factory_kwargs = {"device": device, "dtype": dtype or torch.get_default_dtype()}
@@ -41,35 +41,37 @@ class LazyLayer(torch.nn.Module):
         if bias:
             self.bias = Parameter(torch.empty(shape[:-1], device=device, dtype=dtype), False)
 
-    def _adopt(self, given: Tensor, share: bool) -> Tensor:
+    def _cast_loaded(self, given: Tensor, share: bool) -> Tensor:
         dtype = self.factory_kwargs["dtype"]
-        if is_packed(given):
+        if is_quantized(given):
             # A model declared in fp8 only stores in it: nothing computes there.
-            return altered(given, orig_dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
+            return with_params(given, orig_dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
         if given.numel() > _SMALL and given.element_size() < dtype.itemsize:
             dtype = given.dtype
         return given.to(dtype, copy=not share)
 
-    def _become(self, operations: Any) -> None:
+    def _switch_to_comfy_quant(self, operations: Any) -> None:
         """Turn into the host's own layer for a weight that the host's formats quantized."""
         raise NotImplementedError
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *report: Any) -> None:
         key, (_, missing, _, errors) = prefix + "weight", report
         given = state.get(key)
-        if prefix + "comfy_quant" in state and not hasattr(self, "host_quantized"):
+        if prefix + "comfy_quant" in state and not hasattr(self, "uses_comfy_quant"):
             dtype = self.factory_kwargs["dtype"]
-            self._become(comfy.ops.mixed_precision_ops({}, dtype, full_precision_mm=True))
-            self.host_quantized = True
+            self._switch_to_comfy_quant(
+                comfy.ops.mixed_precision_ops({}, dtype, full_precision_mm=True)
+            )
+            self.uses_comfy_quant = True
             return self._load_from_state_dict(state, prefix, metadata, *report)
         if given is None:
             missing.extend([key] if self.weight is None else [])
         elif given.shape != self.weight_shape:
             errors.append(f"size mismatch for {key}: {tuple(given.shape)}, not {self.weight_shape}")
             del state[key]
-        elif not hasattr(self, "host_quantized"):
+        elif not hasattr(self, "uses_comfy_quant"):
             share = metadata.get("assign_to_params_buffers", False)
-            state[key] = self.weight = Parameter(self._adopt(given, share), False)
+            state[key] = self.weight = Parameter(self._cast_loaded(given, share), False)
         return super()._load_from_state_dict(state, prefix, metadata, *report)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -86,7 +88,9 @@ class LazyLayer(torch.nn.Module):
     def convert_weight(self, weight: Tensor, inplace: bool = False, **kwargs: Any) -> Tensor:
         """The base for the host to patch or merge."""
         return (
-            dequant.dequantize_tensor(altered(weight, recipe=None)) if is_packed(weight) else weight
+            dequant.dequantize_tensor(with_params(weight, patches=None))
+            if is_quantized(weight)
+            else weight
         )
 
     def set_weight(
@@ -98,14 +102,16 @@ class LazyLayer(torch.nn.Module):
         **kwargs: Any,
     ) -> Tensor | None:
         """Take the host's merged weight. A packed layer drops it, and patches as it runs."""
-        packed = is_packed(self.weight)
+        packed = is_quantized(self.weight)
         if packed and inplace_update:
             raise RuntimeError(
                 "Hook LoRAs change weights in place, which packed GGUF weights do not allow. "
                 "Use the Load LoRA node, or load this model from safetensors."
             )
         if packed and self.patch_key and weight.shape == self.weight.shape and not return_weight:
-            self.weight = Parameter(altered(self.weight.to(weight.device), recipe=UNBOUND), False)
+            self.weight = Parameter(
+                with_params(self.weight.to(weight.device), patches=PATCHES_PENDING), False
+            )
             return None
         weight = comfy.float.stochastic_rounding(weight, self.weight.dtype, seed=seed or 0)
         if return_weight:
@@ -116,28 +122,28 @@ class LazyLayer(torch.nn.Module):
             self.weight = Parameter(weight, False)
         return None
 
-    def _fetch(self, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any, Any]:
+    def _cast_bias_weight(self, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any, Any]:
         """The weight, bias and stream. Asked for in its own type, a packed weight stays so."""
         if self.weight is None:
             raise RuntimeError(
                 f"A layer of the shape {self.weight_shape} was given no weight by its file."
             )
-        own = self.weight.dtype if is_packed(self.weight) and not self.weight_function else dtype
+        own = self.weight.dtype if is_quantized(self.weight) and not self.weight_function else dtype
         return comfy.ops.cast_bias_weight(
             self, dtype=own, device=device, bias_dtype=dtype, offloadable=True
         )
 
-    def _product(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-        if not is_packed(weight):
+    def _linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        if not is_quantized(weight):
             return functional.linear(x, weight.to(x.dtype), bias)
-        recipe, rounding = self.weight._params.recipe, option_dtype(self.dequant_dtype)
-        decoded = x.dtype if rounding is None or rounding == torch.float32 else rounding
-        if decoded == x.dtype and (recipe is None or recipe.factors is not None):
+        patches, rounding = self.weight._params.patches, option_dtype(self.dequant_dtype)
+        dequantized = x.dtype if rounding is None or rounding == torch.float32 else rounding
+        if dequantized == x.dtype and (patches is None or patches.factors is not None):
             out = dequant.base_linear(x, weight._qdata, weight._params, bias)
-            return out if recipe is None else recipe.add_to(out, x)
-        base = dequant.decode_rows(weight._qdata, weight._params, decoded)
+            return out if patches is None else patches.add_to(out, x)
+        base = dequant.dequantize_rows(weight._qdata, weight._params, dequantized)
         base = base.view(weight.shape).to(x.dtype)
-        return functional.linear(x, base if recipe is None else recipe(base), bias)
+        return functional.linear(x, base if patches is None else patches(base), bias)
 
 
 class GGMLOps(comfy.ops.manual_cast):
@@ -149,7 +155,7 @@ class GGMLOps(comfy.ops.manual_cast):
 
     class Linear(LazyLayer, comfy.ops.manual_cast.Linear):
         # Without this, ComfyUI 0.42's `linear_input_act` fetches the weight to try a fused kernel
-        # that our layout lacks, may decode it whole, and then calls the layer all the same.
+        # that our layout lacks, may dequantize it whole, and then calls the layer all the same.
         comfy_force_forward = True
 
         def __init__(
@@ -160,17 +166,17 @@ class GGMLOps(comfy.ops.manual_cast):
             device: Any = None,
             dtype: Any = None,
         ) -> None:
-            self._declare((out_features, in_features), bias, device, dtype)
+            self._init_empty((out_features, in_features), bias, device, dtype)
             self.in_features, self.out_features = in_features, out_features
 
-        def _become(self, operations: Any) -> None:
+        def _switch_to_comfy_quant(self, operations: Any) -> None:
             arguments = (self.in_features, self.out_features, self.bias is not None)
             self.__class__ = operations.Linear
             operations.Linear.__init__(self, *arguments, **self.factory_kwargs)
 
         def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
-            weight, bias, stream = self._fetch(input.device, input.dtype)
-            out = self._product(input, weight, bias)
+            weight, bias, stream = self._cast_bias_weight(input.device, input.dtype)
+            out = self._linear(input, weight, bias)
             comfy.ops.uncast_bias_weight(self, weight, bias, stream)
             return out
 
@@ -185,35 +191,35 @@ class GGMLOps(comfy.ops.manual_cast):
             device: Any = None,
             dtype: Any = None,
         ) -> None:
-            self._declare((num_embeddings, embedding_dim), False, device, dtype)
+            self._init_empty((num_embeddings, embedding_dim), False, device, dtype)
             self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
             self.padding_idx = padding_idx
 
-        def _become(self, operations: Any) -> None:
+        def _switch_to_comfy_quant(self, operations: Any) -> None:
             # Mixed in, not replaced: Gemma's subclass scales the output.
             self.__class__ = type(type(self).__name__, (type(self), operations.Embedding), {})
             self.weight = Parameter(torch.empty(self.weight_shape, **self.factory_kwargs), False)
 
         def forward_comfy_cast_weights(self, input: Tensor, out_dtype: Any = None) -> Tensor:
-            if self.weight is not None and not is_packed(self.weight):
+            if self.weight is not None and not is_quantized(self.weight):
                 return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
             if dequant.has_plain_rows(self.weight) and not self.weight_function:
                 # The table stays where it is.
                 return dequant.embedding(input, self.weight, out_dtype)
             dtype = out_dtype or getattr(self.weight, "dtype", torch.float32)
-            weight, bias, stream = self._fetch(input.device, dtype)
+            weight, bias, stream = self._cast_bias_weight(input.device, dtype)
             out = dequant.embedding(input, weight, dtype)
             comfy.ops.uncast_bias_weight(self, weight, bias, stream)
             return out
 
         def host_rows(self, input: Tensor, out_dtype: Any = None) -> Tensor:
-            """ComfyUI 0.42's own indexes the weight, which decodes the whole table each time."""
-            if is_packed(self.weight):
+            """ComfyUI 0.42's own indexes the weight, which dequantizes the whole table each time."""
+            if is_quantized(self.weight):
                 return self.forward_comfy_cast_weights(input, out_dtype)
             return super().host_rows(input, out_dtype=out_dtype)
 
     class MoEExperts(LazyLayer, comfy.ops.CastWeightBiasOp):
-        """A bank of Linears, [experts, out, in]. Only the experts that run are decoded."""
+        """A bank of Linears, [experts, out, in]. Only the experts that run are dequantized."""
 
         comfy_cast_weights = True
         _resident: tuple[Any, Any] | None = None
@@ -227,9 +233,9 @@ class GGMLOps(comfy.ops.manual_cast):
             device: Any = None,
             dtype: Any = None,
         ) -> None:
-            self._declare((num_experts, out_features, in_features), bias, device, dtype)
+            self._init_empty((num_experts, out_features, in_features), bias, device, dtype)
 
-        def _become(self, operations: Any) -> None:
+        def _switch_to_comfy_quant(self, operations: Any) -> None:
             (experts, rows, width), bias = self.weight_shape, self.bias is not None
             self.__class__ = operations.MoEExperts
             operations.MoEExperts.__init__(self, experts, width, rows, bias, **self.factory_kwargs)
@@ -237,8 +243,8 @@ class GGMLOps(comfy.ops.manual_cast):
         @contextlib.contextmanager
         def bank_resident(self, input: Tensor) -> Iterator[Any]:
             comfy.ops.run_every_op()
-            weight, bias, stream = self._fetch(input.device, input.dtype)
-            patched = is_packed(weight) and weight._params.recipe is not None
+            weight, bias, stream = self._cast_bias_weight(input.device, input.dtype)
+            patched = is_quantized(weight) and weight._params.patches is not None
             self._resident = (
                 dequant.dequantize_tensor(weight, input.dtype) if patched else weight,
                 bias,

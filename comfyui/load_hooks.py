@@ -14,12 +14,12 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..dequant import dequantize_tensor
 from ..loader import is_placeholder
-from ..quant.tensor import altered, is_packed
+from ..quant.tensor import is_quantized, with_params
 from .layers import LazyLayer
 
 
 @dataclass
-class Load:
+class LoadRecord:
     """One `load_state_dict`. torch fills the two lists as it goes."""
 
     root: Module
@@ -31,9 +31,9 @@ class Load:
         return any(id(weight) in self.given for weight in weights.values())
 
 
-class Misfit(Exception):
+class ShapeMismatch(Exception):
     def __init__(
-        self, load: Load, key: str, found: tuple[int, ...], wanted: tuple[int, ...]
+        self, load: LoadRecord, key: str, found: tuple[int, ...], wanted: tuple[int, ...]
     ) -> None:
         super().__init__(
             f"{key} has the shape {found}, "
@@ -56,12 +56,12 @@ def _reshaped(weight: Tensor, shape: tuple[int, ...]) -> Tensor | None:
     merged = len(shape) > 4 and tuple(weight.shape) == (shape[0] * shape[1], *shape[2:])
     if found != wanted and not merged:
         return None
-    if is_packed(weight) and shape[-1:] == weight.shape[-1:]:
-        return altered(weight, orig_shape=shape)
+    if is_quantized(weight) and shape[-1:] == weight.shape[-1:]:
+        return with_params(weight, orig_shape=shape)
     return dequantize_tensor(weight).reshape(shape)
 
 
-def _fit(load: Load, state: dict[str, Tensor]) -> None:
+def _fit(load: LoadRecord, state: dict[str, Tensor]) -> None:
     for key, shape in _declared(load.root).items():
         weight = state.get(key)
         if weight is not None and is_placeholder(weight):
@@ -72,14 +72,14 @@ def _fit(load: Load, state: dict[str, Tensor]) -> None:
             and key.removesuffix("weight") + "comfy_quant" not in state
         ):
             if (fitted := _reshaped(weight, shape)) is None:
-                raise Misfit(load, key, tuple(weight.shape), shape)
+                raise ShapeMismatch(load, key, tuple(weight.shape), shape)
             state[key] = fitted
 
 
 @contextlib.contextmanager
-def watch_loads() -> Iterator[list[Load]]:
+def watch_loads() -> Iterator[list[LoadRecord]]:
     """Record, and fit to its model, each state dict loaded into a module built within the block."""
-    loads: list[Load] = []
+    loads: list[LoadRecord] = []
     handles: dict[Module, Any] = {}
     thread = threading.get_ident()
 
@@ -94,7 +94,7 @@ def watch_loads() -> Iterator[list[Load]]:
         ___: Any,
     ) -> None:
         if not prefix:
-            loads.append(Load(module, set(map(id, state.values())), missing, unexpected))
+            loads.append(LoadRecord(module, set(map(id, state.values())), missing, unexpected))
             _fit(loads[-1], state)
 
     def on_new_module(parent: Module, name: str, module: Module | None) -> None:

@@ -22,9 +22,9 @@ from ..quant.formats import FORMATS
 logger = logging.getLogger("lazygguf")
 
 
-def dynamic_option(host_loader: Callable[..., Any], disable_dynamic: bool) -> dict[str, bool]:
+def dynamic_option(comfy_loader: Callable[..., Any], disable_dynamic: bool) -> dict[str, bool]:
     """Hosts from before dynamic VRAM do not take the argument."""
-    known = "disable_dynamic" in inspect.signature(host_loader).parameters
+    known = "disable_dynamic" in inspect.signature(comfy_loader).parameters
     return {"disable_dynamic": True} if known and disable_dynamic else {}
 
 

@@ -59,7 +59,7 @@ def _side_by_side(parts: list[Tensor], axis: int, device: torch.device | None) -
     return torch.cat([part.to(device, dtype) for part in parts], axis)
 
 
-class Recipe:
+class WeightPatches:
     def __init__(
         self,
         key: str,
@@ -82,7 +82,7 @@ class Recipe:
             )
 
     def __call__(self, weight: Tensor) -> Tensor:
-        """Patch a freshly decoded weight."""
+        """Patch a freshly dequantized weight."""
         dtype = self.dtype or weight.dtype
         return comfy.lora.calculate_weight(
             self.patches, weight.to(dtype), self.key, intermediate_dtype=dtype
@@ -99,11 +99,11 @@ class Recipe:
         out.view(-1, len(up)).addmm_(thin.reshape(-1, len(down)), up.to(dtype).T)
         return out
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Recipe:
+    def __deepcopy__(self, memo: dict[int, Any]) -> WeightPatches:
         return self  # torch.compile copies a tensor's parameters and then compares them.
 
 
-class _Unbound(Recipe):
+class _PendingPatches(WeightPatches):
     def __call__(self, weight: Tensor) -> NoReturn:
         raise RuntimeError(
             "A GGUF weight was patched outside ComfyUI's model loading, so its LoRA is unknown. "
@@ -112,4 +112,4 @@ class _Unbound(Recipe):
 
 
 # Stands between the host's patching a weight and its calling us back at the end of that load.
-UNBOUND = _Unbound("", [], (), None, None)
+PATCHES_PENDING = _PendingPatches("", [], (), None, None)

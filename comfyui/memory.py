@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..quant import mapped
-from ..quant.tensor import is_packed, packed_bytes
+from ..quant.tensor import is_quantized, packed_bytes
 from .layers import GGMLOps
 
 # Pinning leaves this much RAM free, as the dynamic patcher's own pinning does.
@@ -54,7 +54,7 @@ def is_dynamic(patcher: Any) -> bool:
 def _weights(patcher: Any) -> Iterator[Tensor]:
     """All but those in ComfyUI's own quantized formats, which never come from our map."""
     for weight in itertools.chain(patcher.model.parameters(), patcher.model.buffers()):
-        if is_packed(weight) or type(weight) in (Tensor, Parameter):
+        if is_quantized(weight) or type(weight) in (Tensor, Parameter):
             yield weight
 
 
@@ -64,7 +64,7 @@ def _allow_reading_from_the_file(patcher: Any) -> None:
     if file_slice is None:
         return
     for weight in _weights(patcher):
-        data = packed_bytes(weight) if is_packed(weight) else weight
+        data = packed_bytes(weight) if is_quantized(weight) else weight
         if mapped.is_mapped(data) and (extent := mapped.extent_of(data)):
             if data.untyped_storage().nbytes() != data.nbytes:  # Such as the K of a fused QKV.
                 mapped.replace_storage(data, extent.tensor_like(data))
@@ -77,7 +77,7 @@ def _allow_reading_from_the_file(patcher: Any) -> None:
 def _give_dense_weights_own_memory(patcher: Any) -> None:
     """A legacy patcher mostly has copies, but not of GPT-OSS, nor if a dynamic one made it."""
     for weight in _weights(patcher):
-        if not is_packed(weight):
+        if not is_quantized(weight):
             mapped.give_own_memory(weight)
 
 
@@ -92,7 +92,7 @@ def _has_room_to_pin(nbytes: int) -> bool:
 def _pin_weight_to_device(patcher: Any, key: str) -> None:
     """For the legacy patcher's method of this name. An unpinned weight streams from the map."""
     weight = comfy.utils.get_attr(patcher.model, key)
-    if not is_packed(weight):
+    if not is_quantized(weight):
         patcher.__class__.pin_weight_to_device(patcher, key)
         return
     layer, data = patcher.model.get_submodule(key.rpartition(".")[0]), packed_bytes(weight)

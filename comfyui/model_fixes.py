@@ -13,15 +13,15 @@ from torch.nn import Parameter
 
 from ..convert import rows
 from ..errors import GGUFError
-from ..quant.tensor import altered, is_packed
+from ..quant.tensor import is_quantized, with_params
 from . import gaps
 from .layers import GGMLOps
-from .load_hooks import Load
+from .load_hooks import LoadRecord
 from .memory import is_dynamic
-from .state_dicts import Slot
+from .state_dicts import EncoderStateDict
 
 
-def _give_global_layers_values(slot: Slot) -> None:
+def _give_global_layers_values(slot: EncoderStateDict) -> None:
     """Gemma 4 31B's global layers have fewer K heads and use them as V too.
 
     Where ComfyUI gives every layer the same heads and a V, repeating K is the same computation.
@@ -39,7 +39,9 @@ def _give_global_layers_values(slot: Slot) -> None:
             slot[key] = slot[values] = rows.take(slot[key], order.flatten())
 
 
-def before_build(slot: Slot, detected: str, type_name: str, options: dict[str, Any]) -> None:
+def before_build(
+    slot: EncoderStateDict, detected: str, type_name: str, options: dict[str, Any]
+) -> None:
     if detected == "LLAMA3_8" and "model.embed_tokens.weight" in slot:
         options["vocab_size"] = len(slot["model.embed_tokens.weight"])  # llava-llama3's is larger.
         if (
@@ -51,7 +53,7 @@ def before_build(slot: Slot, detected: str, type_name: str, options: dict[str, A
         _give_global_layers_values(slot)
 
 
-def _prepare_generation(root: Any, slot: Slot, patcher: Any) -> None:
+def _prepare_generation(root: Any, slot: EncoderStateDict, patcher: Any) -> None:
     head = slot.get("lm_head.weight")
     if slot.family and head is not None and not hasattr(root.model, "lm_head"):
         layer: Any = GGMLOps.Linear(head.shape[1], len(head), bias=False, dtype=torch.float32)
@@ -63,11 +65,11 @@ def _prepare_generation(root: Any, slot: Slot, patcher: Any) -> None:
     # Encoding asks the tables for float32 whatever their type.
     for name in ("lm_head", "embed_tokens", "embed_tokens_per_layer"):
         layer = getattr(root.model, name, None)
-        if layer is not None and is_packed(layer.weight):
-            layer.weight = Parameter(altered(layer.weight, orig_dtype=dtype), False)
+        if layer is not None and is_quantized(layer.weight):
+            layer.weight = Parameter(with_params(layer.weight, orig_dtype=dtype), False)
 
 
-def after_build(clip: Any, load: Load, slot: Slot) -> None:
+def after_build(clip: Any, load: LoadRecord, slot: EncoderStateDict) -> None:
     if hasattr(load.root, "logits") and hasattr(load.root, "model"):
         _prepare_generation(load.root, slot, clip.patcher)
     # With its tower, Gemma 3 4B gets a wrapper that generates but fails to encode. A projector

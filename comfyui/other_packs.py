@@ -12,11 +12,11 @@ from types import ModuleType
 from typing import Any
 
 import folder_paths
-import nodes as host_nodes
+import nodes as comfy_nodes
 
 from . import text_encoder as encoders
 from .patcher import attach
-from .state_dicts import Slot, read_slots
+from .state_dicts import EncoderStateDict, read_state_dicts
 
 logger = logging.getLogger("lazygguf")
 
@@ -34,14 +34,14 @@ class GGUFModelPatcher:
 class TwoStepLoading:
     """MultiGPU calls a CLIP loader's two halves itself."""
 
-    def load_data(self, ckpt_paths: Sequence[str]) -> list[Slot]:
-        return read_slots(ckpt_paths)
+    def load_data(self, ckpt_paths: Sequence[str]) -> list[EncoderStateDict]:
+        return read_state_dicts(ckpt_paths)
 
     def load_patcher(
         self, clip_paths: Sequence[str], clip_type: Any, clip_data: Sequence[Any]
     ) -> Any:
         slots = [
-            data if isinstance(data, Slot) else Slot(path, data)
+            data if isinstance(data, EncoderStateDict) else EncoderStateDict(path, data)
             for path, data in zip(clip_paths, clip_data, strict=False)
         ]
         type_name = getattr(clip_type, "name", clip_type).lower()
@@ -69,7 +69,7 @@ def rivals(node_ids: Collection[str]) -> list[Path]:
 
 def announce(package: ModuleType, node_ids: Collection[str]) -> None:
     # Those already loaded are certain, however they spell their mapping.
-    earlier = (host_nodes.NODE_CLASS_MAPPINGS.get(name) for name in node_ids)
+    earlier = (comfy_nodes.NODE_CLASS_MAPPINGS.get(name) for name in node_ids)
     folders = {getattr(node, "RELATIVE_PYTHON_MODULE", "").partition(".")[2] for node in earlier}
     others = {pack.name: str(pack) for pack in rivals(node_ids)}
     others = {name: name for name in folders - {"", _HOME.name}} | others

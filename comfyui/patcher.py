@@ -2,7 +2,7 @@
 
 The host has three ways to patch: merge into a resident layer, patch an offloaded one as it is
 fetched, and, with dynamic VRAM, patch and requantize. After each load, `bind` replaces all three by
-a `Recipe` on a new parameter over the same bytes. The old parameter is in the patcher's backup, so
+a `WeightPatches` on a new parameter over the same bytes. The old parameter is in the patcher's backup, so
 the host's own unpatching takes the recipe away.
 """
 
@@ -16,10 +16,10 @@ from comfy.patcher_extension import CallbacksMP
 from torch.nn import Parameter
 
 from ..dequant import dequantize_tensor
-from ..quant.tensor import altered, is_packed
+from ..quant.tensor import is_quantized, with_params
 from . import memory
 from .layers import LazyLayer
-from .lora import Recipe, option_dtype
+from .lora import WeightPatches, option_dtype
 
 
 def _patches_on_device(patcher: Any) -> bool:
@@ -31,18 +31,20 @@ def _patches_on_device(patcher: Any) -> bool:
 
 def _bind_weight(patcher: Any, layer: Any) -> None:
     key, weight = layer.patch_key, layer.weight
-    patches, recipe = patcher.patches.get(key), weight._params.recipe
+    patches, bound = patcher.patches.get(key), weight._params.patches
     layer.weight_function = [f for f in layer.weight_function if not isinstance(f, LowVramPatch)]
     layer.weight_lowvram_function = None
     if patches:
         patcher.backup.setdefault(key, SimpleNamespace(weight=weight, inplace_update=False))
-        if recipe is not None and recipe.patches is patches:
+        if bound is not None and bound.patches is patches:
             return
         home = patcher.load_device if _patches_on_device(patcher) else None
-        recipe = Recipe(key, patches, tuple(weight.shape), option_dtype(layer.patch_dtype), home)
-        layer.weight = Parameter(altered(weight, recipe=recipe), False)
-    elif recipe is not None:
-        layer.weight = Parameter(altered(weight, recipe=None), False)
+        bound = WeightPatches(
+            key, patches, tuple(weight.shape), option_dtype(layer.patch_dtype), home
+        )
+        layer.weight = Parameter(with_params(weight, patches=bound), False)
+    elif bound is not None:
+        layer.weight = Parameter(with_params(weight, patches=None), False)
 
 
 def _apply_once(patcher: Any, layer: Any, name: str) -> None:
@@ -60,7 +62,7 @@ def _apply_once(patcher: Any, layer: Any, name: str) -> None:
 def bind(patcher: Any, *_: Any) -> None:
     for layer in patcher.model.modules():
         if vars(layer).get("patch_key"):
-            if is_packed(getattr(layer, "weight", None)):
+            if is_quantized(getattr(layer, "weight", None)):
                 _bind_weight(patcher, layer)
             else:
                 _apply_once(patcher, layer, "weight")
@@ -76,7 +78,7 @@ def attach(patcher: Any) -> Any:
             continue
         # Dynamic VRAM assigns weights as they come, also to layers that cannot use packed ones.
         for name, value in [*module._parameters.items(), *module._buffers.items()]:
-            if is_packed(value):
+            if is_quantized(value):
                 dense = dequantize_tensor(value, getattr(module, f"{name}_comfy_model_dtype", None))
                 setattr(
                     module, name, Parameter(dense, False) if name in module._parameters else dense

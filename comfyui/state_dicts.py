@@ -12,14 +12,14 @@ from ..container import GGUFFile, is_gguf_name, read_gguf
 from ..errors import GGUFError, brief, naming_lack_of_memory
 from ..families import find_projector
 from ..families import mmproj as pairing
-from ..families.detect import Contents, contents_by_names, contents_of, misplaced
+from ..families.detect import FileKind, contents_by_names, contents_of, misplaced
 from ..loader import AUTO, NONE, Encoder, encoder_family, load_encoder
 from ..quant.tensor import pack_halves
 from .loading import Progress, explained
 from .memory import as_loaded_by_comfyui
 
 
-class Slot(dict[str, Tensor]):
+class EncoderStateDict(dict[str, Tensor]):
     """One file's state dict, which also knows where it came from."""
 
     def __init__(
@@ -34,21 +34,21 @@ class Slot(dict[str, Tensor]):
         return f"{os.path.basename(self.path)} ({holds})"
 
 
-def _safetensors(path: str) -> Slot:
+def _safetensors(path: str) -> EncoderStateDict:
     with explained(
         path, lambda error: GGUFError(path, f"ComfyUI cannot read this file ({brief(error)})")
     ):
         weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
     # The host skips this when it is given custom operations, and fp8 scales would then be ignored.
     weights, _ = comfy.utils.convert_old_quants(weights, model_prefix="", metadata=metadata)
-    return Slot(path, weights)
+    return EncoderStateDict(path, weights)
 
 
-def _gguf(path: str, file: GGUFFile, projector: GGUFFile | None) -> Slot:
+def _gguf(path: str, file: GGUFFile, projector: GGUFFile | None) -> EncoderStateDict:
     with naming_lack_of_memory(path):
         encoder = load_encoder(file, projector)
         weights = {key: pack_halves(weight) for key, weight in encoder.weights.items()}
-        return Slot(path, as_loaded_by_comfyui(weights, path), encoder)
+        return EncoderStateDict(path, as_loaded_by_comfyui(weights, path), encoder)
 
 
 def _projector_for(file: GGUFFile, offered: list[GGUFFile], mmproj: str) -> GGUFFile | None:
@@ -66,16 +66,16 @@ def _projector_for(file: GGUFFile, offered: list[GGUFFile], mmproj: str) -> GGUF
     )
 
 
-def read_slots(paths: Sequence[str], mmproj: str = AUTO) -> list[Slot]:
+def read_state_dicts(paths: Sequence[str], mmproj: str = AUTO) -> list[EncoderStateDict]:
     """`mmproj` is auto, none or a path. A projector in a slot joins its encoder."""
     progress = Progress(len(paths))
     files = {path: read_gguf(path) for path in paths if is_gguf_name(path)}
     projectors = {
-        path: file for path, file in files.items() if contents_of(file) == Contents.PROJECTOR
+        path: file for path, file in files.items() if contents_of(file) == FileKind.PROJECTOR
     }
     if mmproj not in (AUTO, NONE):
         projectors = {mmproj: read_gguf(mmproj), **projectors}
-        if (found := contents_of(projectors[mmproj])) != Contents.PROJECTOR:
+        if (found := contents_of(projectors[mmproj])) != FileKind.PROJECTOR:
             raise GGUFError(
                 mmproj, f"this is a {found.value}, not a projector", "Set the mmproj input to auto."
             )
@@ -87,7 +87,7 @@ def read_slots(paths: Sequence[str], mmproj: str = AUTO) -> list[Slot]:
             slots.append(_gguf(path, files[path], _projector_for(files[path], offered, mmproj)))
         progress.step()
     if offered and not slots:
-        raise misplaced(offered[0].path, Contents.PROJECTOR, Contents.ENCODER)
+        raise misplaced(offered[0].path, FileKind.PROJECTOR, FileKind.ENCODER)
     if offered:
         found_slots = ", ".join(slot.describe() for slot in slots)
         raise GGUFError(

@@ -9,7 +9,7 @@ from typing import Any
 import comfy.model_management
 import comfy.sd
 import folder_paths
-import nodes as host_nodes
+import nodes as comfy_nodes
 import torch
 
 from ..errors import GGUFError, brief, naming_lack_of_memory
@@ -17,28 +17,31 @@ from ..loader import AUTO
 from . import model_fixes as quirks
 from . import validate as checks
 from .layers import GGMLOps
-from .load_hooks import Misfit, watch_loads
+from .load_hooks import ShapeMismatch, watch_loads
 from .loading import dynamic_option, explained, log_load, summary
 from .patcher import attach
-from .state_dicts import Slot, read_slots
+from .state_dicts import EncoderStateDict, read_state_dicts
 
 
-def host_types(loader: str) -> list[str]:
+def stock_clip_types(loader: str) -> list[str]:
     """The `type` list of one of ComfyUI's own loaders."""
-    return getattr(host_nodes, loader).INPUT_TYPES()["required"]["type"][0]
+    return getattr(comfy_nodes, loader).INPUT_TYPES()["required"]["type"][0]
 
 
-def _clip_type(type_name: str, slots: Sequence[Slot]) -> Any:
+def _clip_type(type_name: str, slots: Sequence[EncoderStateDict]) -> Any:
     if type_name.upper() in comfy.sd.CLIPType.__members__:
         return comfy.sd.CLIPType[type_name.upper()]
-    if type_name in (*host_types("CLIPLoader"), *host_types("DualCLIPLoader")):
+    if type_name in (*stock_clip_types("CLIPLoader"), *stock_clip_types("DualCLIPLoader")):
         return comfy.sd.CLIPType.STABLE_DIFFUSION  # Such as sdxl, which has no value of its own.
     found = f"this ComfyUI has no type '{brief(type_name)}'"
     raise GGUFError(slots[0].path, found, "Choose one from the node's list, or update ComfyUI.")
 
 
 def build_clip(
-    slots: Sequence[Slot], type_name: str, device: str = "default", disable_dynamic: bool = False
+    slots: Sequence[EncoderStateDict],
+    type_name: str,
+    device: str = "default",
+    disable_dynamic: bool = False,
 ) -> Any:
     clip_type = _clip_type(type_name, slots)
     if type_name == "ltxv":  # It takes the tokenizer from the first file only.
@@ -56,7 +59,7 @@ def build_clip(
         quirks.before_build(slot, checks.detected_model(slot), type_name, options)
 
     def explain(error: Exception) -> GGUFError:
-        if isinstance(error, Misfit):
+        if isinstance(error, ShapeMismatch):
             path = next((slot.path for slot in slots if error.load.took_from(slot)), slots[0].path)
             found = f"it does not fit the type {type_name}, or ComfyUI has no model of this size"
             return GGUFError(path, f"{found}: {error}", checks.type_advice(slots))
@@ -64,14 +67,14 @@ def build_clip(
         found += f" ({summary(error)})"
         return GGUFError(slots[0].path, found, quirks.advice(error) or checks.type_advice(slots))
 
-    host_loader = comfy.sd.load_text_encoder_state_dicts
+    comfy_loader = comfy.sd.load_text_encoder_state_dicts
     with explained(slots[0].path, explain), watch_loads() as loads:
-        clip = host_loader(
+        clip = comfy_loader(
             state_dicts=[dict(slot) for slot in slots],
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
             clip_type=clip_type,
             model_options=options,
-            **dynamic_option(host_loader, disable_dynamic),
+            **dynamic_option(comfy_loader, disable_dynamic),
         )
     checks.after_build(clip, loads, slots, type_name)
     clip.patcher.size = 0  # Measured again, without the towers that were left out.
@@ -94,7 +97,7 @@ def load_clip(
     mmproj: str = AUTO,
     disable_dynamic: bool = False,
 ) -> Any:
-    clip = build_clip(read_slots(paths, mmproj), type_name, device, disable_dynamic)
+    clip = build_clip(read_state_dicts(paths, mmproj), type_name, device, disable_dynamic)
     clip.patcher.cached_patcher_init = (fresh_patcher, (paths, type_name, device, mmproj))
     return clip
 

@@ -13,13 +13,13 @@ import comfy.sd
 from ..errors import GGUFError, printable, some
 from ..families import names
 from ..families.clip_types import type_names, uses_of
-from ..families.detect import Contents, contents_by_names, misplaced
+from ..families.detect import FileKind, contents_by_names, misplaced
 from ..families.original import LTX_PROJECTION
 from . import gaps
 from . import model_fixes as quirks
 from .layers import LazyLayer
-from .load_hooks import Load
-from .state_dicts import Slot
+from .load_hooks import LoadRecord
+from .state_dicts import EncoderStateDict
 
 logger = logging.getLogger("lazygguf")
 
@@ -36,21 +36,21 @@ _SETTINGS = {"rope.freq_base": "rope_theta", "attention.head_count": "num_attent
 _SIZES = "Use a size that docs/models.md lists, or update ComfyUI."
 
 
-def detected_model(slot: Slot) -> str:
+def detected_model(slot: EncoderStateDict) -> str:
     model = comfy.sd.detect_te_model(slot)
     return model.name if model else ""
 
 
-def _types_of(slot: Slot) -> list[str]:
+def _types_of(slot: EncoderStateDict) -> list[str]:
     uses = uses_of(slot.family, slot.encoder.file) if slot.encoder and slot.family else []
     return type_names(uses)
 
 
-def describe(slots: Sequence[Slot]) -> str:
+def describe(slots: Sequence[EncoderStateDict]) -> str:
     return " + ".join(slot.describe() for slot in slots)
 
 
-def type_advice(slots: Sequence[Slot]) -> str:
+def type_advice(slots: Sequence[EncoderStateDict]) -> str:
     hints = [
         f"{os.path.basename(s.path)} goes with the type {', '.join(_types_of(s))}. "
         for s in slots
@@ -59,7 +59,7 @@ def type_advice(slots: Sequence[Slot]) -> str:
     return "".join(hints) + "docs/models.md lists the files that each type needs."
 
 
-def before_build(slot: Slot, type_name: str) -> None:
+def before_build(slot: EncoderStateDict, type_name: str) -> None:
     detected, family = detected_model(slot), slot.family
     if family and slot.encoder and not detected.startswith(family.host):
         known = any(model.name.startswith(family.host) for model in comfy.sd.TEModel)
@@ -72,9 +72,9 @@ def before_build(slot: Slot, type_name: str) -> None:
         raise GGUFError(
             slot.path, found + (f", and would take it for {detected}" if detected else ""), _SIZES
         )
-    contents = Contents.ENCODER if detected else contents_by_names(slot)
-    if contents not in (Contents.ENCODER, Contents.UNKNOWN):
-        raise misplaced(slot.path, contents, Contents.ENCODER)
+    contents = FileKind.ENCODER if detected else contents_by_names(slot)
+    if contents not in (FileKind.ENCODER, FileKind.UNKNOWN):
+        raise misplaced(slot.path, contents, FileKind.ENCODER)
     if type_name == "wan" and detected == "T5_XXL" and "spiece_model" not in slot:
         found = "the type wan needs UMT5 with its tokenizer, and this is a T5 without one"
         raise GGUFError(slot.path, found, type_advice([slot]))
@@ -84,9 +84,9 @@ def before_build(slot: Slot, type_name: str) -> None:
             raise GGUFError(slot.path, found, "Use a file that includes the tokenizer.")
 
 
-def _check_load(load: Load, slot: Slot) -> None:
+def _check_load(load: LoadRecord, slot: EncoderStateDict) -> None:
     model = type(load.root).__name__
-    extra = [key for key in load.unexpected if not gaps.is_spare(load.root, key)]
+    extra = [key for key in load.unexpected if not gaps.is_ignorable_key(load.root, key)]
     if extra and slot.family:
         found = f"ComfyUI has no model of this size: its {model} has no place for {some(extra)}"
         raise GGUFError(slot.path, found, _SIZES)
@@ -97,7 +97,9 @@ def _check_load(load: Load, slot: Slot) -> None:
         )
 
 
-def _warn_of_differences(load: Load, slot: Slot, type_name: str, single: bool) -> None:
+def _warn_of_differences(
+    load: LoadRecord, slot: EncoderStateDict, type_name: str, single: bool
+) -> None:
     """Where the shapes agree, ComfyUI runs a file as the model that it knows."""
     if slot.encoder is None or slot.family is None:
         return
@@ -119,7 +121,9 @@ def _warn_of_differences(load: Load, slot: Slot, type_name: str, single: bool) -
         logger.warning("lazygguf: the type %s does not fit. %s", type_name, advice)
 
 
-def after_build(clip: Any, loads: list[Load], slots: Sequence[Slot], type_name: str) -> None:
+def after_build(
+    clip: Any, loads: list[LoadRecord], slots: Sequence[EncoderStateDict], type_name: str
+) -> None:
     unfit = f"the type {type_name} does not fit {describe(slots)}"
     filled = set()
     for slot in slots:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..dequant import dequantize_tensor
-from ..quant.tensor import altered, is_packed
+from ..quant.tensor import is_quantized, with_params
 
 
 def dense(weight: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def dense(weight: Tensor) -> Tensor:
 def _alike(weights: Sequence[Any]) -> bool:
     """Whether all are packed the same way, in whole rows of their own."""
     if not all(
-        is_packed(w) and w.ndim > 1 and len(w._qdata) == w.shape[:-1].numel() for w in weights
+        is_quantized(w) and w.ndim > 1 and len(w._qdata) == w.shape[:-1].numel() for w in weights
     ):
         return False
     return len({(w._params.qtype, w._params.factor, w.shape[1:]) for w in weights}) == 1
@@ -31,14 +31,14 @@ def take(weight: Any, index: Tensor | slice) -> Tensor:
         return dequantize_tensor(weight)[index]
     rows = weight._qdata.view(len(weight), -1)[index]
     qdata = rows.view(-1, weight._qdata.shape[1])
-    return altered(weight, qdata, orig_shape=(len(rows), *weight.shape[1:]))
+    return with_params(weight, qdata, orig_shape=(len(rows), *weight.shape[1:]))
 
 
 def join(weights: Sequence[Any]) -> Tensor:
-    """`torch.cat`. Weights of different types are decoded for it."""
+    """`torch.cat`. Weights of different types are dequantized for it."""
     if _alike(weights):
         shape = (sum(map(len, weights)), *weights[0].shape[1:])
-        return altered(weights[0], torch.cat([w._qdata for w in weights]), orig_shape=shape)
+        return with_params(weights[0], torch.cat([w._qdata for w in weights]), orig_shape=shape)
     return torch.cat([dequantize_tensor(weight) for weight in weights])
 
 
@@ -46,7 +46,7 @@ def interleave(even: Any, odd: Any) -> Tensor:
     """Two [experts, rows, ...] weights as one [experts, 2 * rows, ...]."""
     shape = (len(even), 2 * even.shape[1], *even.shape[2:])
     if even.ndim == 3 and _alike([even, odd]):
-        return altered(
+        return with_params(
             even, torch.stack([even._qdata, odd._qdata], 1).flatten(0, 1), orig_shape=shape
         )
     return torch.stack([dequantize_tensor(even), dequantize_tensor(odd)], 2).view(shape)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..container import GGUFFile
-from ..quant.tensor import altered, is_packed
+from ..quant.tensor import is_quantized, with_params
 from . import rows
 from .rows import dense
 
@@ -42,7 +42,9 @@ def fold_scales(weights: Weights) -> None:
             factor, weight = dense(weights.pop(name)).item(), weights[target]
             if name.endswith(".scale"):
                 weights[target] = (
-                    altered(weight, factor=factor) if is_packed(weight) else dense(weight) * factor
+                    with_params(weight, factor=factor)
+                    if is_quantized(weight)
+                    else dense(weight) * factor
                 )
 
 
@@ -96,9 +98,9 @@ def restore_spare_rows(weights: Weights, file: GGUFFile) -> None:
     table = weights["token_embd.weight"]
     if 262_144 <= len(table) < 262_208:
         spare = 262_208 - len(table)
-        if is_packed(table):
+        if is_quantized(table):
             zeros = table._qdata.new_zeros(spare, table._qdata.shape[1])  # type: ignore[attr-defined]
-            padding: Tensor = altered(table, zeros, orig_shape=(spare, table.shape[1]))
+            padding: Tensor = with_params(table, zeros, orig_shape=(spare, table.shape[1]))
         else:
             padding = table.new_zeros(spare, table.shape[1])
         weights["token_embd.weight"] = rows.join([table, padding])
@@ -132,8 +134,8 @@ def restore_linear_attention(weights: Weights, file: GGUFFile) -> None:
             weights[block + name] = rows.take(weights[block + name], order)
         # A head can be half a block of columns, so packed columns stay as they are stored.
         weights[block + "ssm_out.weight"] = (
-            altered(out, column_groups=(groups, per_group))
-            if is_packed(out)
+            with_params(out, column_groups=(groups, per_group))
+            if is_quantized(out)
             else out[:, rows.swapped(values, 1, per_group, groups, -1)]
         )
 

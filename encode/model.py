@@ -17,7 +17,7 @@ from ..dequant import dequantize_tensor
 from ..errors import GGUFError, brief, some
 from ..families import Family, gemma, llama, qwen, t5
 from ..loader import StateDict, encoder_family, restore
-from ..quant.tensor import altered, is_packed, pack_halves
+from ..quant.tensor import is_quantized, pack_halves, with_params
 
 Config = dict[str, Any]
 
@@ -113,7 +113,7 @@ def supported_family(file: GGUFFile) -> Family:
 
 def _in_float32(weight: Tensor) -> Tensor:
     weight = pack_halves(weight)
-    return altered(weight, orig_dtype=torch.float32) if is_packed(weight) else weight.float()
+    return with_params(weight, orig_dtype=torch.float32) if is_quantized(weight) else weight.float()
 
 
 def _on_meta(module: Any, name: str, parameter: Parameter) -> Any:

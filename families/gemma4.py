@@ -56,8 +56,8 @@ _SUBSAMPLER = {
     **{f"conv1d.{n}.norm": f"layer{n}.norm" for n in (0, 1)},
     "input_projection": "input_proj_linear",
 }
-_SEES = {"mm.input_projection": "multi_modal_projector.embedding_projection"}
-_HEARS = {"mm.a.input_projection": "audio_projector.embedding_projection"}
+_VISION_PROJECTION = {"mm.input_projection": "multi_modal_projector.embedding_projection"}
+_AUDIO_PROJECTION = {"mm.a.input_projection": "audio_projector.embedding_projection"}
 _VISION_LAYER = ("v.blk.{}.", "vision_model.encoder.layers.{}.")
 _AUDIO_LAYER = ("a.blk.{}.", "audio_model.layers.{}.")
 
@@ -66,11 +66,11 @@ TOWERS = Projector(
     projector_type="gemma4v",
     output=("mm.input_projection.weight", 0),
     names={
-        **_SEES,
+        **_VISION_PROJECTION,
         "v.patch_embd": "vision_model.patch_embedder.input_proj",
         "v.position_embd.weight": "vision_model.patch_embedder.position_embedding_table",
         **under(*_VISION_LAYER, _weights(_VISION_CLIPPED) | _VISION_NORMS),
-        **_HEARS,
+        **_AUDIO_PROJECTION,
         "a.pre_encode.out": "audio_model.output_proj",
         **under("a.", "audio_model.subsample_conv_projection.", _SUBSAMPLER),
         **under(*_AUDIO_LAYER, _weights(_AUDIO_CLIPPED) | _AUDIO_BLOCK),
@@ -99,8 +99,8 @@ EMBEDDERS = Projector(
     name="Gemma 4 12B vision and audio",
     projector_type="gemma4uv",
     output=("mm.input_projection.weight", 0),
-    names=_SEES | under("v.", "vision_model.", _EMBEDDER),
-    extra=_HEARS,
+    names=_VISION_PROJECTION | under("v.", "vision_model.", _EMBEDDER),
+    extra=_AUDIO_PROJECTION,
     undo=("restore_gemma4_embedder",),
 )
 

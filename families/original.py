@@ -36,7 +36,7 @@ def find_encoder(names: Collection[str]) -> tuple[str, str] | None:
     return None
 
 
-def host_names(names: Collection[str]) -> dict[str, str]:
+def comfyui_names(names: Collection[str]) -> dict[str, str]:
     _, prefix = find_encoder(names) or ("", "")
     renamed = {name: name.removeprefix(prefix) for name in names}
     found = set(renamed.values())

@@ -12,7 +12,7 @@ from ..errors import GGUFError, StrPath, brief, printable, some
 from . import Family, find_family, find_projector, names, original, projector_type
 from . import mmproj as pairing
 from .clip_types import type_names, uses_of
-from .detect import PLACES, Contents, contents_of
+from .detect import PLACES, FileKind, contents_of
 
 
 def bytes_by_type(file: GGUFFile) -> dict[str, int]:
@@ -55,7 +55,7 @@ def _about_encoder(family: Family, file: GGUFFile) -> dict[str, Any]:
         notes.append(f"{error.found[0].upper()}{error.found[1:]}. {error.remedy}")
     return {
         "family": family.name,
-        "node": uses[0].node if uses else PLACES[Contents.ENCODER][0],
+        "node": uses[0].node if uses else PLACES[FileKind.ENCODER][0],
         "types": type_names(uses),
         "uses": [
             {"models": use.models, "node": use.node, "types": list(use.types)} for use in uses
@@ -90,7 +90,7 @@ def inspect(path: StrPath) -> dict[str, Any]:
         "missing": [],
         "notes": [],
     }
-    if contents == Contents.PROJECTOR:
+    if contents == FileKind.PROJECTOR:
         tower = find_projector(file)
         report["family"] = tower.name if tower else None
         report["missing"] = names.missing(tower, file) if tower else []
@@ -99,11 +99,11 @@ def inspect(path: StrPath) -> dict[str, Any]:
             if tower
             else f"The projector type '{projector_type(file)}' is unknown."
         ]
-    elif contents == Contents.ENCODER and (family := find_family(file)):
+    elif contents == FileKind.ENCODER and (family := find_family(file)):
         report |= _about_encoder(family, file)
-    elif contents == Contents.ENCODER and (found := original.find_encoder(file.tensors)):
+    elif contents == FileKind.ENCODER and (found := original.find_encoder(file.tensors)):
         report["family"] = f"{found[0]}, with its original names"
-    elif contents == Contents.ENCODER:
+    elif contents == FileKind.ENCODER:
         report |= {
             "node": None,
             "folder": None,

@@ -1,1 +1,1 @@
-"""ggml's block formats, and how packed rows are decoded and multiplied."""
+"""ggml's block formats, and how packed rows are dequantized and multiplied."""

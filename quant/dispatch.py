@@ -1,4 +1,4 @@
-"""Decoding and multiplying packed rows, on whichever backend is chosen."""
+"""Dequantizing and multiplying packed rows, on whichever backend is chosen."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ def _dense_like(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
     return packed.new_empty(len(packed), FORMATS[qtype].width(packed.shape[1]), dtype=dtype)
 
 
-def _decode(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
+def _dequantize(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
     fmt, out = FORMATS[qtype], _dense_like(packed, qtype, dtype)
     if out.numel():
-        _kernels(packed, fmt, dtype).decode(packed.contiguous(), fmt, out)
+        _kernels(packed, fmt, dtype).dequantize(packed.contiguous(), fmt, out)
     return out
 
 
@@ -56,15 +56,17 @@ def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tenso
 # To torch.compile these are two opaque operators. Their namespace follows the module's name,
 # because a process can hold the pack twice: as a node pack and as an installed package.
 _NAMESPACE = f"lazygguf_{zlib.crc32(__name__.encode(errors='replace')):x}"
-_decode_op = torch.library.custom_op(f"{_NAMESPACE}::decode", _decode, mutates_args=())
-_decode_op.register_fake(_dense_like)
+_dequantize_op = torch.library.custom_op(f"{_NAMESPACE}::dequantize", _dequantize, mutates_args=())
+_dequantize_op.register_fake(_dense_like)
 _linear_op = torch.library.custom_op(f"{_NAMESPACE}::linear", _linear, mutates_args=())
 _linear_op.register_fake(lambda x, packed, qtype, bias: x.new_empty(x.shape[0], packed.shape[0]))
 
 
-def decode(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
+def dequantize(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
     """[rows, bytes] to a fresh [rows, width]."""
-    return (_decode_op if torch.compiler.is_compiling() else _decode)(packed, int(qtype), dtype)
+    return (_dequantize_op if torch.compiler.is_compiling() else _dequantize)(
+        packed, int(qtype), dtype
+    )
 
 
 def linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None = None) -> Tensor:

@@ -41,17 +41,17 @@ class Reader(Protocol):
 
     def join(self, *parts: Vector) -> Vector: ...
 
-    def wide(self, x: Vector) -> Vector:
+    def to_int32(self, x: Vector) -> Vector:
         """Unsigned bytes as 32-bit integers."""
 
-    def real(self, x: Vector) -> Vector:
+    def to_float(self, x: Vector) -> Vector:
         """Integers as floats. Bytes count as signed."""
 
     def as_half(self, x: Vector) -> Vector:
         """The floats whose float16 bit patterns `x` holds."""
 
 
-class Weights(NamedTuple):
+class BlockValues(NamedTuple):
     """One integer per weight; each scale and offset covers an equal run of them."""
 
     q: Vector
@@ -64,43 +64,43 @@ def _unpack(b: Reader, at: int, count: int, width: int, span: int = 1) -> Vector
     return b.fields(b.bytes(at, count), width, range(0, 8, width), span)
 
 
-def q4_0(b: Reader) -> Weights:  # d | qs[16]
-    return Weights(_unpack(b, 2, 16, 4, 16) - 8, b.half(0))
+def q4_0(b: Reader) -> BlockValues:  # d | qs[16]
+    return BlockValues(_unpack(b, 2, 16, 4, 16) - 8, b.half(0))
 
 
-def q4_1(b: Reader) -> Weights:  # d | m | qs[16]
-    return Weights(_unpack(b, 4, 16, 4, 16), b.half(0), b.half(2))
+def q4_1(b: Reader) -> BlockValues:  # d | m | qs[16]
+    return BlockValues(_unpack(b, 4, 16, 4, 16), b.half(0), b.half(2))
 
 
 def _five_bits(b: Reader, at: int) -> Vector:  # qh[4] | qs[16]
     return _unpack(b, at + 4, 16, 4, 16) | b.lookup("bits", b.bytes(at, 4)) << 4
 
 
-def q5_0(b: Reader) -> Weights:  # d | qh | qs
-    return Weights(_five_bits(b, 2) - 16, b.half(0))
+def q5_0(b: Reader) -> BlockValues:  # d | qh | qs
+    return BlockValues(_five_bits(b, 2) - 16, b.half(0))
 
 
-def q5_1(b: Reader) -> Weights:  # d | m | qh | qs
-    return Weights(_five_bits(b, 4), b.half(0), b.half(2))
+def q5_1(b: Reader) -> BlockValues:  # d | m | qh | qs
+    return BlockValues(_five_bits(b, 4), b.half(0), b.half(2))
 
 
-def q8_0(b: Reader) -> Weights:  # d | qs[32]
-    return Weights(b.bytes(2, 32), b.half(0))
+def q8_0(b: Reader) -> BlockValues:  # d | qs[32]
+    return BlockValues(b.bytes(2, 32), b.half(0))
 
 
-def q2_k(b: Reader) -> Weights:  # scales[16] | qs[64] | d | dmin
+def q2_k(b: Reader) -> BlockValues:  # scales[16] | qs[64] | d | dmin
     scales = b.bytes(0, 16)
-    scale, low = b.half(80) * b.real(scales & 15), b.half(82) * b.real(scales >> 4 & 15)
-    return Weights(_unpack(b, 16, 64, 2, 32), scale, -low)
+    scale, low = b.half(80) * b.to_float(scales & 15), b.half(82) * b.to_float(scales >> 4 & 15)
+    return BlockValues(_unpack(b, 16, 64, 2, 32), scale, -low)
 
 
-def q3_k(b: Reader) -> Weights:  # hmask[32] | qs[64] | scales[12] | d
+def q3_k(b: Reader) -> BlockValues:  # hmask[32] | qs[64] | scales[12] | d
     q = _unpack(b, 32, 64, 2, 32) | _unpack(b, 0, 32, 1, 32) << 2
     scales = _unpack(b, 96, 8, 4, 8) | _unpack(b, 104, 4, 2, 4) << 4
-    return Weights(q - 4, b.half(108) * b.real(scales - 32))
+    return BlockValues(q - 4, b.half(108) * b.to_float(scales - 32))
 
 
-def _with_k_scales(b: Reader, q: Vector) -> Weights:
+def _with_k_scales(b: Reader, q: Vector) -> BlockValues:
     """d | dmin | scales[12]: eight 6-bit scales and eight 6-bit minimums.
 
     Bytes 0-3 hold the first four scales and bytes 4-7 the first four minimums. The other four
@@ -109,105 +109,107 @@ def _with_k_scales(b: Reader, q: Vector) -> Weights:
     early = b.bytes(4, 8) & 63
     late = _unpack(b, 12, 4, 4, 4) | b.bytes(4, 8) >> 2 & 48
     scales, lows = b.join(early[..., :4], late[..., :4]), b.join(early[..., 4:], late[..., 4:])
-    return Weights(q, b.half(0) * b.real(scales), -(b.half(2) * b.real(lows)))
+    return BlockValues(q, b.half(0) * b.to_float(scales), -(b.half(2) * b.to_float(lows)))
 
 
-def q4_k(b: Reader) -> Weights:  # d | dmin | scales[12] | qs[128]
+def q4_k(b: Reader) -> BlockValues:  # d | dmin | scales[12] | qs[128]
     return _with_k_scales(b, _unpack(b, 16, 128, 4, 32))
 
 
-def q5_k(b: Reader) -> Weights:  # d | dmin | scales[12] | qh[32] | qs[128]
+def q5_k(b: Reader) -> BlockValues:  # d | dmin | scales[12] | qh[32] | qs[128]
     return _with_k_scales(b, _unpack(b, 48, 128, 4, 32) | _unpack(b, 16, 32, 1, 32) << 4)
 
 
-def q6_k(b: Reader) -> Weights:  # ql[128] | qh[64] | scales[16] | d
+def q6_k(b: Reader) -> BlockValues:  # ql[128] | qh[64] | scales[16] | d
     q = _unpack(b, 0, 128, 4, 64) | _unpack(b, 128, 64, 2, 32) << 4
-    return Weights(q - 32, b.half(208) * b.real(b.bytes(192, 16)))
+    return BlockValues(q - 32, b.half(208) * b.to_float(b.bytes(192, 16)))
 
 
-def tq1_0(b: Reader) -> Weights:  # qs[32] | qs[16] | qh[4] | d
+def tq1_0(b: Reader) -> BlockValues:  # qs[32] | qs[16] | qh[4] | d
     # A byte is a base-3 fraction: multiplying by 3 drops its leading digit.
     runs = ((b.bytes(0, 32), 5), (b.bytes(32, 16), 5), (b.bytes(48, 4), 4))
     fractions = b.join(*(run * 3**digit for run, digits in runs for digit in range(digits)))
-    return Weights((b.wide(fractions) * 3 >> 8) - 1, b.half(52))
+    return BlockValues((b.to_int32(fractions) * 3 >> 8) - 1, b.half(52))
 
 
-def tq2_0(b: Reader) -> Weights:  # qs[64] | d
-    return Weights(_unpack(b, 0, 64, 2, 32) - 1, b.half(64))
+def tq2_0(b: Reader) -> BlockValues:  # qs[64] | d
+    return BlockValues(_unpack(b, 0, 64, 2, 32) - 1, b.half(64))
 
 
-def mxfp4(b: Reader) -> Weights:  # e | qs[16]
-    return Weights(b.lookup("fp4", _unpack(b, 1, 16, 4, 16)), b.lookup("e8m0", b.bytes(0, 1)))
+def mxfp4(b: Reader) -> BlockValues:  # e | qs[16]
+    return BlockValues(b.lookup("fp4", _unpack(b, 1, 16, 4, 16)), b.lookup("e8m0", b.bytes(0, 1)))
 
 
-def nvfp4(b: Reader) -> Weights:  # d[4] | qs[32]
-    return Weights(b.lookup("fp4", _unpack(b, 4, 32, 4, 8)), b.lookup("ue4m3", b.bytes(0, 4)))
+def nvfp4(b: Reader) -> BlockValues:  # d[4] | qs[32]
+    return BlockValues(b.lookup("fp4", _unpack(b, 4, 32, 4, 8)), b.lookup("ue4m3", b.bytes(0, 4)))
 
 
-def iq4_nl(b: Reader) -> Weights:  # d | qs[16]
-    return Weights(b.lookup("iq4", _unpack(b, 2, 16, 4, 16)), b.half(0))
+def iq4_nl(b: Reader) -> BlockValues:  # d | qs[16]
+    return BlockValues(b.lookup("iq4", _unpack(b, 2, 16, 4, 16)), b.half(0))
 
 
-def iq4_xs(b: Reader) -> Weights:  # d | scales_h[2] | scales_l[4] | qs[128]
+def iq4_xs(b: Reader) -> BlockValues:  # d | scales_h[2] | scales_l[4] | qs[128]
     scales = _unpack(b, 4, 4, 4) | _unpack(b, 2, 2, 2) << 4
-    return Weights(b.lookup("iq4", _unpack(b, 8, 128, 4, 16)), b.half(0) * b.real(scales - 32))
+    return BlockValues(
+        b.lookup("iq4", _unpack(b, 8, 128, 4, 16)), b.half(0) * b.to_float(scales - 32)
+    )
 
 
-def _odd(b: Reader, d: Vector, scales: Vector) -> Vector:
-    return d * b.real(scales * 2 + 1)
+def _iq_scale(b: Reader, d: Vector, scales: Vector) -> Vector:
+    return d * b.to_float(scales * 2 + 1)
 
 
-def _signed_by_words(b: Reader, grid: Vector, words: Vector, step: float) -> Weights:
+def _signed_by_words(b: Reader, grid: Vector, words: Vector, step: float) -> BlockValues:
     """Each word covers 32 weights with four 7-bit sign patterns and a 4-bit scale."""
     signs = b.lookup("signs7", b.fields(words, 7, (0, 7, 14, 21), 1))
-    return Weights(grid * signs, _odd(b, b.half(0) * step, words >> 28 & 15))
+    return BlockValues(grid * signs, _iq_scale(b, b.half(0) * step, words >> 28 & 15))
 
 
-def iq2_xxs(b: Reader) -> Weights:  # d | 8 x (index[4] | word)
+def iq2_xxs(b: Reader) -> BlockValues:  # d | 8 x (index[4] | word)
     words = b.ints(2, 16, 4)
     grid = b.lookup("iq2_xxs", b.fields(words[..., 0::2], 8, (0, 8, 16, 24), 1))
     return _signed_by_words(b, grid, words[..., 1::2], 0.125)
 
 
-def iq3_xxs(b: Reader) -> Weights:  # d | index[64] | word[8]
+def iq3_xxs(b: Reader) -> BlockValues:  # d | index[64] | word[8]
     return _signed_by_words(b, b.lookup("iq3_xxs", b.bytes(2, 64)), b.ints(66, 8, 4), 0.25)
 
 
-def iq2_xs(b: Reader) -> Weights:  # d | 32 x (9-bit index, 7-bit signs) | scales[8]
+def iq2_xs(b: Reader) -> BlockValues:  # d | 32 x (9-bit index, 7-bit signs) | scales[8]
     qs = b.ints(2, 32, 2)
     q = b.lookup("iq2_xs", qs & 511) * b.lookup("signs7", qs >> 9)
-    return Weights(q, _odd(b, b.half(0) * 0.125, _unpack(b, 66, 8, 4)))
+    return BlockValues(q, _iq_scale(b, b.half(0) * 0.125, _unpack(b, 66, 8, 4)))
 
 
 def _index(b: Reader, low: Vector, high: Vector) -> Vector:
-    return b.wide(low) | b.wide(high) << 8
+    return b.to_int32(low) | b.to_int32(high) << 8
 
 
-def iq2_s(b: Reader) -> Weights:  # d | qs[32] | signs[32] | qh[8] | scales[8]
+def iq2_s(b: Reader) -> BlockValues:  # d | qs[32] | signs[32] | qh[8] | scales[8]
     grid = b.lookup("iq2_s", _index(b, b.bytes(2, 32), _unpack(b, 66, 8, 2)))
     q = grid * b.lookup("signs8", b.bytes(34, 32))
-    return Weights(q, _odd(b, b.half(0) * 0.125, _unpack(b, 74, 8, 4)))
+    return BlockValues(q, _iq_scale(b, b.half(0) * 0.125, _unpack(b, 74, 8, 4)))
 
 
-def iq3_s(b: Reader) -> Weights:  # d | qs[64] | qh[8] | signs[32] | scales[4]
+def iq3_s(b: Reader) -> BlockValues:  # d | qs[64] | qh[8] | signs[32] | scales[4]
     grid = b.lookup("iq3_s", _index(b, b.bytes(2, 64), _unpack(b, 66, 8, 1)))
     q = grid * b.lookup("signs8", b.bytes(74, 32))
-    return Weights(q, _odd(b, b.half(0), _unpack(b, 106, 4, 4)))
+    return BlockValues(q, _iq_scale(b, b.half(0), _unpack(b, 106, 4, 4)))
 
 
-def iq1_s(b: Reader) -> Weights:  # d | qs[32] | 8 x (four 3-bit qh, 3-bit scale, sign)
+def iq1_s(b: Reader) -> BlockValues:  # d | qs[32] | 8 x (four 3-bit qh, 3-bit scale, sign)
     qh = b.ints(34, 8, 2)
     high = b.fields(qh, 3, (0, 3, 6, 9), 1) | b.fields(qh, 1, (15,) * 4, 1) << 3
     q = b.lookup("iq1", _index(b, b.bytes(2, 32), high))
-    return Weights(q, _odd(b, b.half(0) * 0.125, qh >> 12 & 7))
+    return BlockValues(q, _iq_scale(b, b.half(0) * 0.125, qh >> 12 & 7))
 
 
-def iq1_m(b: Reader) -> Weights:  # qs[32] | qh[16] | 4 x (four 3-bit scales, 4 bits of d)
+def iq1_m(b: Reader) -> BlockValues:  # qs[32] | qh[16] | 4 x (four 3-bit scales, 4 bits of d)
     words = b.ints(48, 4, 2)
     d0, d1, d2, d3 = (words[..., i : i + 1] >> 12 << 4 * i for i in range(4))
     q = b.lookup("iq1", _index(b, b.bytes(0, 32), _unpack(b, 32, 16, 4)))
     scales = b.fields(words, 3, (0, 3, 6, 9), 1)
-    return Weights(q, _odd(b, b.as_half(d0 | d1 | d2 | d3) * 0.125, scales))
+    return BlockValues(q, _iq_scale(b, b.as_half(d0 | d1 | d2 | d3) * 0.125, scales))
 
 
 @dataclass(frozen=True)
@@ -217,7 +219,7 @@ class Format:
     qtype: Type
     size: int
     nbytes: int
-    read: Callable[[Reader], Weights] | None
+    read: Callable[[Reader], BlockValues] | None
 
     @property
     def name(self) -> str:

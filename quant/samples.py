@@ -32,7 +32,7 @@ _SCALES: dict[Type, tuple[tuple[int, ...], float]] = {
 
 
 def random_rows(qtype: Type, rows: int, width: int, seed: int = 0) -> np.ndarray:
-    """[rows, bytes] that decode to finite weights with a spread of roughly 0.02."""
+    """[rows, bytes] that dequantize to finite weights with a spread of roughly 0.02."""
     rng = np.random.default_rng(seed)
     size, nbytes = GGML_QUANT_SIZES[qtype]
     count = rows * width // size

@@ -2,7 +2,7 @@
 
 It is one of comfy-kitchen's quantized tensors, which is what lets ComfyUI stream, pin and size it
 by its packed bytes. ComfyUI rebuilds streamed weights as the base class, so all behaviour belongs
-to the layout, and `is_packed` looks at the layout rather than the class.
+to the layout, and `is_quantized` looks at the layout rather than the class.
 """
 
 from __future__ import annotations
@@ -40,13 +40,13 @@ class Params(BaseLayoutParams):
     qtype: the GGML type's number.
     factor: multiplies every value (NVFP4's scale for the whole tensor).
     column_groups: `(a, b)` if the columns are stored as [b, a, n] and meant as [a, b, n].
-    recipe: patches the decoded weight (a LoRA).
+    patches: patches the dequantized weight (a LoRA).
     """
 
     qtype: int
     factor: float = 1.0
     column_groups: tuple[int, int] | None = None
-    recipe: Callable[[Tensor], Tensor] | None = None
+    patches: Callable[[Tensor], Tensor] | None = None
 
     def _tensor_fields(self) -> list[str]:
         return []
@@ -64,12 +64,14 @@ def swap_column_groups(x: Tensor, a: int, b: int) -> Tensor:
     return x.unflatten(-1, (a, b, -1)).transpose(-3, -2).flatten(-3)
 
 
-def decode_rows(qdata: Tensor, params: Params, dtype: torch.dtype) -> Tensor:
-    """Any of a tensor's rows, before its recipe."""
+def dequantize_rows(qdata: Tensor, params: Params, dtype: torch.dtype) -> Tensor:
+    """Any of a tensor's rows, before its patches."""
     if params.factor == 1:
-        dense = dispatch.decode(qdata, params.qtype, dtype)
+        dense = dispatch.dequantize(qdata, params.qtype, dtype)
     else:
-        dense = dispatch.decode(qdata, params.qtype, torch.float32).mul_(params.factor).to(dtype)
+        dense = (
+            dispatch.dequantize(qdata, params.qtype, torch.float32).mul_(params.factor).to(dtype)
+        )
     if params.column_groups:
         dense = swap_column_groups(dense, *reversed(params.column_groups))
     return dense
@@ -80,8 +82,8 @@ class GGMLLayout(QuantizedLayout):
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: Any) -> Tensor:
-        dense = decode_rows(qdata, params, params.orig_dtype).view(params.orig_shape)
-        return dense if params.recipe is None else params.recipe(dense)
+        dense = dequantize_rows(qdata, params, params.orig_dtype).view(params.orig_shape)
+        return dense if params.patches is None else params.patches(dense)
 
     @classmethod
     def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[Tensor, ...]:
@@ -99,7 +101,7 @@ class GGMLLayout(QuantizedLayout):
 register_layout_class(LAYOUT, GGMLLayout)
 
 
-def is_packed(tensor: object) -> bool:
+def is_quantized(tensor: object) -> bool:
     return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == LAYOUT
 
 
@@ -111,7 +113,7 @@ def packed_bytes(weight: Any) -> Tensor:
 class GGMLTensor(QuantizedTensor):
     """`shape` and `dtype` are those of the weight; `nbytes` is the packed size.
 
-    The dtype is only a label: it says what an operation without a packed form decodes to.
+    The dtype is only a label: it says what an operation without a packed form dequantizes to.
     `_qdata` is uint8 [rows, bytes per row].
     """
 
@@ -164,10 +166,10 @@ class GGMLTensor(QuantizedTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is aten.copy_.default and is_packed(args[1]):
+        if func is aten.copy_.default and is_quantized(args[1]):
             target, source = args[:2]
             if not isinstance(target, QuantizedTensor):
-                return target.copy_(altered(source, orig_dtype=torch.float32).dequantize())
+                return target.copy_(with_params(source, orig_dtype=torch.float32).dequantize())
             if target._qdata is source._qdata:
                 return target
             mapped.give_own_memory(target._qdata)
@@ -177,7 +179,7 @@ class GGMLTensor(QuantizedTensor):
         elif func is aten.detach.default:  # torch wants a view in the same mode as its base.
             with torch.inference_mode(args[0].is_inference()):
                 return args[0]._copy_with()
-        elif getattr(func._schema.arguments[0].alias_info, "is_write", False) and is_packed(
+        elif getattr(func._schema.arguments[0].alias_info, "is_write", False) and is_quantized(
             args[0]
         ):
             raise RuntimeError(f"{func} cannot change a packed GGUF weight in place.")
@@ -191,8 +193,8 @@ class GGMLTensor(QuantizedTensor):
         extent = mapped.extent_of(weight._qdata) if device != weight.device else None
         if extent and device.type == "cpu":
             dtype = next((arg for arg in given if isinstance(arg, torch.dtype)), weight.dtype)
-            return altered(weight, extent.tensor_like(weight._qdata), orig_dtype=dtype)
-        if func is aten.to.device:  # The base class would decode for this spelling.
+            return with_params(weight, extent.tensor_like(weight._qdata), orig_dtype=dtype)
+        if func is aten.to.device:  # The base class would dequantize for this spelling.
             func = aten.to.dtype_layout
         moved = super().__torch_dispatch__(func, types, args, kwargs)
         if extent:
@@ -200,7 +202,7 @@ class GGMLTensor(QuantizedTensor):
         return moved
 
 
-def altered(tensor: Any, qdata: Tensor | None = None, **changes: Any) -> GGMLTensor:
+def with_params(tensor: Any, qdata: Tensor | None = None, **changes: Any) -> GGMLTensor:
     """A packed tensor over the same bytes, or over `qdata`, with some parameters changed."""
     params = dataclasses.replace(tensor._params, **changes)
     return GGMLTensor(tensor._qdata if qdata is None else qdata, LAYOUT, params)
@@ -209,7 +211,12 @@ def altered(tensor: Any, qdata: Tensor | None = None, **changes: Any) -> GGMLTen
 def pack_halves(tensor: Tensor) -> Tensor:
     """Give a 16-bit matrix the packed path too: widened a tile at a time, never merged into."""
     for qtype, dtype in HALVES.items():
-        if tensor.dtype == dtype and tensor.ndim > 1 and tensor.numel() and not is_packed(tensor):
+        if (
+            tensor.dtype == dtype
+            and tensor.ndim > 1
+            and tensor.numel()
+            and not is_quantized(tensor)
+        ):
             return GGMLTensor.pack(
                 tensor.contiguous().view(torch.uint8), qtype, tensor.shape, dtype
             )

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.pack import ROOT, import_pack
-from support.places import HOST
+from support.places import COMFYUI
 
 # With the checkout on the path, its nodes.py would hide ComfyUI's.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
@@ -14,14 +14,14 @@ sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 # The simulated device stays for the life of a process, so its tests run only when they are named.
 collect_ignore = ["simulated"]
 
-WITH_HOST = HOST is not None and not os.environ.get("TRITON_INTERPRET")
-if WITH_HOST:
-    sys.path.insert(0, str(HOST))
+WITH_COMFYUI = COMFYUI is not None and not os.environ.get("TRITON_INTERPRET")
+if WITH_COMFYUI:
+    sys.path.insert(0, str(COMFYUI))
     from comfy.cli_args import args
 
     _base = tempfile.TemporaryDirectory()
     args.cpu, args.base_directory = True, _base.name
-    import utils.extra_config  # noqa: F401  (before an old host hides this package behind a module)
+    import utils.extra_config  # noqa: F401  (before an old ComfyUI hides this package behind a module)
 else:
     collect_ignore.append("comfyui")
 
@@ -29,7 +29,9 @@ import_pack()
 
 
 def pytest_terminal_summary(terminalreporter):
-    found = f"ran against {HOST}" if WITH_HOST else "were skipped: set COMFYUI_PATH to run them"
+    found = (
+        f"ran against {COMFYUI}" if WITH_COMFYUI else "were skipped: set COMFYUI_PATH to run them"
+    )
     terminalreporter.write_line(f"The ComfyUI tests {found}")
 
 

@@ -23,7 +23,7 @@ def module(*arguments: object, cwd: Path | None = None) -> None:
         raise SystemExit(status)
 
 
-def host_requirements() -> list[str]:
+def comfyui_requirements() -> list[str]:
     """Those of the ComfyUI that the tests will find, but for its large templates package."""
     places = [ROOT.parent.parent, Path.home() / "comfy/ComfyUI"]
     if "COMFYUI_PATH" in os.environ:
@@ -59,7 +59,7 @@ def main(command: str = "--help", *arguments: str) -> None:
     if command not in ("test", "lint"):
         install("cpu", [])
         raise SystemExit(subprocess.call([PYTHON.with_name("lazygguf"), command, *arguments]))
-    install("dev", host_requirements())
+    install("dev", comfyui_requirements())
     if command == "test":
         module("pytest", *arguments, cwd=ROOT)
         if not arguments:

@@ -1,5 +1,5 @@
 // The GPU kernels, in the C++ that NVRTC, hipRTC and Metal all take. They need no toolkit headers.
-// c_source.py puts the sizes before this text, and the format's `dequantize` after it.
+// c_source.py puts the sizes before this text, and the format's `dequantize_piece` after it.
 
 typedef signed char i8;
 typedef unsigned char u8;
@@ -91,16 +91,16 @@ FUNCTION float from_words(Words4 words, u32 i) { return WIDEN(words.word[i / 2] 
 #endif
 
 // A piece is the 16 weights that one thread makes: this gives piece `t` of the block at `p`.
-FUNCTION void dequantize(const GLOBAL u8 *p, u32 t, LOCAL float *w);
+FUNCTION void dequantize_piece(const GLOBAL u8 *p, u32 t, LOCAL float *w);
 
 // Dense values move in runs of 16 bytes. The runs of two neighbouring pieces alternate, so each
 // store of a pair of threads fills a whole 32-byte sector of the GPU's cache.
 #define RUNS (16 / RUN)
 FUNCTION u64 first_run(u64 piece) { return piece / 2 * (2 * RUNS) + piece % 2; }
 
-FUNCTION void decode_piece(const GLOBAL u8 *packed, GLOBAL Words4 *out, u64 piece) {
+FUNCTION void store_piece(const GLOBAL u8 *packed, GLOBAL Words4 *out, u64 piece) {
     float w[16];
-    dequantize(packed + piece / BLOCK_PIECES * BLOCK_BYTES, (u32)piece % BLOCK_PIECES, w);
+    dequantize_piece(packed + piece / BLOCK_PIECES * BLOCK_BYTES, (u32)piece % BLOCK_PIECES, w);
     out += first_run(piece);
 #pragma unroll
     for (u32 run = 0; run < RUNS; run++) {
@@ -114,21 +114,21 @@ FUNCTION void decode_piece(const GLOBAL u8 *packed, GLOBAL Words4 *out, u64 piec
 #if defined(__METAL_VERSION__)
 
 // torch starts exactly one thread for each piece.
-kernel void decode(const device u8 *packed [[buffer(0)]], device Words4 *out [[buffer(1)]],
+kernel void dequantize(const device u8 *packed [[buffer(0)]], device Words4 *out [[buffer(1)]],
                    u32 piece [[thread_position_in_grid]]) {
-    decode_piece(packed, out, piece);
+    store_piece(packed, out, piece);
 }
 
 #else
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-decode(const u8 *__restrict__ packed, Words4 *__restrict__ out, u64 pieces) {
+dequantize(const u8 *__restrict__ packed, Words4 *__restrict__ out, u64 pieces) {
     const u64 piece = (u64)blockIdx.x * THREADS + threadIdx.x;
-    if (piece < pieces) decode_piece(packed, out, piece);
+    if (piece < pieces) store_piece(packed, out, piece);
 }
 
 // out[tokens, rows] = x[tokens, width] @ weight[rows, width].T, summed in float32.
-// LANES threads share a row, and each weight is decoded once for all the tokens. The lanes' sums
+// LANES threads share a row, and each weight is dequantized once for all the tokens. The lanes' sums
 // meet in shared memory, which works alike for warps of 32 and of 64.
 extern "C" __global__ void __launch_bounds__(THREADS)
 matmul(const u8 *__restrict__ packed, const Words4 *__restrict__ x, void *__restrict__ out,
@@ -142,7 +142,7 @@ matmul(const u8 *__restrict__ packed, const Words4 *__restrict__ x, void *__rest
         const u8 *p = packed + (row * (pieces / BLOCK_PIECES) + lane / BLOCK_PIECES) * BLOCK_BYTES;
         for (u32 piece = lane; piece < pieces; piece += LANES) {
             float w[16];
-            dequantize(p, lane % BLOCK_PIECES, w);
+            dequantize_piece(p, lane % BLOCK_PIECES, w);
             p += LANES / BLOCK_PIECES * BLOCK_BYTES;
             const Words4 *runs = x + first_run(piece);
 #pragma unroll

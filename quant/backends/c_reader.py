@@ -228,10 +228,10 @@ class Block:
 
         return Vector(self, parts[0].kind, sum(part.count for part in parts), at)
 
-    def wide(self, x: Vector) -> Vector:
+    def to_int32(self, x: Vector) -> Vector:
         return Vector(self, "int", x.count, x.at)
 
-    def real(self, x: Vector) -> Vector:
+    def to_float(self, x: Vector) -> Vector:
         return x.mapped("float", "(float)(i8){}" if x.kind == "byte" else "(float)(int){}")
 
     def as_half(self, x: Vector) -> Vector:
@@ -249,7 +249,7 @@ def _weights(block: Block, fmt: Format) -> Vector:
         return per_run.moved(size, lambda i: i * per_run.count // size)
 
     q, scale, offset = fmt.read(block)
-    scaled = block.real(q) * for_each_weight(scale)
+    scaled = block.to_float(q) * for_each_weight(scale)
     return scaled if offset is None else scaled + for_each_weight(offset)
 
 

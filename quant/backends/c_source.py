@@ -30,7 +30,7 @@ def _codebook(name: str) -> str:
 
 
 def source(fmt: Format, dtype: torch.dtype) -> str:
-    """The kernels `decode` and `matmul` for dense values of this type. Metal has only `decode`."""
+    """The kernels `dequantize` and `matmul` for dense values of this type. Metal has only `dequantize`."""
     (weights, nbytes), run = block_size(fmt), RUN_BYTES // dtype.itemsize
     block = dequantize_block(fmt, run)
     sizes = {
@@ -48,7 +48,7 @@ def source(fmt: Format, dtype: torch.dtype) -> str:
             *(f"#define {name} {value}" for name, value in sizes.items()),
             Path(__file__).with_name("c_kernels.h").read_text("utf-8"),
             *map(_codebook, sorted(block.codebooks)),
-            "FUNCTION void dequantize(const GLOBAL u8 *p, u32 t, LOCAL float *w) {",
+            "FUNCTION void dequantize_piece(const GLOBAL u8 *p, u32 t, LOCAL float *w) {",
             *(f"    {statement}" for statement in block.statements),
             "}\n",
         ]

@@ -19,9 +19,9 @@ class Kernels(Protocol):
 
     @property
     def FUSED_TOKENS(self) -> int:
-        """The most tokens for which to call `matmul`. With more, the weight is decoded in tiles."""
+        """The most tokens for which to call `matmul`. With more, the weight is dequantized in tiles."""
 
-    def decode(self, packed: Tensor, fmt: Format, out: Tensor) -> None:
+    def dequantize(self, packed: Tensor, fmt: Format, out: Tensor) -> None:
         """Fill `out`, which is [rows, width] and starts at its own storage, from [rows, bytes]."""
 
     def matmul(self, x: Tensor, packed: Tensor, fmt: Format) -> Tensor:

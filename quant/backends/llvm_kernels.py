@@ -19,7 +19,7 @@ from .llvm_loops import JOB, ROWS, driver_module, format_module
 from .llvm_reader import WIDTH
 
 # Up to DOT_TOKENS, weights go from their bytes to the sum without being stored. Up to
-# FUSED_TOKENS they are stored in cache. Past it decoding is a small share of the time, and the
+# FUSED_TOKENS they are stored in cache. Past it dequantizing is a small share of the time, and the
 # vendor's matmul may have wider hardware to use.
 DOT_TOKENS, FUSED_TOKENS = 2, 512
 
@@ -75,7 +75,7 @@ def _launcher() -> Callable[[int, Any, int], None]:
 def _run(driver: str, packed: Tensor, fmt: Format, threads: int, **fields: int) -> None:
     rows, row_bytes = packed.shape
     fields.update(
-        function=_code(fmt).get_function_address("dot" if driver == "dot" else "decode"),
+        function=_code(fmt).get_function_address("dot" if driver == "dot" else "dequantize"),
         packed=packed.data_ptr(),
         rows=rows,
         row_bytes=row_bytes,
@@ -85,12 +85,12 @@ def _run(driver: str, packed: Tensor, fmt: Format, threads: int, **fields: int) 
     _launcher()(_code(None).get_function_address(driver), job, threads)
 
 
-def decode(packed: Tensor, fmt: Format, out: Tensor) -> None:
-    _run("decode", packed, fmt, torch.get_num_threads(), out=out.data_ptr())
+def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
+    _run("dequantize", packed, fmt, torch.get_num_threads(), out=out.data_ptr())
 
 
 def matmul(x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
-    """`x @ weight.T`, decoding and multiplying in one pass."""
+    """`x @ weight.T`, dequantizing and multiplying in one pass."""
     (tokens, width), threads = x.shape, torch.get_num_threads()
     if tokens <= DOT_TOKENS:
         out = x.new_empty(tokens, len(packed))

@@ -1,6 +1,6 @@
 """The llvm backend's loops, as LLVM modules.
 
-Each format gets two functions over one row: `decode` and `dot`. Three drivers, shared by all
+Each format gets two functions over one row: `dequantize` and `dot`. Three drivers, shared by all
 formats, run them over a matrix. Every thread calls a driver with the same job and claims ROWS
 rows at a time until none are left.
 """
@@ -40,7 +40,7 @@ _POINTERS = ("function", "packed", "x", "out", "scratch")
 STRIP, ROWS = 6, 24
 
 _VECTOR = ir.VectorType(F32, WIDTH)
-_DECODE = ir.FunctionType(ir.VoidType(), [PTR, PTR, I64])
+_DEQUANTIZE = ir.FunctionType(ir.VoidType(), [PTR, PTR, I64])
 _DOT = ir.FunctionType(F32, [PTR, PTR, I64])
 
 
@@ -90,7 +90,7 @@ def _row(b: ir.IRBuilder, fmt: Format) -> Iterator[tuple[ir.Value, ir.Value]]:
 
 def format_module(fmt: Format) -> ir.Module:
     module = ir.Module()
-    b = _function(module, "decode", _DECODE)
+    b = _function(module, "dequantize", _DEQUANTIZE)
     for vector, place in _row(b, fmt):
         b.store(vector, place, align=4)
     b.ret_void()
@@ -149,7 +149,7 @@ def _cell(
 def _strip(
     b: ir.IRBuilder, job: SimpleNamespace, tile: ir.Value, top: ir.Value, token: ir.Value
 ) -> None:
-    """Multiply STRIP decoded rows by WIDTH tokens, which `job.x` holds interleaved."""
+    """Multiply STRIP dequantized rows by WIDTH tokens, which `job.x` holds interleaved."""
     panel = _cell(b, job.x, job.width, token, I64(0))
     rows = [b.add(top, I64(i)) for i in range(STRIP)]
     starts = [_cell(b, tile, job.width, row, I64(0)) for row in rows]
@@ -168,9 +168,9 @@ def _strip(
 
 def driver_module() -> ir.Module:
     module = ir.Module()
-    with _driver(module, "decode") as (b, job):
+    with _driver(module, "dequantize") as (b, job):
         out = _cell(b, job.out, job.width, job.first, I64(0))
-        _call(b, job, _DECODE, job.first, out, b.mul(job.count, job.width))
+        _call(b, job, _DEQUANTIZE, job.first, out, b.mul(job.count, job.width))
 
     with (
         _driver(module, "dot") as (b, job),
@@ -182,7 +182,7 @@ def driver_module() -> ir.Module:
 
     with _driver(module, "matmul") as (b, job):
         tile = _cell(b, job.scratch, job.width, b.mul(job.thread, I64(ROWS)), I64(0))
-        _call(b, job, _DECODE, job.first, tile, b.mul(job.count, job.width))
+        _call(b, job, _DEQUANTIZE, job.first, tile, b.mul(job.count, job.width))
         with _loop(b, job.tokens, WIDTH) as token, _loop(b, job.count, STRIP) as top:
             _strip(b, job, tile, top, token)
     return module

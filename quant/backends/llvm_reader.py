@@ -103,7 +103,7 @@ class _Block:
         return self._memory(at, count, I8)
 
     def ints(self, at: int, count: int, size: int) -> Lanes:
-        return self.wide(self._memory(at, count, ir.IntType(8 * size)))
+        return self.to_int32(self._memory(at, count, ir.IntType(8 * size)))
 
     def half(self, at: int) -> Lanes:
         return self.as_half(self.ints(at, 1, 2))
@@ -153,10 +153,10 @@ class _Block:
 
         return Lanes(self.b, parts[0].kind, sum(part.count for part in parts), emit)
 
-    def wide(self, x: Lanes) -> Lanes:
+    def to_int32(self, x: Lanes) -> Lanes:
         return x.converted(I32, "zext")
 
-    def real(self, x: Lanes) -> Lanes:
+    def to_float(self, x: Lanes) -> Lanes:
         return x.converted(F32, "sitofp")
 
     def as_half(self, x: Lanes) -> Lanes:
@@ -180,7 +180,7 @@ def weights(b: ir.IRBuilder, fmt: Format, start: ir.Value) -> Iterator[ir.Value]
         steps = []
     else:
         q, scale, offset = fmt.read(block)
-        values, steps = block.real(q), [(b.fmul, scale), (b.fadd, offset)]
+        values, steps = block.to_float(q), [(b.fmul, scale), (b.fadd, offset)]
     for first in range(0, size, WIDTH):
         vector = values.emit(tuple(range(first, first + WIDTH)))
         for apply, per_run in steps:

@@ -1,4 +1,4 @@
-"""The metal backend: the generated decoders on Apple's GPUs. torch compiles and queues them."""
+"""The metal backend: the generated dequantizers on Apple's GPUs. torch compiles and queues them."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ FUSED_TOKENS = 0
 def _shader(fmt: Format, dtype: torch.dtype) -> tuple[Any, Any]:
     """The library, which has to outlive its kernel, and the kernel."""
     library = torch.mps.compile_shader("#include <metal_stdlib>\n" + c_source.source(fmt, dtype))
-    return library, library.decode
+    return library, library.dequantize
 
 
-def decode(packed: Tensor, fmt: Format, out: Tensor) -> None:
+def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
     _, kernel = _shader(fmt, out.dtype)
     kernel(c_source.aligned(packed, alignment(fmt)), out, threads=out.numel() // WEIGHTS_PER_THREAD)
 

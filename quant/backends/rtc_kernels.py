@@ -23,10 +23,10 @@ class RtcKernels:
         self._kernels = Once(self._load)
 
     def _load(self, fmt: Format, dtype: torch.dtype, device: torch.device) -> dict[str, c_void_p]:
-        return self.vendor.load(c_source.source(fmt, dtype), ("decode", "matmul"), device)
+        return self.vendor.load(c_source.source(fmt, dtype), ("dequantize", "matmul"), device)
 
-    def decode(self, packed: Tensor, fmt: Format, out: Tensor) -> None:
-        kernel = self._kernels(fmt, out.dtype, out.device)["decode"]
+    def dequantize(self, packed: Tensor, fmt: Format, out: Tensor) -> None:
+        kernel = self._kernels(fmt, out.dtype, out.device)["dequantize"]
         packed, pieces = aligned(packed, alignment(fmt)), out.numel() // WEIGHTS_PER_THREAD
         blocks = -(-pieces // THREADS)
         arguments = (packed.data_ptr(), out.data_ptr(), pieces)

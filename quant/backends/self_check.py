@@ -1,4 +1,4 @@
-"""Runs a backend on a small weight, and compares it with torch's decoder on the CPU."""
+"""Runs a backend on a small weight, and compares it with torch's dequantizer on the CPU."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ def wrong_part(
     """What the backend gets wrong, or None. This waits for the device."""
     packed = torch.from_numpy(random_rows(fmt.qtype, ROWS, WIDTH))
     weight = torch.empty(ROWS, WIDTH, dtype=torch.float32, device="cpu")
-    torch_ops.decode(packed, fmt, weight)
+    torch_ops.dequantize(packed, fmt, weight)
     packed = packed.to(device)
 
-    decoded = torch.zeros(ROWS, WIDTH, dtype=dtype, device=device)
-    kernels.decode(packed, fmt, decoded)
-    if not torch.equal(decoded.cpu().float(), weight.to(dtype).float()):
+    dequantized = torch.zeros(ROWS, WIDTH, dtype=dtype, device=device)
+    kernels.dequantize(packed, fmt, dequantized)
+    if not torch.equal(dequantized.cpu().float(), weight.to(dtype).float()):
         return "weights"
     if dtype not in FLOATS:
         return None

@@ -1,4 +1,4 @@
-"""A product for many tokens: decode a tile of rows at a time, for the vendor's matmul."""
+"""A product for many tokens: dequantize a tile of rows at a time, for the vendor's matmul."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def tiled_linear(
     for first in range(0, rows, step):
         part, target = packed[first : first + step], out[:, first : first + step]
         tile, part_bias = buffer[: len(part)], None if bias is None else bias[first : first + step]
-        kernels.decode(part, fmt, tile)
+        kernels.dequantize(part, fmt, tile)
         if direct:
             _product_into(target, x, tile, part_bias)
         else:

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from ..codebooks import table
-from ..formats import Format, Weights
+from ..formats import BlockValues, Format
 from ..once import Once
 from .interface import FLOATS
 
@@ -96,10 +96,10 @@ class _Blocks:
     def join(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, dim=1)
 
-    def wide(self, x: Tensor) -> Tensor:
+    def to_int32(self, x: Tensor) -> Tensor:
         return x.int()
 
-    def real(self, x: Tensor) -> Tensor:
+    def to_float(self, x: Tensor) -> Tensor:
         return _signed(x).float()
 
     def as_half(self, x: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ def _signed(x: Tensor) -> Tensor:
     return x.view(torch.int8) if x.dtype == torch.uint8 else x
 
 
-def _scale_into(out: Tensor, weights: Weights) -> None:
+def _scale_into(out: Tensor, weights: BlockValues) -> None:
     """`q * scale + offset`, computed in float32 and rounded once to the type of `out`."""
     shape = (len(out), weights.scale.shape[1], -1)
     out, q, scale = out.view(shape), _signed(weights.q).view(shape), weights.scale[..., None]
@@ -129,7 +129,7 @@ def _scale_into(out: Tensor, weights: Weights) -> None:
         torch.addcmul(offset, q, scale, out=out)
 
 
-def decode(packed: Tensor, fmt: Format, out: Tensor) -> None:
+def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
     if fmt.read is None:
         out.copy_(packed.view(HALVES[fmt.qtype]).view(out.shape))
         return

@@ -1,4 +1,4 @@
-"""The Triton backend: one decoder and one fused product, each taking a format's function.
+"""The Triton backend: one dequantizer and one fused product, each taking a format's function.
 
 Launch shapes are fixed, so there is no autotuning, and nothing here waits for the device.
 """
@@ -14,16 +14,16 @@ from ..codebooks import table
 from ..formats import Format
 from .triton_formats import FUNCTIONS
 
-# The fused kernel decodes once per token, so it pays only for a few.
+# The fused kernel dequantizes once per token, so it pays only for a few.
 FUSED_TOKENS = 4
 
-# Groups of 16 weights per decoding program; rows and groups per step of the fused kernel.
-DECODE_SHAPE = {"GROUPS": 128}
+# Groups of 16 weights per dequantizing program; rows and groups per step of the fused kernel.
+DEQUANTIZE_SHAPE = {"GROUPS": 128}
 MATMUL_SHAPE = {"ROWS": 4, "GROUPS": 32}
 
 
 @triton.jit(do_not_specialize=["count"])
-def decode_kernel(
+def dequantize_kernel(
     packed: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
@@ -87,11 +87,13 @@ def format_arguments(packed: Tensor, fmt: Format) -> dict[str, Any]:
     }
 
 
-def decode(packed: Tensor, fmt: Format, out: Tensor) -> None:
+def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
     count = out.numel() // 16
-    grid = (triton.cdiv(count, DECODE_SHAPE["GROUPS"]),)
+    grid = (triton.cdiv(count, DEQUANTIZE_SHAPE["GROUPS"]),)
     with torch.cuda.device_of(packed):
-        decode_kernel[grid](packed, out, count, **format_arguments(packed, fmt), **DECODE_SHAPE)
+        dequantize_kernel[grid](
+            packed, out, count, **format_arguments(packed, fmt), **DEQUANTIZE_SHAPE
+        )
 
 
 def matmul(x: Tensor, packed: Tensor, fmt: Format) -> Tensor:

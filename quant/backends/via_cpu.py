@@ -14,9 +14,9 @@ from .tiles import tiled_linear
 FUSED_TOKENS = sys.maxsize
 
 
-def decode(packed: Tensor, fmt: Format, out: Tensor) -> None:
+def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
     dense = torch.empty_like(out, device="cpu")
-    torch_ops.decode(packed.cpu(), fmt, dense)
+    torch_ops.dequantize(packed.cpu(), fmt, dense)
     out.copy_(dense)
 
 

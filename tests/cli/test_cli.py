@@ -108,10 +108,10 @@ def test_doctor_lists_every_type_and_catches_a_wrong_one(command, monkeypatch):
     status, output, _ = command("doctor", "--device", "cpu")
     rows = {line.split()[0]: line.split()[3] for line in output.splitlines()[3:]}
     assert status == 0 and rows == {fmt.name: "yes" for fmt in FORMATS.values()}
-    decode = dispatch.decode
+    decode = dispatch.dequantize
     monkeypatch.setattr(
         dispatch,
-        "decode",
+        "dequantize",
         lambda packed, qtype, dtype: decode(packed, qtype, dtype) + (qtype.name == "Q2_K"),
     )
     status, output, _ = command("doctor", "--device", "cpu")

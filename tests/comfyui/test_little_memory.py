@@ -20,7 +20,7 @@ from lazygguf.quant.mapped import is_mapped
 from support import pack
 from support.diffusion import BUILD, FLUX, weights_of
 from support.files import Model
-from support.places import HOST
+from support.places import COMFYUI
 from support.shrunk import CASES
 from support.sparse import write_sparse
 
@@ -29,8 +29,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's lim
 # RLIMIT_DATA counts private writable memory, much as Windows counts commit.
 LIMITED = """
 import re, resource, runpy, sys
-host, pack, folder, spare = sys.argv[1:]
-sys.path.insert(0, host)
+comfyui, pack, folder, spare = sys.argv[1:]
+sys.path.insert(0, comfyui)
 from comfy.cli_args import args
 args.cpu = True
 import folder_paths, nodes, torch
@@ -52,7 +52,7 @@ def test_a_1_7_gb_encoder_loads_and_encodes_in_600_mb(tmp_path):
     path = models.write_model(tmp_path / "model.gguf", models.MODELS["gemma2-2b"], "Q4_K_M")
     size = path.stat().st_size
     done = subprocess.run(
-        [sys.executable, "-c", LIMITED, HOST, pack.__file__, tmp_path, str(600_000_000)],
+        [sys.executable, "-c", LIMITED, COMFYUI, pack.__file__, tmp_path, str(600_000_000)],
         cwd=tmp_path,
         env=os.environ | {"OMP_NUM_THREADS": "2"},  # Each thread's stack counts too.
         capture_output=True,

@@ -99,7 +99,7 @@ class Subject:
 def subject(request, unets, encoders, monkeypatch):
     if request.param != "t5":
         return Subject(request.param, pair(request.param, unets))
-    CASES["t5-base"].shrink_host(monkeypatch)
+    CASES["t5-base"].shrink_comfyui(monkeypatch)
     model = CASES["t5-base"].model()
     for name in [name for name in model.tensors if "attn_q" in name]:
         model.tensors[name] /= 4  # T5 leaves scaling its queries to the weights.
@@ -156,14 +156,14 @@ def test_loaded_partly_after_a_full_load(share, forced, subject):
 
 
 @pytest.mark.parametrize("share", [1e-9, 2])
-def test_a_plain_lora_never_decodes_or_merges_as_it_runs(share, flux, monkeypatch):
+def test_a_plain_lora_never_dequantizes_or_merges_as_it_runs(share, flux, monkeypatch):
     patched = flux.patched(lora_for(weights_of("flux"), 1), 1.0).patched(
         lora_for(weights_of("flux"), 2), 1.0
     )
     expected = patched.run(1)
     patched.patcher.partially_load(CPU, patched.patcher.model_size() * share)
     monkeypatch.setattr(comfy.lora, "calculate_weight", None)
-    monkeypatch.setattr("lazygguf.quant.dispatch.decode", None)
+    monkeypatch.setattr("lazygguf.quant.dispatch.dequantize", None)
     assert error(patched.as_loaded(), expected) < 1e-5
 
 
@@ -288,7 +288,7 @@ def test_deep_clones_and_copies(subject):
         assert torch.equal(forward(copied, subject.name), expected)
 
 
-def test_the_host_can_unpin_the_packed_bytes_by_the_weight(flux):
+def test_comfyui_can_unpin_the_packed_bytes_by_the_weight(flux):
     weight = flux.patcher.model.diffusion_model.img_in.weight
     assert (weight.data_ptr(), weight.nbytes) == (weight._qdata.data_ptr(), 256 * 2 * 34)
 

@@ -1,4 +1,4 @@
-"""What ComfyUI 0.42 asks of a layer or a state dict, where the test host does not ask yet."""
+"""What ComfyUI 0.42 asks of a layer or a state dict, where the tested release does not ask yet."""
 
 import os
 
@@ -22,17 +22,19 @@ def test_linear_input_act_is_told_to_call_the_layer():
 
 
 @pytest.mark.parametrize("out_dtype", [None, torch.bfloat16], ids=str)
-def test_host_rows_decodes_only_its_rows(out_dtype, monkeypatch):
+def test_host_rows_dequantizes_only_its_rows(out_dtype, monkeypatch):
     data, table = random_rows(Type.Q6_K, 500, 256), GGMLOps.Embedding(500, 256)
     table.load_state_dict({"weight": GGMLTensor.pack(torch.tensor(data), Type.Q6_K, (500, 256))})
-    decoded, decode = [], dispatch.decode
+    dequantized, dequantize = [], dispatch.dequantize
     monkeypatch.setattr(
-        dispatch, "decode", lambda rows, *rest: decoded.append(len(rows)) or decode(rows, *rest)
+        dispatch,
+        "dequantize",
+        lambda rows, *rest: dequantized.append(len(rows)) or dequantize(rows, *rest),
     )
     ids = torch.tensor([[499, 3]])
     expected = torch.from_numpy(gguf.dequantize(data, Type.Q6_K))[ids].to(out_dtype)
     found = table.host_rows(ids, out_dtype=out_dtype)
-    assert torch.equal(found, expected) and found.dtype == expected.dtype and decoded == [2]
+    assert torch.equal(found, expected) and found.dtype == expected.dtype and dequantized == [2]
 
 
 def test_every_weight_names_its_file(unets, encoders, monkeypatch):

@@ -5,7 +5,7 @@ import inspect
 
 import comfy.sd
 import folder_paths
-import nodes as host_nodes
+import nodes as comfy_nodes
 import pytest
 
 import lazygguf
@@ -33,8 +33,8 @@ def test_inputs_explain_themselves(name):
 
 
 @pytest.mark.parametrize("name", ["CLIPLoader", "DualCLIPLoader"])
-def test_the_type_lists_are_the_hosts(name):
-    ours, theirs = getattr(nodes, f"{name}GGUF"), getattr(host_nodes, name)
+def test_the_type_lists_are_comfyuis(name):
+    ours, theirs = getattr(nodes, f"{name}GGUF"), getattr(comfy_nodes, name)
     assert ours.INPUT_TYPES()["required"]["type"][0] == theirs.INPUT_TYPES()["required"]["type"][0]
 
 

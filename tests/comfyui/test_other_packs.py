@@ -33,7 +33,7 @@ def test_as_kjnodes_and_lora_manager_call_us(tmp_path):
     )
     assert error(run(ours, "flux"), run(stock, "flux")) < 1e-5
     layer = ours.model.diffusion_model.img_in
-    assert is_quantized(layer.weight) and layer.weight._params.recipe.on_device
+    assert is_quantized(layer.weight) and layer.weight._params.patches.on_device
 
 
 def test_as_multigpu_calls_us(encoders, monkeypatch):

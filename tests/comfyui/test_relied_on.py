@@ -78,7 +78,7 @@ if hasattr(importlib.import_module("comfy.model_patcher"), "ModelPatcherDynamic"
 
 
 @pytest.mark.parametrize("name", RELIED_ON)
-def test_the_host_still_has(name):
+def test_comfyui_still_has(name):
     module, path = name.split(":")
     found = functools.reduce(
         lambda owner, part: getattr(owner, part, None),
@@ -87,4 +87,4 @@ def test_the_host_still_has(name):
     )
     assert found is not None, f"ComfyUI no longer has {name}"
     gone = [words for words in RELIED_ON[name] if words not in inspect.getsource(found)]
-    assert not gone, f"ComfyUI's {name} no longer mentions {gone}, which host/ relies on"
+    assert not gone, f"ComfyUI's {name} no longer mentions {gone}, which lazygguf relies on"

@@ -24,7 +24,7 @@ from support.diffusion import BUILD, FLUX, lora_for, weights_of
 from support.files import Model
 from support.originals import FIXTURES, seeded
 from support.pack import ROOT
-from support.places import HOST, from_hub
+from support.places import COMFYUI, from_hub
 from support.server import PACK_FOLDER, TEMPLATES, node, serving, workflow
 
 T5 = "t5-base-Q8_0.gguf"
@@ -163,7 +163,7 @@ def test_a_workflow_written_for_comfyui_gguf(server):
         if re.search(pattern, name)
     }
     t5.write(models / "text_encoders/t5xxl.gguf")
-    config = json.loads((HOST / "comfy/sd1_clip_config.json").read_text())
+    config = json.loads((COMFYUI / "comfy/sd1_clip_config.json").read_text())
     clip_l = comfy.clip_model.CLIPTextModel(
         config, torch.float16, "meta", comfy.ops.manual_cast
     ).state_dict()

@@ -28,10 +28,10 @@ from support.shrunk import (
     CASES,
     PROMPT,
     T5,
+    comfy_encoder,
     conditioning,
     deeper,
     fitted,
-    host,
     override,
     small_clip,
     stand_in_for_llamas_tokenizer,
@@ -77,7 +77,7 @@ def in_fp8(weights, style):
 @pytest.mark.parametrize("name", ["t5-base", "gemma2"])
 def test_scaled_fp8_alone_is_what_the_stock_loader_gives(name, style, encoders, monkeypatch):
     case = CASES[name]
-    case.shrink_host(monkeypatch)
+    case.shrink_comfyui(monkeypatch)
     weights = densified(gguf_clip_loader(FIXTURES / f"{case.fixture}.gguf"))
     save_file(in_fp8(weights, style), encoders / "m.safetensors")
     rounded = {
@@ -92,7 +92,7 @@ def test_scaled_fp8_alone_is_what_the_stock_loader_gives(name, style, encoders, 
 @pytest.mark.parametrize("style", ["scaled_fp8", "comfy_quant"])
 def test_scaled_fp8_beside_a_gguf(style, encoders, monkeypatch):
     case, clip_l = CASES["t5-xxl"], Model.of(small_clip(monkeypatch, 3)).quantized()
-    case.shrink_host(monkeypatch)
+    case.shrink_comfyui(monkeypatch)
     t5 = densified(gguf_clip_loader(case.model().write(encoders / "t5.gguf")))
     save_file(in_fp8(t5, style), encoders / "t5.safetensors")
     clip_l.write(encoders / "l.gguf")
@@ -115,7 +115,7 @@ def test_three_and_four_slots(encoders, monkeypatch):
         encoders / "l.safetensors",
     )
     clip_g.write(encoders / "g.gguf")
-    override(monkeypatch, host("t5.T5"), T5 | dict(num_layers=24, d_model=4096, d_ff=32))
+    override(monkeypatch, comfy_encoder("t5.T5"), T5 | dict(num_layers=24, d_model=4096, d_ff=32))
     wide(4096, mlp=32)(Model.fixture("t5")).with_blocks(24).quantized().write(encoders / "t5.gguf")
     CASES["llama"].install(encoders, monkeypatch)
     names = ["l.safetensors", "g.gguf", "t5.gguf", "model.gguf"]
@@ -144,9 +144,9 @@ def test_sdxl_from_two_ggufs(encoders, monkeypatch):
 def test_byt5_with_its_original_names_beside_qwen(encoders, monkeypatch):
     case = CASES["qwen2.5-vl"]
     case.install(encoders, monkeypatch)
-    override(monkeypatch, host("llama.Qwen25_7BVLI_Config"), {"num_hidden_layers": 4})
+    override(monkeypatch, comfy_encoder("llama.Qwen25_7BVLI_Config"), {"num_hidden_layers": 4})
     case.model().with_blocks(4).quantized().write(encoders / "model.gguf")
-    override(monkeypatch, host("t5.T5"), T5 | dict(num_heads=6, d_kv=64))
+    override(monkeypatch, comfy_encoder("t5.T5"), T5 | dict(num_heads=6, d_kv=64))
     glyph = Model.fixture("t5").resized(
         sizes(queries=384, keys=384) | {"attn_rel_b": lambda s: (32, 6)}
     )
@@ -175,7 +175,7 @@ def test_llava_llama3s_larger_vocabulary(encoders, monkeypatch):
         for key, value in CASES["llama"].configs["llama.Llama2Config"].items()
         if key != "vocab_size"
     }
-    override(monkeypatch, host("llama.Llama2Config"), fields | {"num_hidden_layers": 4})
+    override(monkeypatch, comfy_encoder("llama.Llama2Config"), fields | {"num_hidden_layers": 4})
     for rows in (128256, 128320):
         Model.fixture("llama").with_blocks(4).without(r"^output\.").resized(
             {"token_embd": lambda s, n=rows: (n, 32)}
@@ -191,10 +191,10 @@ def test_llava_llama3s_larger_vocabulary(encoders, monkeypatch):
 
 def test_ltx_with_its_projection_first(encoders, monkeypatch):
     CASES["gemma3-12b"].install(encoders, monkeypatch, projector=False)
-    if not hasattr(host("lt.LTXAVTEModel"), "enable_compat_mode"):
+    if not hasattr(comfy_encoder("lt.LTXAVTEModel"), "enable_compat_mode"):
         pytest.skip("this ComfyUI keeps LTX's connectors in the encoder")
     # Its input is every layer's output. Newer releases take the width from the shrunken config.
-    by_config = "projection_in_dim" in inspect.getsource(host("lt.LTXAVTEModel"))
+    by_config = "projection_in_dim" in inspect.getsource(comfy_encoder("lt.LTXAVTEModel"))
     shape = (3840, (32 if by_config else 3840) * 49)
     weight = torch.zeros(shape, dtype=torch.float8_e4m3fn)
     projection = {"text_embedding_projection.aggregate_embed.weight": weight}
@@ -310,13 +310,13 @@ def original_names(weights):
     ],
 )
 def test_one_unfitting_file(case, make, type_name, message, encoders, monkeypatch):
-    CASES[case].shrink_host(monkeypatch)
+    CASES[case].shrink_comfyui(monkeypatch)
     make(CASES[case].model()).write(encoders / "m.gguf")
     with pytest.raises(GGUFError, match=rf"m\.gguf: .*{message}"):
         CLIPLoaderGGUF().load_clip("m.gguf", type_name)
 
 
-def test_a_host_from_before_a_family_says_so(encoders, monkeypatch):
+def test_a_comfyui_from_before_a_family_says_so(encoders, monkeypatch):
     older = enum.Enum(
         "TEModel", [name for name in comfy.sd.TEModel.__members__ if not name.startswith("QWEN35")]
     )
@@ -339,9 +339,9 @@ def test_a_host_from_before_a_family_says_so(encoders, monkeypatch):
     ],
 )
 def test_an_unfitting_pair(second, type_name, message, encoders, monkeypatch):
-    CASES["qwen2.5-vl"].shrink_host(monkeypatch)
+    CASES["qwen2.5-vl"].shrink_comfyui(monkeypatch)
     deeper(CASES["qwen2.5-vl"].model()).write(encoders / "model.gguf")
-    override(monkeypatch, host("llama.Qwen25_7BVLI_Config"), {"num_hidden_layers": 3})
+    override(monkeypatch, comfy_encoder("llama.Qwen25_7BVLI_Config"), {"num_hidden_layers": 3})
     save_file({"decoder.conv_in.weight": torch.ones(2)}, encoders / "vae.safetensors")
     (encoders / "page.safetensors").write_text("<html>Sign in</html>")
     shutil.copy(projector_of("gemma3"), encoders / "eyes.gguf")

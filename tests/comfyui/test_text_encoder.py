@@ -20,10 +20,10 @@ from support.shrunk import (
     GEMMA4,
     GEMMA4_TOWER,
     PROMPT,
+    comfy_encoder,
     conditioning,
     fitted,
     generated,
-    host,
     override,
     stock_clip,
     wide,
@@ -75,7 +75,7 @@ def twins(encoders, monkeypatch):
 
 
 def parts(clip):
-    """The host's wrapper around the one language model in a CLIP."""
+    """ComfyUI's wrapper around the one language model in a CLIP."""
     return next(m for m in clip.cond_stage_model.modules() if hasattr(m, "transformer"))
 
 
@@ -86,7 +86,7 @@ def through_the_model(clip, tokens):
     return wrapper.transformer(None, None, embeds=embeds, embeds_info=info)[0]
 
 
-def test_every_family_that_the_host_has_is_a_case():
+def test_every_family_that_comfyui_has_is_a_case():
     detected = [case.detected for case in CASES.values()]
     assert [
         f.name for f in FAMILIES if f.host and not any(d.startswith(f.host) for d in detected)
@@ -112,7 +112,7 @@ def test_encodes_as_stock_does(name, twins):
 )
 def test_the_converters_own_file_against_the_original_weights(name, encoders, monkeypatch):
     case = CASES[name]
-    case.shrink_host(monkeypatch)
+    case.shrink_comfyui(monkeypatch)
     (encoders / "model.gguf").write_bytes((FIXTURES / f"{case.fixture}.gguf").read_bytes())
     weights = comfy_weights(case.fixture)
     if tower := projector_of(case.fixture):
@@ -202,7 +202,7 @@ def test_greedy_generation_gives_the_dense_twins_tokens(name, twins, monkeypatch
 
 @pytest.mark.parametrize("name", GENERATES)
 def test_generating_in_bfloat16_as_on_a_gpu_keeps_the_head_packed(name, encoders, monkeypatch):
-    host("llama.BaseGenerate")
+    comfy_encoder("llama.BaseGenerate")
     CASES[name].install(encoders, monkeypatch)
     monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: True)
     clip = load(CASES[name].type)
@@ -210,7 +210,7 @@ def test_generating_in_bfloat16_as_on_a_gpu_keeps_the_head_packed(name, encoders
     assert 1 <= len(generated(clip)) <= 6
 
 
-def test_the_hosts_generation_node_with_an_image(encoders, monkeypatch):
+def test_comfyuis_generation_node_with_an_image(encoders, monkeypatch):
     node = pytest.importorskip("comfy_extras.nodes_textgen").TextGenerate
     CASES["gemma3-4b"].install(encoders, monkeypatch)
     clip, seen = load("lumina2"), []
@@ -224,11 +224,11 @@ def test_the_hosts_generation_node_with_an_image(encoders, monkeypatch):
     )
 
 
-def test_a_separate_head_is_used_even_where_the_host_declares_none(encoders, monkeypatch):
-    host("llama.BaseGenerate")
+def test_a_separate_head_is_used_even_where_comfyui_declares_none(encoders, monkeypatch):
+    comfy_encoder("llama.BaseGenerate")
     case = CASES["qwen2.5-vl"]
-    case.shrink_host(monkeypatch)
-    override(monkeypatch, host("llama.Qwen25_7BVLI_Config"), {"hidden_size": 256})
+    case.shrink_comfyui(monkeypatch)
+    override(monkeypatch, comfy_encoder("llama.Qwen25_7BVLI_Config"), {"hidden_size": 256})
     model = wide(256)(case.model()).quantized(Type.Q6_K)
     x = torch.randn(1, 1, 256, generator=torch.Generator().manual_seed(0))
     for head in ("output.weight", "token_embd.weight"):
@@ -238,8 +238,8 @@ def test_a_separate_head_is_used_even_where_the_host_declares_none(encoders, mon
         model.without(r"^output\.")
 
 
-def test_a_head_that_the_host_needs_is_asked_for_only_to_generate(encoders, monkeypatch):
-    CASES["qwen3-vl-8b"].shrink_host(monkeypatch)
+def test_a_head_that_comfyui_needs_is_asked_for_only_to_generate(encoders, monkeypatch):
+    CASES["qwen3-vl-8b"].shrink_comfyui(monkeypatch)
     CASES["qwen3-vl-8b"].model().without(r"^output\.").write(encoders / "model.gguf")
     clip = load("boogu")
     assert conditioning(clip).isfinite().all()
@@ -249,8 +249,10 @@ def test_a_head_that_the_host_needs_is_asked_for_only_to_generate(encoders, monk
 
 def test_gemma4_31b_against_transformers(encoders, monkeypatch, tmp_path):
     """ComfyUI 0.29 cannot load this model's original weights: it wants a V in every layer."""
-    override(monkeypatch, host("gemma4.Gemma4_31B_Config"), GEMMA4 | {"num_hidden_layers": 60})
-    override(monkeypatch, host("gemma4.GEMMA4_VISION_31B_CONFIG"), GEMMA4_TOWER)
+    override(
+        monkeypatch, comfy_encoder("gemma4.Gemma4_31B_Config"), GEMMA4 | {"num_hidden_layers": 60}
+    )
+    override(monkeypatch, comfy_encoder("gemma4.GEMMA4_VISION_31B_CONFIG"), GEMMA4_TOWER)
     model = Model.fixture("gemma4-12b")
     first = dict(model.tensors)
     model.with_blocks(60, lambda block: block % 2).set(
@@ -305,8 +307,8 @@ def test_a_type_that_would_give_t5_xxl_another_models_padding_is_pointed_out(
     assert "the type lumina2 does not fit. model.gguf goes with the type flux" in caplog.text
 
 
-def test_another_rope_base_than_the_hosts_is_pointed_out(encoders, monkeypatch, caplog):
-    CASES["qwen3-4b"].shrink_host(monkeypatch)
+def test_another_rope_base_than_comfyuis_is_pointed_out(encoders, monkeypatch, caplog):
+    CASES["qwen3-4b"].shrink_comfyui(monkeypatch)
     CASES["qwen3-4b"].model().set(rope__freq_base=5e6).write(encoders / "model.gguf")
     load("lumina2")
     assert "has rope_theta 5000000.0, but ComfyUI runs it with 1000000.0" in caplog.text

@@ -10,7 +10,7 @@ from lazygguf import dequant
 from lazygguf.ops import GGMLTensor
 from lazygguf.quant import dispatch
 from lazygguf.quant.samples import random_rows
-from lazygguf.quant.tensor import altered, pack_halves
+from lazygguf.quant.tensor import pack_halves, with_params
 from support.files import error
 
 BYTES = random_rows(Type.Q6_K, 12, 512)
@@ -76,18 +76,20 @@ def test_safetensors_refuses_it_instead_of_reading_past_its_bytes(weight, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-def test_a_lookup_decodes_only_its_rows(weight, monkeypatch):
-    decoded, decode = [], dispatch.decode
+def test_a_lookup_dequantizes_only_its_rows(weight, monkeypatch):
+    dequantized, dequantize = [], dispatch.dequantize
     monkeypatch.setattr(
-        dispatch, "decode", lambda rows, *rest: decoded.append(len(rows)) or decode(rows, *rest)
+        dispatch,
+        "dequantize",
+        lambda rows, *rest: dequantized.append(len(rows)) or dequantize(rows, *rest),
     )
     ids = torch.tensor([[3, 11, 3]])
     assert torch.equal(functional.embedding(ids, weight), DENSE[ids])
-    assert decoded == [3]
+    assert dequantized == [3]
 
 
 def test_a_factor_and_regrouped_columns_reach_values_and_products(weight):
-    changed = altered(weight, factor=0.3, column_groups=(2, 4))
+    changed = with_params(weight, factor=0.3, column_groups=(2, 4))
     expected = (DENSE * 0.3).view(12, 4, 2, 64).transpose(1, 2).reshape(12, 512)
     x = torch.randn(5, 512, generator=torch.Generator().manual_seed(0))
     assert torch.equal(changed.dequantize(), expected)

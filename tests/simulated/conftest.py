@@ -8,9 +8,9 @@ import torch
 from lazygguf.quant.backends import ranking
 from lazygguf.quant.backends.interface import Backend
 from support import gpu_on_cpu
-from support.places import HOST
+from support.places import COMFYUI
 
-collect_ignore = [] if HOST else ["comfyui"]
+collect_ignore = [] if COMFYUI else ["comfyui"]
 
 
 def pytest_sessionstart():

@@ -37,14 +37,14 @@ def checked(gpu, fmt=Q4_K, dtype=torch.float32):
     gpu.launches.clear()
 
 
-def test_a_decode_is_one_launch_on_the_current_stream_that_waits_for_nothing(gpu, packed):
+def test_a_dequantize_is_one_launch_on_the_current_stream_that_waits_for_nothing(gpu, packed):
     checked(gpu, dtype=torch.bfloat16)
     counts = counting()
     with MODULE.stream(STREAM):
-        out = dispatch.decode(packed, Type.Q4_K, torch.bfloat16)
+        out = dispatch.dequantize(packed, Type.Q4_K, torch.bfloat16)
     assert (counts.launches, counts.waits, counts.uploaded) == (0, 0, 0)
     arguments = (packed.data_ptr(), out.data_ptr(), 1968)  # 15 blocks of 128 threads, and 48 more.
-    assert gpu.launches == [Launch("decode", 0, (16, 1, 1), (128, 1, 1), 0, STREAM, arguments)]
+    assert gpu.launches == [Launch("dequantize", 0, (16, 1, 1), (128, 1, 1), 0, STREAM, arguments)]
     assert torch.equal(out.cpu(), WEIGHT.bfloat16()) and gpu.contexts == []
     (image,) = gpu.images
     assert b"\x7fELF" in image
@@ -77,7 +77,7 @@ def test_each_device_gets_its_own_module_and_its_own_launches(gpu):
     source = c_source.source(Q4_K, torch.float32)
     for index in (1, 0):
         device = torch.device("sim", index)
-        kernel = gpu.vendor.load(source, ["decode"], device)["decode"]
+        kernel = gpu.vendor.load(source, ["dequantize"], device)["dequantize"]
         gpu.vendor.launch(kernel, device, 1, 128, 0, 0, 0)
     assert [launch.device for launch in gpu.launches] == [1, 0]
 
@@ -85,7 +85,7 @@ def test_each_device_gets_its_own_module_and_its_own_launches(gpu):
 def test_first_use_from_threads_that_have_no_context(gpu, packed):
     with ThreadPoolExecutor(4) as pool:
         found = list(
-            pool.map(lambda _: dispatch.decode(packed, Type.Q4_K, torch.float32), range(4))
+            pool.map(lambda _: dispatch.dequantize(packed, Type.Q4_K, torch.float32), range(4))
         )
     assert all(torch.equal(values.cpu(), WEIGHT) for values in found)
     assert (
@@ -114,7 +114,7 @@ def test_past_four_billion_weights(gpu, tmp_path):
     packed[-3:] = torch.from_numpy(last_rows)
     expected = torch.from_numpy(gguf.dequantize(last_rows, Type.Q8_0))
     gpu.last_blocks_only = 6
-    gpu.kernels.decode(over(packed), fmt, over(out))
+    gpu.kernels.dequantize(over(packed), fmt, over(out))
     assert gpu.launches[0].arguments[2] * 16 > 1 << 32 and torch.equal(out[-3:], expected.half())
     x = torch.ones(2, width, dtype=torch.float16).to(DEVICE)
     found = gpu.kernels.matmul(x, over(packed), fmt).cpu()[1, -3:]
@@ -126,7 +126,7 @@ def test_a_refusal_by_the_driver_is_one_warning_and_then_torch(function, gpu, pa
     function = gpu.vendor.launch_function if function == "launch" else function
     gpu.failures[function] = 209
     for dtype in (torch.float32, torch.float16):
-        assert torch.equal(dispatch.decode(packed, Type.Q4_K, dtype).cpu(), WEIGHT.to(dtype))
+        assert torch.equal(dispatch.dequantize(packed, Type.Q4_K, dtype).cpu(), WEIGHT.to(dtype))
     (warning,) = caplog.messages
     assert "using torch in place of the generated" in warning
     assert f"{function} returned error 209" in warning and gpu.contexts == []
@@ -136,7 +136,7 @@ def test_a_refusal_by_the_driver_is_one_warning_and_then_torch(function, gpu, pa
 def test_a_full_gpu_says_so_and_is_tried_again(gpu, packed):
     gpu.failures["ModuleLoadData"] = 2
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
-        dispatch.decode(packed, Type.Q4_K, torch.float32)
+        dispatch.dequantize(packed, Type.Q4_K, torch.float32)
     gpu.failures.clear()
     checked(gpu)
 
@@ -144,6 +144,6 @@ def test_a_full_gpu_says_so_and_is_tried_again(gpu, packed):
 def test_a_card_too_old_for_nvrtc(rank, packed, monkeypatch, caplog):
     gpu = rank(SimulatedGpu(gpu_on_cpu.nvrtc()))
     monkeypatch.setattr(MODULE.card, "major", 2)
-    assert torch.equal(dispatch.decode(packed, Type.Q4_K, torch.float32).cpu(), WEIGHT)
+    assert torch.equal(dispatch.dequantize(packed, Type.Q4_K, torch.float32).cpu(), WEIGHT)
     (warning,) = caplog.messages
     assert "could not be built" in warning and not gpu.images

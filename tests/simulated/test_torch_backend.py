@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("fresh_choices")
 each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
 
 # For one of Flux's matrices in bfloat16: the most launches, and the bytes for each weight that
-# ComfyUI-GGUF's decoder moves. The last test measures those again, given a checkout of it.
+# ComfyUI-GGUF's dequantizer moves. The last test measures those again, given a checkout of it.
 SHAPE = (12288, 3072)
 LIMITS = {
     "Q8_0": (6, 7.1),
@@ -48,11 +48,11 @@ def test_the_simulated_faults_are_real(monkeypatch):
 
 @each_format
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_arbitrary_bytes_decode_to_gguf_pys_values(fmt, dtype, faults):
+def test_arbitrary_bytes_dequantize_to_gguf_pys_values(fmt, dtype, faults):
     packed = np.random.default_rng(1).integers(0, 256, (33, 768 // fmt.size * fmt.nbytes), np.uint8)
     with np.errstate(all="ignore"):
         expected = torch.from_numpy(gguf.dequantize(packed, fmt.qtype)).to(dtype)
-    found = dispatch.decode(torch.from_numpy(packed).to(DEVICE), fmt.qtype, dtype).cpu()
+    found = dispatch.dequantize(torch.from_numpy(packed).to(DEVICE), fmt.qtype, dtype).cpu()
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     assert selection.choose(DEVICE, fmt, dtype).name == "torch"
 
@@ -73,7 +73,7 @@ def test_a_product_of_several_tiles(biased, faults, monkeypatch):
     assert selection.choose(DEVICE, FORMATS[Type.Q2_K], torch.float32).name == "torch"
 
 
-def break_decoding(monkeypatch):
+def break_dequantizing(monkeypatch):
     addcmul = torch.addcmul
     monkeypatch.setattr(torch, "addcmul", lambda *args, out: addcmul(*args, out=out, value=2))
     return "weights differ"
@@ -86,14 +86,14 @@ def break_later_tiles(monkeypatch):
     return "tiled products differ"
 
 
-@pytest.mark.parametrize("break_torch", [break_decoding, break_later_tiles])
+@pytest.mark.parametrize("break_torch", [break_dequantizing, break_later_tiles])
 def test_where_torch_itself_is_wrong_the_cpu_takes_over(break_torch, monkeypatch, caplog, command):
     reason = break_torch(monkeypatch)
     monkeypatch.setattr(tiles, "GPU_TILE_BYTES", 16 * 256 * 4)
     packed = random_rows(Type.Q4_K, 40, 256)
     weight, x = torch.from_numpy(gguf.dequantize(packed, Type.Q4_K)), torch.ones(30, 256)
     packed = torch.from_numpy(packed).to(DEVICE)
-    assert torch.equal(dispatch.decode(packed, Type.Q4_K, torch.float32).cpu(), weight)
+    assert torch.equal(dispatch.dequantize(packed, Type.Q4_K, torch.float32).cpu(), weight)
     assert error(dispatch.linear(x.to(DEVICE), packed, Type.Q4_K).cpu(), x @ weight.T) < 1e-5
     (warning,) = caplog.messages
     assert "using cpu in place of the torch kernel on sim:0" in warning and reason in warning
@@ -109,16 +109,16 @@ def test_doctor_checks_torch_behind_a_better_backend(rank, warm_gpu, command, mo
     status, output, _ = command("doctor", "--device", "sim")
     row = output.splitlines()[-1].split(maxsplit=4)
     assert status == 0 and row == ["Q4_K", "generated", "generated", "yes", "passed its self-check"]
-    reason = break_decoding(monkeypatch)
+    reason = break_dequantizing(monkeypatch)
     assert f"torch: its Q4_K {reason}" in command("doctor", "--device", "sim")[1]
 
 
-def measured(decode, name):
+def measured(dequantize, name):
     """The launches, and for each weight the bytes moved and held beyond the result."""
     packed = torch.from_numpy(random_rows(Type[name], *SHAPE)).to(DEVICE)
-    decode(packed[:1])
+    dequantize(packed[:1])
     counts, weights = counting(), SHAPE[0] * SHAPE[1]
-    before, dense = counts.peak, decode(packed)
+    before, dense = counts.peak, dequantize(packed)
     assert dense.shape == SHAPE and dense.dtype == torch.bfloat16 and counts.waits == 0
     return counts.launches, counts.traffic / weights, counts.peak - before - dense.nbytes
 
@@ -126,7 +126,7 @@ def measured(decode, name):
 @pytest.mark.parametrize("name", LIMITS)
 def test_launches_and_traffic(name):
     launches, traffic, scratch = measured(
-        lambda packed: dispatch.decode(packed, Type[name], torch.bfloat16), name
+        lambda packed: dispatch.dequantize(packed, Type[name], torch.bfloat16), name
     )
     print(f"{name}: {launches} launches, {traffic:.1f} bytes a weight, {scratch >> 20} MiB")
     assert launches <= LIMITS[name][0] and traffic <= LIMITS[name][1]
@@ -141,10 +141,10 @@ def test_the_limits_are_comfyui_ggufs(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "peer", package)
     peer = importlib.import_module("peer.dequant")
 
-    def decode(packed):
+    def dequantize(packed):
         vars(packed).update(tensor_type=Type[name], tensor_shape=(len(packed), SHAPE[1]))
         return peer.dequantize_tensor(packed, torch.bfloat16)
 
-    launches, traffic, scratch = measured(decode, name)
+    launches, traffic, scratch = measured(dequantize, name)
     print(f"{name}: {launches} launches, {traffic:.1f} bytes a weight, {scratch >> 20} MiB")
     assert round(traffic, 1) == LIMITS[name][1]

@@ -39,14 +39,14 @@ static struct { unsigned x; } threadIdx, blockIdx;
 
 static void run_thread(bool is_matmul, u32 block, u32 threads, u32 number, void **arguments) {
 #if defined(__METAL_VERSION__)
-    decode(ARGUMENT(u8 *, 0), ARGUMENT(Words4 *, 1), block * threads + number);
+    dequantize(ARGUMENT(u8 *, 0), ARGUMENT(Words4 *, 1), block * threads + number);
 #else
     blockIdx.x = block, threadIdx.x = number;
     if (is_matmul)
         matmul(ARGUMENT(u8 *, 0), ARGUMENT(Words4 *, 1), ARGUMENT(void *, 2), ARGUMENT(u64, 3),
                ARGUMENT(u64, 4), ARGUMENT(u64, 5));
     else
-        decode(ARGUMENT(u8 *, 0), ARGUMENT(Words4 *, 1), ARGUMENT(u64, 2));
+        dequantize(ARGUMENT(u8 *, 0), ARGUMENT(Words4 *, 1), ARGUMENT(u64, 2));
 #endif
 }
 

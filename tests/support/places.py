@@ -8,7 +8,7 @@ import pytest
 from .pack import ROOT
 
 
-def _find_host():
+def _find_comfyui():
     if "COMFYUI_PATH" in os.environ:  # Set but empty means none.
         path = os.environ["COMFYUI_PATH"]
         assert not path or Path(path, "comfy/sd.py").is_file(), f"no ComfyUI in {path}"
@@ -17,7 +17,7 @@ def _find_host():
     return next((place for place in places if (place / "comfy/sd.py").is_file()), None)
 
 
-HOST = _find_host()
+COMFYUI = _find_comfyui()
 VOCABULARIES = ROOT.parent / "shared/vocab"
 
 

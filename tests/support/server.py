@@ -11,7 +11,7 @@ import urllib.error
 import urllib.request
 
 from .pack import ROOT
-from .places import HOST
+from .places import COMFYUI
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PACK_FOLDER = "ComfyUI-lazy.gguf"
@@ -88,7 +88,7 @@ def serving(base, options=("--cpu",)):
         port = probe.getsockname()[1]
     command = [
         sys.executable,
-        HOST / "main.py",
+        COMFYUI / "main.py",
         "--listen",
         "127.0.0.1",
         "--port",

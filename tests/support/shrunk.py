@@ -18,15 +18,15 @@ from fixtures.models import LM_SIZES, T5_SIZES
 
 from .files import Model, sizes
 from .originals import FIXTURES, projector_of, seeded
-from .places import HOST
+from .places import COMFYUI
 
-TOKENIZERS = HOST / "comfy/text_encoders"
+TOKENIZERS = COMFYUI / "comfy/text_encoders"
 VOCABULARY = 128  # No fixture has fewer tokens.
 LM = LM_SIZES | dict(head_dim=16)
 T5 = T5_SIZES
 
 
-def host(path):
+def comfy_encoder(path):
     """`module.name` in comfy.text_encoders. Skips the test on a ComfyUI from before it."""
     module, name = path.split(".")
     if importlib.util.find_spec(f"comfy.text_encoders.{module}"):
@@ -71,7 +71,7 @@ def stand_in_for_llamas_tokenizer(monkeypatch):
         other.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             single="<|begin_of_text|> $A", special_tokens=[("<|begin_of_text|>", 0)]
         )
-        tokenizer_class = host("hunyuan_video.LlamaTokenizerFast")
+        tokenizer_class = comfy_encoder("hunyuan_video.LlamaTokenizerFast")
         monkeypatch.setattr(tokenizer_class, "from_pretrained", lambda *_, **__: other)
 
 
@@ -87,11 +87,11 @@ class Case:
     grow_projector: object = None
     tokenize: dict = field(default_factory=dict)
 
-    def shrink_host(self, monkeypatch):
+    def shrink_comfyui(self, monkeypatch):
         if self.detected not in comfy.sd.TEModel.__members__:
             pytest.skip(f"this ComfyUI has no {self.detected}")
         for path, fields in self.configs.items():
-            override(monkeypatch, host(path), fields)
+            override(monkeypatch, comfy_encoder(path), fields)
         # A checkout without large files lacks Qwen3.5's vocabulary. The ids are folded anyway.
         if self.fixture == "qwen3.5" and not (TOKENIZERS / "qwen35_tokenizer/vocab.json").exists():
             other = transformers.Qwen2Tokenizer.from_pretrained(TOKENIZERS / "qwen25_tokenizer")
@@ -107,7 +107,7 @@ class Case:
 
     def install(self, folder, monkeypatch, projector=True):
         """Writes model.gguf in Q8_0, and its projector."""
-        self.shrink_host(monkeypatch)
+        self.shrink_comfyui(monkeypatch)
         if projector and projector_of(self.fixture):
             tower = Model.fixture(f"mmproj/{self.fixture}")
             (self.grow_projector or (lambda m: m))(tower).quantized(only="blk|mm\\.[02]").write(
@@ -418,7 +418,7 @@ def stock_clip(state_dicts, type_name):
 
 
 def fitted(tokens):
-    """The host's tokens, with its real vocabulary folded into a fixture's."""
+    """ComfyUI's tokens, with its real vocabulary folded into a fixture's."""
     if isinstance(tokens, dict) and "type" not in tokens:
         return {key: fitted(value) if key != "lyrics" else value for key, value in tokens.items()}
     if isinstance(tokens, list):

@@ -15,7 +15,7 @@ def compiled_by_triton(name, fmt, floats, target, count="i32", aligned=True):
     from lazygguf.quant.backends import triton_kernels
 
     kernel, shape = {
-        "decode": (triton_kernels.decode_kernel, triton_kernels.DECODE_SHAPE),
+        "dequantize": (triton_kernels.dequantize_kernel, triton_kernels.DEQUANTIZE_SHAPE),
         "matmul": (triton_kernels.matmul_kernel, triton_kernels.MATMUL_SHAPE | {"PER_ROW": 144}),
     }[name]
     constants = triton_kernels.format_arguments(torch.empty(0, dtype=torch.uint8), fmt) | shape

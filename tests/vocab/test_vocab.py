@@ -19,7 +19,7 @@ from lazygguf.vocab import load_tokenizer, payload
 from lazygguf.vocab.splits import RULES
 from support.files import Model
 from support.originals import FIXTURES
-from support.places import HOST, VOCABULARIES, from_hub
+from support.places import COMFYUI, VOCABULARIES, from_hub
 from support.vocabularies import from_tokenizer, from_unigram, random_texts, vocabulary
 
 ORIGINALS = FIXTURES / "vocabularies"
@@ -85,7 +85,7 @@ def test_smollm2s_own_tokenizer(built):
     ]
 
 
-@pytest.mark.skipif(HOST is None, reason="takes Qwen's vocabulary from ComfyUI")
+@pytest.mark.skipif(COMFYUI is None, reason="takes Qwen's vocabulary from ComfyUI")
 @pytest.mark.parametrize(
     ("rules", "class_name"), [("qwen2", "Qwen2Tokenizer"), ("qwen35", "Qwen3_5Tokenizer")]
 )
@@ -93,7 +93,7 @@ def test_qwens_own_tokenizers(rules, class_name, built):
     tokenizer_class = getattr(pytest.importorskip("transformers"), class_name, None) or pytest.skip(
         "no such class"
     )
-    folder = HOST / "comfy/text_encoders/qwen25_tokenizer"
+    folder = COMFYUI / "comfy/text_encoders/qwen25_tokenizer"
     vocab, merges = tokenizers.models.BPE.read_file(
         str(folder / "vocab.json"), str(folder / "merges.txt")
     )

@@ -82,7 +82,7 @@ def test_equals_gguf_py_under_sanitizers(fmt, dtype, tmp_path):
     for packed, expected in arbitrary_blocks(fmt, dtype):
         found = torch.full_like(expected, 7)
         vendor.sizes = (packed.nbytes, found.nbytes)
-        kernels.decode(packed, fmt, found)
+        kernels.dequantize(packed, fmt, found)
         assert_same_bits(found, expected)
 
     size, generator = max(fmt.size, 32), torch.Generator().manual_seed(0)
@@ -102,7 +102,7 @@ def test_the_sanitizer_sees_a_thread_past_the_end(tmp_path):
     program = gpu_on_cpu.build(source, tmp_path, *gpu_on_cpu.SANITIZED)
     buffers = [torch.zeros(size, dtype=torch.uint8) for size in (34, 128)]
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):
-        run_sanitized(program, "decode", 1, 128, [(b.data_ptr(), len(b)) for b in buffers], [2])
+        run_sanitized(program, "dequantize", 1, 128, [(b.data_ptr(), len(b)) for b in buffers], [2])
 
 
 @each_format
@@ -113,17 +113,17 @@ def test_the_metal_branch_as_plain_cpp(fmt, tmp_path, monkeypatch):
         options = ("-D__METAL_VERSION__=300", *gpu_on_cpu.SANITIZED)
         program = gpu_on_cpu.build(source, tmp_path, *options)
 
-        def decode(*tensors, threads):
+        def dequantize(*tensors, threads):
             buffers = [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
-            run_sanitized(program, "decode", 1, threads, buffers)
+            run_sanitized(program, "dequantize", 1, threads, buffers)
 
-        return types.SimpleNamespace(decode=decode)
+        return types.SimpleNamespace(dequantize=dequantize)
 
     monkeypatch.setattr(torch.mps, "compile_shader", compile_shader, raising=False)
     monkeypatch.setattr(metal_kernels._shader, "results", {})
     for packed, expected in arbitrary_blocks(fmt, one_dtype(fmt)):
         found = torch.full_like(expected, 7)
-        metal_kernels.decode(packed, fmt, found)
+        metal_kernels.dequantize(packed, fmt, found)
         assert_same_bits(found, expected)
 
 
@@ -140,7 +140,9 @@ def test_nvrtc_compiles_it(fmt, dtype, nvidia):
             c_source.source(fmt, dtype), f"--gpu-architecture=sm_{capability}", "CUBIN"
         )
         assert (
-            cubin.startswith(b"\x7fELF") and b".text.decode" in cubin and b".text.matmul" in cubin
+            cubin.startswith(b"\x7fELF")
+            and b".text.dequantize" in cubin
+            and b".text.matmul" in cubin
         )
 
 
@@ -148,7 +150,7 @@ def test_a_card_newer_than_nvrtc_gets_ptx_with_the_arguments_that_we_pass(nvidia
     ptx = nvidia.compile_for_capability(c_source.source(FORMATS[Type.Q4_K], torch.float16), 990)
     entries = dict(re.findall(r"\.entry (\w+)\((.*?)\)", ptx.decode(), re.DOTALL))
     parameters = {name: re.findall(r"\.param \.\w(\d+)", found) for name, found in entries.items()}
-    assert parameters == {"decode": ["64"] * 3, "matmul": ["64"] * 6}
+    assert parameters == {"dequantize": ["64"] * 3, "matmul": ["64"] * 6}
 
 
 def test_a_failed_compile_gives_the_compilers_words(nvidia):
@@ -162,11 +164,11 @@ def test_hiprtc_compiles_it(fmt):
     for turn, card in enumerate(("gfx1030", "gfx1100", "gfx90a:sramecc+:xnack-")):
         source = c_source.source(fmt, one_dtype(fmt, turn))
         code = amd.compile(source, f"--offload-arch={card}", "Code")
-        assert b"\x7fELF" in code and b"decode.kd" in code and b"matmul.kd" in code
+        assert b"\x7fELF" in code and b"dequantize.kd" in code and b"matmul.kd" in code
 
 
 def instructions(cubin, kernel, folder):
-    """Neither decoder has a loop, so this is also how many of them a thread runs."""
+    """Neither dequantizer has a loop, so this is also how many of them a thread runs."""
     triton = pytest.importorskip("triton")
     (folder / "kernel.cubin").write_bytes(cubin)
     nvdisasm = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
@@ -181,11 +183,11 @@ def instructions(cubin, kernel, folder):
 def test_no_more_instructions_for_a_weight_than_triton(name, nvidia, tmp_path):
     fmt = FORMATS[Type[name]]
     cubin = nvidia.compile_for_capability(c_source.source(fmt, torch.bfloat16), 86)
-    ours = instructions(cubin, "decode", tmp_path) / 16
-    kernel = compiled_by_triton("decode", fmt, "*bf16", ("cuda", 86, 32))
+    ours = instructions(cubin, "dequantize", tmp_path) / 16
+    kernel = compiled_by_triton("dequantize", fmt, "*bf16", ("cuda", 86, 32))
     # Its 128 threads make 128 groups of 16 weights.
     assert kernel.metadata.num_warps == 4
-    theirs = instructions(kernel.asm["cubin"], "decode_kernel", tmp_path) / 16
+    theirs = instructions(kernel.asm["cubin"], "dequantize_kernel", tmp_path) / 16
     print(f"{name}: {ours:.1f} generated, {theirs:.1f} Triton")
     assert ours <= theirs
 

@@ -65,17 +65,19 @@ def sample(fmt, rows, width):
     return torch.from_numpy(packed), torch.from_numpy(gguf.dequantize(packed, fmt.qtype))
 
 
-def test_the_formats_are_all_that_gguf_py_decodes():
+def test_the_formats_are_all_that_gguf_py_dequantizes():
     assert set(FORMATS) - {Type.F16} == set(gguf.quants._type_traits)
     assert len(FORMATS) == 24 + 1
 
 
 @each_format
-def test_arbitrary_bytes_decode_to_gguf_pys_bits(fmt, device):
+def test_arbitrary_bytes_dequantize_to_gguf_pys_bits(fmt, device):
     packed = np.random.default_rng(1).integers(0, 256, (33, 768 // fmt.size * fmt.nbytes), np.uint8)
     with np.errstate(all="ignore"):
         expected = torch.from_numpy(gguf.dequantize(packed, fmt.qtype))
-        found = dispatch.decode(torch.from_numpy(packed).to(device), fmt.qtype, torch.float32).cpu()
+        found = dispatch.dequantize(
+            torch.from_numpy(packed).to(device), fmt.qtype, torch.float32
+        ).cpu()
     assert torch.equal(found.isnan(), expected.isnan())
     # A GPU may flush MXFP4's subnormal scales to zero.
     compared = ~expected.isnan() if device == "cpu" else expected.abs() > 1e-36
@@ -86,7 +88,7 @@ def test_arbitrary_bytes_decode_to_gguf_pys_bits(fmt, device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_narrow_types_round_once(fmt, dtype, device):
     packed, expected = sample(fmt, 3, 256)
-    found = dispatch.decode(packed.to(device), fmt.qtype, dtype).cpu()
+    found = dispatch.dequantize(packed.to(device), fmt.qtype, dtype).cpu()
     if INTERPRETED and dtype == torch.bfloat16:  # The interpreter truncates, where hardware rounds.
         torch.testing.assert_close(found.float(), expected, rtol=2**-7, atol=1e-30)
     else:
@@ -120,7 +122,7 @@ def test_products_of_odd_shapes(fmt, device):
 def test_empty_input(fmt, device):
     packed = sample(fmt, 3, 256)[0].to(device)
     assert dispatch.linear(torch.empty(0, 256, device=device), packed, fmt.qtype).shape == (0, 3)
-    assert dispatch.decode(packed[:0], fmt.qtype, torch.float32).shape == (0, 256)
+    assert dispatch.dequantize(packed[:0], fmt.qtype, torch.float32).shape == (0, 256)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -156,7 +158,7 @@ def test_views_at_odd_offsets(qtype, device):
     packed, weight = sample(FORMATS[qtype], 5, 256)
     shifted = torch.cat([packed.new_zeros(2), packed.flatten()]).to(device)[2:].view(5, -1)
     x = torch.arange(257.0).sin().to(device)[1:].view(1, 256)
-    assert torch.equal(dispatch.decode(shifted, qtype, torch.float32).cpu(), weight)
+    assert torch.equal(dispatch.dequantize(shifted, qtype, torch.float32).cpu(), weight)
     assert error(dispatch.linear(x, shifted, qtype).cpu(), x.cpu() @ weight.T) < 1e-5
 
 
@@ -180,7 +182,7 @@ def test_offsets_past_two_billion_weights(device):
         pytest.skip("needs 8 GB of GPU memory")
     packed, weight = sample(FORMATS[Type.Q8_0], 1025, 4096)
     packed = packed.cuda().repeat(513, 1)
-    last_rows = dispatch.decode(packed, Type.Q8_0, torch.float16)[-1025:].cpu()
+    last_rows = dispatch.dequantize(packed, Type.Q8_0, torch.float16)[-1025:].cpu()
     assert torch.equal(last_rows, weight.half())
     found = dispatch.linear(torch.ones(1, 4096, device="cuda"), packed, Type.Q8_0)[0, -1025:]
     assert error(found.cpu(), weight.sum(1)) < 1e-5
@@ -205,7 +207,7 @@ def test_the_last_gpu_from_a_new_thread(device):
     last = torch.device("cuda", torch.cuda.device_count() - 1)
     packed, weight = sample(FORMATS[Type.Q5_K], 3, 256)
     with ThreadPoolExecutor() as pool:
-        found = pool.submit(dispatch.decode, packed.to(last), Type.Q5_K, torch.float32).result()
+        found = pool.submit(dispatch.dequantize, packed.to(last), Type.Q5_K, torch.float32).result()
     assert found.device == last and torch.equal(found.cpu(), weight)
 
 

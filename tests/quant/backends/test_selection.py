@@ -24,12 +24,12 @@ CPU, Q4_K = torch.device("cpu"), FORMATS[Type.Q4_K]
 
 def right_product(x, packed, fmt):
     weight = x.new_empty(len(packed), x.shape[1])
-    torch_ops.decode(packed, fmt, weight)
+    torch_ops.dequantize(packed, fmt, weight)
     return x @ weight.T
 
 
 def backend(name, **changes):
-    parts = dict(FUSED_TOKENS=2, decode=torch_ops.decode, matmul=right_product) | changes
+    parts = dict(FUSED_TOKENS=2, dequantize=torch_ops.dequantize, matmul=right_product) | changes
     return Backend(name, "cpu", lambda: types.SimpleNamespace(**parts))
 
 
@@ -41,14 +41,14 @@ def raising(error):
 
 
 def one_wrong_weight(packed, fmt, out):
-    torch_ops.decode(packed, fmt, out)
+    torch_ops.dequantize(packed, fmt, out)
     out[-1, -1] += 1e-6
 
 
 FAULTY = {
-    "weights differ": backend("first", decode=one_wrong_weight),
+    "weights differ": backend("first", dequantize=one_wrong_weight),
     "fused products differ": backend("first", matmul=lambda *a: right_product(*a) * 1.001),
-    "RuntimeError: no compiler": backend("first", decode=raising(RuntimeError("no compiler"))),
+    "RuntimeError: no compiler": backend("first", dequantize=raising(RuntimeError("no compiler"))),
     "OSError: no library": Backend("first", "cpu", raising(OSError("no library"))),
 }
 
@@ -59,7 +59,7 @@ def test_a_faulty_backend_warns_once_and_gives_way_to_the_next(reason, monkeypat
     with caplog.at_level(logging.WARNING):
         for qtype in (Type.Q4_K, Type.Q6_K, Type.Q4_K):
             packed = random_rows(qtype, 3, 256)
-            found = dispatch.decode(torch.from_numpy(packed), qtype, torch.float32)
+            found = dispatch.dequantize(torch.from_numpy(packed), qtype, torch.float32)
             assert torch.equal(found, torch.from_numpy(gguf.dequantize(packed, qtype)))
     (warning,) = caplog.messages
     assert "using second in place of the first kernel on cpu" in warning and reason in warning
@@ -73,7 +73,7 @@ def test_what_is_not_installed_is_passed_over_in_silence(monkeypatch, caplog):
 
 
 def test_a_lack_of_memory_is_not_held_against_a_backend(monkeypatch):
-    short = backend("first", decode=raising(torch.OutOfMemoryError("CUDA out of memory")))
+    short = backend("first", dequantize=raising(torch.OutOfMemoryError("CUDA out of memory")))
     monkeypatch.setattr(ranking, "BACKENDS", [short])
     with pytest.raises(torch.OutOfMemoryError):
         selection.choose(CPU, Q4_K, torch.float32)
@@ -94,7 +94,7 @@ def test_the_chosen_backend_does_the_work(monkeypatch):
     calls = []
     spy = backend(
         "first",
-        decode=lambda *a: calls.append("decode") or torch_ops.decode(*a),
+        dequantize=lambda *a: calls.append("dequantize") or torch_ops.dequantize(*a),
         matmul=lambda *a: calls.append("matmul") or right_product(*a),
     )
     monkeypatch.setattr(ranking, "BACKENDS", [spy])
@@ -103,7 +103,7 @@ def test_the_chosen_backend_does_the_work(monkeypatch):
     for tokens in (2, 3):
         packed = torch.from_numpy(random_rows(Type.Q4_K, 3, 256))
         dispatch.linear(torch.ones(tokens, 256), packed, Type.Q4_K)
-    assert calls == ["matmul", "decode"]
+    assert calls == ["matmul", "dequantize"]
 
 
 def test_the_order_on_a_card():
@@ -142,7 +142,7 @@ from lazygguf.quant.samples import random_rows
 def first_use(qtype):
     packed = random_rows(qtype, 512, 2048)
     together.wait()
-    found = [dispatch.decode(torch.from_numpy(packed), qtype, torch.float32) for _ in range(9)]
+    found = [dispatch.dequantize(torch.from_numpy(packed), qtype, torch.float32) for _ in range(9)]
     expected = torch.from_numpy(gguf.dequantize(packed, qtype))
     return all(torch.equal(values, expected) for values in found)
 

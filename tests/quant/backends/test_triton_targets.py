@@ -14,6 +14,6 @@ def test_compiles(fmt, target):
     # Each format meets all three float types, and each target too, without the whole product.
     floats = ("*fp32", "*fp16", "*bf16")[(fmt.qtype + TARGETS.index(target)) % 3]
     binary = "cubin" if target[0] == "cuda" else "hsaco"
-    for kernel in ("decode", "matmul"):
+    for kernel in ("dequantize", "matmul"):
         compiled = compiled_by_triton(kernel, fmt, floats, target, count="i64", aligned=False)
         assert compiled.asm[binary]

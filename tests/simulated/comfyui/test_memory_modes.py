@@ -1,4 +1,4 @@
-"""The main host tests on a second device, in each memory mode. Stock weights are the control."""
+"""The main ComfyUI tests on a second device, in each memory mode. Stock weights are the control."""
 
 import contextlib
 
@@ -11,7 +11,7 @@ from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPLoaderGGUF, UnetLoaderGGUF
 from support.diffusion import MODELS, step, stock_model, weights_of, with_lora
 from support.files import Model, densified, error
-from support.shrunk import CASES, PROMPT, conditioning, fitted, generated, host, stock_clip
+from support.shrunk import CASES, PROMPT, comfy_encoder, conditioning, fitted, generated, stock_clip
 from support.simulated.device import DEVICE, counting
 
 
@@ -35,7 +35,7 @@ def test_diffusion_with_and_without_a_lora(name, start, unets, warm_gpu):
             results.append(step(patcher, name))
             assert error(results[-1], expected[strength]) < 1e-5
     assert torch.equal(results[0], results[-1])
-    assert {launch.kernel for launch in warm_gpu.launches} == {"decode", "matmul"}
+    assert {launch.kernel for launch in warm_gpu.launches} == {"dequantize", "matmul"}
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ def test_encoders(name, start, encoders, monkeypatch):
 
 @pytest.mark.parametrize("name", ["qwen3-0.6b", "qwen3.5", "gemma3-4b", "gemma4-e2b"])
 def test_greedy_generation(name, start, encoders, monkeypatch):
-    host("llama.BaseGenerate")
+    comfy_encoder("llama.BaseGenerate")
     case = CASES[name]
     weights = densified(gguf_clip_loader(case.install(encoders, monkeypatch)))
     expected = generated(stock_clip([weights], case.type))

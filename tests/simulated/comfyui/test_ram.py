@@ -17,7 +17,7 @@ from lazygguf.quant.mapped import is_mapped
 from lazygguf.quant.tensor import packed_bytes
 from support.diffusion import forward, run, step, stock_model, weights_of, with_lora
 from support.files import Model, error
-from support.shrunk import CASES, conditioning, generated, host, override, wide
+from support.shrunk import CASES, comfy_encoder, conditioning, generated, override, wide
 from support.simulated.device import DEVICE, STATE, counting
 from support.simulated.machine import DYNAMIC_MODES, LEGACY_MODES
 
@@ -163,11 +163,11 @@ def test_a_dropped_patcher_is_freed_and_unpinned_at_once(flux, start):
 
 
 def test_a_separate_head_is_uploaded_once_and_only_to_generate(start, encoders, monkeypatch):
-    host("llama.BaseGenerate")
+    comfy_encoder("llama.BaseGenerate")
     case = CASES["qwen2.5-vl"]
-    case.shrink_host(monkeypatch)
+    case.shrink_comfyui(monkeypatch)
     config = {"hidden_size": 256, "vocab_size": 60_000, "stop_tokens": []}
-    override(monkeypatch, host("llama.Qwen25_7BVLI_Config"), config)
+    override(monkeypatch, comfy_encoder("llama.Qwen25_7BVLI_Config"), config)
     rows = {r"^(output|token_embd)\.weight": lambda shape: (60_000, 256)}
     model = wide(256)(case.model()).resized(rows).quantized(Type.Q8_0)
     model.write(encoders / "model.gguf")

@@ -23,7 +23,7 @@ from .device import MODULE
 INVALID_CONTEXT, NOT_FOUND = 201, 500
 # Handles have bits above the 32nd, so one passed as a C int would not be recognised.
 CONTEXT, HANDLE = 0x7C00_0000_0000, 0x7D00_0000_0000
-ARGUMENT_COUNTS = {"decode": 3, "matmul": 6}
+ARGUMENT_COUNTS = {"dequantize": 3, "matmul": 6}
 
 _OUT = POINTER(c_void_p)
 _LAUNCH = (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p)
