@@ -46,7 +46,7 @@ def backends_on(device: Any) -> dict[str, Any]:
     device, working = device_named(device), {}
     for backend in selection.backends_for(device):
         with contextlib.suppress(NotInstalled):
-            if not selection.fault_of(backend, device, FORMATS[Type.Q4_K], torch.float32):
+            if not selection.check_backend(backend, device, FORMATS[Type.Q4_K], torch.float32):
                 working[backend.name] = backend
     return working
 

@@ -10,7 +10,7 @@ import torch
 
 from ..quant import dispatch
 from ..quant.backends import selection
-from ..quant.backends.interface import FLOATS
+from ..quant.backends.interface import FLOAT_DTYPES
 from ..quant.formats import FORMATS, Format
 from ..quant.samples import random_rows
 from .common import default_device, device_named
@@ -44,7 +44,9 @@ def _why(
             lines.append(f"{dtype} runs on {choice.name}")
         passed_over |= choice.passed_over
         # A faulty torch backend matters even behind a better one, which may fail later.
-        if device.type != "cpu" and (fault := selection.fault_of(last_resort, device, fmt, dtype)):
+        if device.type != "cpu" and (
+            fault := selection.check_backend(last_resort, device, fmt, dtype)
+        ):
             passed_over.setdefault(last_resort.name, fault)
     return lines + [f"{backend}: {reason}" for backend, reason in passed_over.items()]
 
@@ -62,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     )
     _print_row("Type", "Decode", "Fused", "Agrees with CPU", "Why")
     # A CPU multiplies in float32 whatever the model's dtype is.
-    dtypes = (torch.float32,) if device.type == "cpu" else FLOATS
+    dtypes = (torch.float32,) if device.type == "cpu" else FLOAT_DTYPES
     failures = 0
     for fmt in FORMATS.values():
         choices = {dtype: selection.choose(device, fmt, dtype) for dtype in dtypes}

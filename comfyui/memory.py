@@ -99,7 +99,7 @@ def _pin_weight_to_device(patcher: Any, key: str) -> None:
     # A table sends only the rows asked for, so pinning all of it would gain nothing.
     if isinstance(layer, GGMLOps.Embedding) or not _has_room_to_pin(data.nbytes):
         return
-    mapped.note_copy(data, mapped.extent_of(data))
+    mapped.record_source(data, mapped.extent_of(data))
     mapped.give_own_memory(data)
     # ComfyUI 0.8.0 pins a parameter, but not a plain tensor.
     if comfy.model_management.pin_memory(Parameter(data, requires_grad=False)):

@@ -1,4 +1,7 @@
-"""The codebooks of the block formats. A table has one row per index."""
+"""The lookup tables of the block formats, such as `iq2xxs_grid` in ggml's `ggml-common.h`.
+
+The values come from gguf-py. A table has one row for each index.
+"""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tenso
         )
     if not len(x) or not len(packed):
         return x.new_empty(len(x), len(packed))
-    if torch_ops.HALVES.get(fmt.qtype) == dtype:
+    if torch_ops.HALF_DTYPES.get(fmt.qtype) == dtype:
         return torch.nn.functional.linear(x, packed.view(dtype), bias)
     if x.is_cpu and x.element_size() < 4:  # Most processors only emulate 16-bit products.
         x, bias = x.float(), None if bias is None else bias.float()

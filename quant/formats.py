@@ -1,9 +1,9 @@
-"""ggml's block formats, written once for torch, LLVM and the generated GPU kernels.
+"""How each of ggml's block formats is dequantized, written once for torch, LLVM and C.
 
-Each function reads one block through a `Reader` and says how its weights are made:
-``q * scale + offset``. Comments give the byte layout. No product here is rounded more than once
-in float32, so the results equal gguf-py's bit for bit whether or not a machine fuses the
-multiply and the add.
+Each function mirrors the `dequantize_row_*` of the same name in ggml's `ggml-quants.c`. It takes
+a backend's `Reader` and the fields of one block, which `blocks.py` lists, and says how the weights
+are made: ``q * scale + offset``. No product here is rounded more than once in float32, so the
+results equal gguf-py's bit for bit whether or not a machine fuses the multiply and the add.
 
 A right shift of bytes is always followed by a mask: on Apple's GPUs, torch 2.5 shifts them as if
 they were signed.
@@ -17,6 +17,8 @@ from typing import Any, NamedTuple, Protocol
 
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
+
+from . import blocks
 
 # A backend's vector: bytes (whose arithmetic wraps), 32-bit integers or floats.
 Vector = Any
@@ -59,186 +61,232 @@ class BlockValues(NamedTuple):
     offset: Vector | None = None
 
 
-def _unpack(b: Reader, at: int, count: int, width: int, span: int = 1) -> Vector:
-    """Every `width`-bit field of `count` bytes, low bits first within each run of `span`."""
-    return b.fields(b.bytes(at, count), width, range(0, 8, width), span)
+class Block:
+    """The fields of one block as attributes. Each is read when it is named."""
+
+    def __init__(self, reader: Reader, struct: blocks.Struct) -> None:
+        self._reader, self._struct = reader, struct
+
+    def __getattr__(self, name: str) -> Vector:
+        offset, dtype = getattr(self._struct, name), self._struct.fields[name]
+        if dtype == blocks.half:
+            return self._reader.half(offset)
+        (count,), size = dtype.shape, dtype.base.itemsize
+        if size == 1:
+            return self._reader.bytes(offset, count)
+        return self._reader.ints(offset, count, size)
 
 
-def q4_0(b: Reader) -> BlockValues:  # d | qs[16]
-    return BlockValues(_unpack(b, 2, 16, 4, 16) - 8, b.half(0))
+def _unpack(r: Reader, data: Vector, bits: int, span: int = 1) -> Vector:
+    """Cut bytes into values of `bits` bits. Each run of `span` bytes gives its low bits first."""
+    return r.fields(data, bits, range(0, 8, bits), span)
 
 
-def q4_1(b: Reader) -> BlockValues:  # d | m | qs[16]
-    return BlockValues(_unpack(b, 4, 16, 4, 16), b.half(0), b.half(2))
+def q4_0(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(_unpack(r, x.qs, 4, 16) - 8, x.d)
 
 
-def _five_bits(b: Reader, at: int) -> Vector:  # qh[4] | qs[16]
-    return _unpack(b, at + 4, 16, 4, 16) | b.lookup("bits", b.bytes(at, 4)) << 4
+def q4_1(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(_unpack(r, x.qs, 4, 16), x.d, x.m)
 
 
-def q5_0(b: Reader) -> BlockValues:  # d | qh | qs
-    return BlockValues(_five_bits(b, 2) - 16, b.half(0))
+def _five_bits(r: Reader, x: Block) -> Vector:
+    return _unpack(r, x.qs, 4, 16) | r.lookup("bits", x.qh) << 4
 
 
-def q5_1(b: Reader) -> BlockValues:  # d | m | qh | qs
-    return BlockValues(_five_bits(b, 4), b.half(0), b.half(2))
+def q5_0(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(_five_bits(r, x) - 16, x.d)
 
 
-def q8_0(b: Reader) -> BlockValues:  # d | qs[32]
-    return BlockValues(b.bytes(2, 32), b.half(0))
+def q5_1(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(_five_bits(r, x), x.d, x.m)
 
 
-def q2_k(b: Reader) -> BlockValues:  # scales[16] | qs[64] | d | dmin
-    scales = b.bytes(0, 16)
-    scale, low = b.half(80) * b.to_float(scales & 15), b.half(82) * b.to_float(scales >> 4 & 15)
-    return BlockValues(_unpack(b, 16, 64, 2, 32), scale, -low)
+def q8_0(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(x.qs, x.d)
 
 
-def q3_k(b: Reader) -> BlockValues:  # hmask[32] | qs[64] | scales[12] | d
-    q = _unpack(b, 32, 64, 2, 32) | _unpack(b, 0, 32, 1, 32) << 2
-    scales = _unpack(b, 96, 8, 4, 8) | _unpack(b, 104, 4, 2, 4) << 4
-    return BlockValues(q - 4, b.half(108) * b.to_float(scales - 32))
+def q2_k(r: Reader, x: Block) -> BlockValues:
+    both = x.scales
+    scales, mins = x.d * r.to_float(both & 15), x.dmin * r.to_float(both >> 4 & 15)
+    return BlockValues(_unpack(r, x.qs, 2, 32), scales, -mins)
 
 
-def _with_k_scales(b: Reader, q: Vector) -> BlockValues:
-    """d | dmin | scales[12]: eight 6-bit scales and eight 6-bit minimums.
+def q3_k(r: Reader, x: Block) -> BlockValues:
+    q = _unpack(r, x.qs, 2, 32) | _unpack(r, x.hmask, 1, 32) << 2
+    scales = _unpack(r, x.scales_l, 4, 8) | _unpack(r, x.scales_h, 2, 4) << 4
+    return BlockValues(q - 4, x.d * r.to_float(scales - 32))
+
+
+def _with_k_scales(r: Reader, x: Block, q: Vector) -> BlockValues:
+    """`scales` has eight 6-bit scales and eight 6-bit minimums, as in ggml's `get_scale_min_k4`.
 
     Bytes 0-3 hold the first four scales and bytes 4-7 the first four minimums. The other four
     of each have their low half in bytes 8-11 and their top two bits above the first four.
     """
-    early = b.bytes(4, 8) & 63
-    late = _unpack(b, 12, 4, 4, 4) | b.bytes(4, 8) >> 2 & 48
-    scales, lows = b.join(early[..., :4], late[..., :4]), b.join(early[..., 4:], late[..., 4:])
-    return BlockValues(q, b.half(0) * b.to_float(scales), -(b.half(2) * b.to_float(lows)))
+    early = x.scales[..., :8] & 63
+    late = _unpack(r, x.scales[..., 8:], 4, 4) | x.scales[..., :8] >> 2 & 48
+    scales, mins = r.join(early[..., :4], late[..., :4]), r.join(early[..., 4:], late[..., 4:])
+    return BlockValues(q, x.d * r.to_float(scales), -(x.dmin * r.to_float(mins)))
 
 
-def q4_k(b: Reader) -> BlockValues:  # d | dmin | scales[12] | qs[128]
-    return _with_k_scales(b, _unpack(b, 16, 128, 4, 32))
+def q4_k(r: Reader, x: Block) -> BlockValues:
+    return _with_k_scales(r, x, _unpack(r, x.qs, 4, 32))
 
 
-def q5_k(b: Reader) -> BlockValues:  # d | dmin | scales[12] | qh[32] | qs[128]
-    return _with_k_scales(b, _unpack(b, 48, 128, 4, 32) | _unpack(b, 16, 32, 1, 32) << 4)
+def q5_k(r: Reader, x: Block) -> BlockValues:
+    return _with_k_scales(r, x, _unpack(r, x.qs, 4, 32) | _unpack(r, x.qh, 1, 32) << 4)
 
 
-def q6_k(b: Reader) -> BlockValues:  # ql[128] | qh[64] | scales[16] | d
-    q = _unpack(b, 0, 128, 4, 64) | _unpack(b, 128, 64, 2, 32) << 4
-    return BlockValues(q - 32, b.half(208) * b.to_float(b.bytes(192, 16)))
+def q6_k(r: Reader, x: Block) -> BlockValues:
+    q = _unpack(r, x.ql, 4, 64) | _unpack(r, x.qh, 2, 32) << 4
+    return BlockValues(q - 32, x.d * r.to_float(x.scales))
 
 
-def tq1_0(b: Reader) -> BlockValues:  # qs[32] | qs[16] | qh[4] | d
-    # A byte is a base-3 fraction: multiplying by 3 drops its leading digit.
-    runs = ((b.bytes(0, 32), 5), (b.bytes(32, 16), 5), (b.bytes(48, 4), 4))
-    fractions = b.join(*(run * 3**digit for run, digits in runs for digit in range(digits)))
-    return BlockValues((b.to_int32(fractions) * 3 >> 8) - 1, b.half(52))
+def tq1_0(r: Reader, x: Block) -> BlockValues:
+    """A byte is a base-3 fraction of five digits, or four in `qh`. Times 3, it drops the first."""
+    runs = ((x.qs[..., :32], 5), (x.qs[..., 32:], 5), (x.qh, 4))
+    fractions = r.join(*(run * 3**digit for run, digits in runs for digit in range(digits)))
+    return BlockValues((r.to_int32(fractions) * 3 >> 8) - 1, x.d)
 
 
-def tq2_0(b: Reader) -> BlockValues:  # qs[64] | d
-    return BlockValues(_unpack(b, 0, 64, 2, 32) - 1, b.half(64))
+def tq2_0(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(_unpack(r, x.qs, 2, 32) - 1, x.d)
 
 
-def mxfp4(b: Reader) -> BlockValues:  # e | qs[16]
-    return BlockValues(b.lookup("fp4", _unpack(b, 1, 16, 4, 16)), b.lookup("e8m0", b.bytes(0, 1)))
+def mxfp4(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(r.lookup("fp4", _unpack(r, x.qs, 4, 16)), r.lookup("e8m0", x.e))
 
 
-def nvfp4(b: Reader) -> BlockValues:  # d[4] | qs[32]
-    return BlockValues(b.lookup("fp4", _unpack(b, 4, 32, 4, 8)), b.lookup("ue4m3", b.bytes(0, 4)))
+def nvfp4(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(r.lookup("fp4", _unpack(r, x.qs, 4, 8)), r.lookup("ue4m3", x.d))
 
 
-def iq4_nl(b: Reader) -> BlockValues:  # d | qs[16]
-    return BlockValues(b.lookup("iq4", _unpack(b, 2, 16, 4, 16)), b.half(0))
+def iq4_nl(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(r.lookup("iq4", _unpack(r, x.qs, 4, 16)), x.d)
 
 
-def iq4_xs(b: Reader) -> BlockValues:  # d | scales_h[2] | scales_l[4] | qs[128]
-    scales = _unpack(b, 4, 4, 4) | _unpack(b, 2, 2, 2) << 4
-    return BlockValues(
-        b.lookup("iq4", _unpack(b, 8, 128, 4, 16)), b.half(0) * b.to_float(scales - 32)
-    )
+def iq4_xs(r: Reader, x: Block) -> BlockValues:
+    scales = _unpack(r, x.scales_l, 4) | _unpack(r, x.scales_h, 2) << 4
+    return BlockValues(r.lookup("iq4", _unpack(r, x.qs, 4, 16)), x.d * r.to_float(scales - 32))
 
 
-def _iq_scale(b: Reader, d: Vector, scales: Vector) -> Vector:
-    return d * b.to_float(scales * 2 + 1)
+def _iq_scale(r: Reader, d: Vector, scales: Vector) -> Vector:
+    """The IQ types below 4 bits store `s` for the scale `d * (2s + 1)`."""
+    return d * r.to_float(scales * 2 + 1)
 
 
-def _signed_by_words(b: Reader, grid: Vector, words: Vector, step: float) -> BlockValues:
+def _with_signs_and_scales(r: Reader, grid: Vector, words: Vector, d: Vector) -> BlockValues:
     """Each word covers 32 weights with four 7-bit sign patterns and a 4-bit scale."""
-    signs = b.lookup("signs7", b.fields(words, 7, (0, 7, 14, 21), 1))
-    return BlockValues(grid * signs, _iq_scale(b, b.half(0) * step, words >> 28 & 15))
+    signs = r.lookup("signs7", r.fields(words, 7, (0, 7, 14, 21), 1))
+    return BlockValues(grid * signs, _iq_scale(r, d, words >> 28 & 15))
 
 
-def iq2_xxs(b: Reader) -> BlockValues:  # d | 8 x (index[4] | word)
-    words = b.ints(2, 16, 4)
-    grid = b.lookup("iq2_xxs", b.fields(words[..., 0::2], 8, (0, 8, 16, 24), 1))
-    return _signed_by_words(b, grid, words[..., 1::2], 0.125)
+def iq2_xxs(r: Reader, x: Block) -> BlockValues:
+    """The words of `qs` alternate: four 8-bit indices, and then their signs and scale."""
+    words = x.qs
+    grid = r.lookup("iq2_xxs", r.fields(words[..., 0::2], 8, (0, 8, 16, 24), 1))
+    return _with_signs_and_scales(r, grid, words[..., 1::2], x.d * 0.125)
 
 
-def iq3_xxs(b: Reader) -> BlockValues:  # d | index[64] | word[8]
-    return _signed_by_words(b, b.lookup("iq3_xxs", b.bytes(2, 64)), b.ints(66, 8, 4), 0.25)
+def iq3_xxs(r: Reader, x: Block) -> BlockValues:
+    return _with_signs_and_scales(r, r.lookup("iq3_xxs", x.qs), x.scales_and_signs, x.d * 0.25)
 
 
-def iq2_xs(b: Reader) -> BlockValues:  # d | 32 x (9-bit index, 7-bit signs) | scales[8]
-    qs = b.ints(2, 32, 2)
-    q = b.lookup("iq2_xs", qs & 511) * b.lookup("signs7", qs >> 9)
-    return BlockValues(q, _iq_scale(b, b.half(0) * 0.125, _unpack(b, 66, 8, 4)))
+def iq2_xs(r: Reader, x: Block) -> BlockValues:
+    """Each entry of `qs` is a 9-bit index and a 7-bit sign pattern."""
+    qs = x.qs
+    q = r.lookup("iq2_xs", qs & 511) * r.lookup("signs7", qs >> 9)
+    return BlockValues(q, _iq_scale(r, x.d * 0.125, _unpack(r, x.scales, 4)))
 
 
-def _index(b: Reader, low: Vector, high: Vector) -> Vector:
-    return b.to_int32(low) | b.to_int32(high) << 8
+def _grid_index(r: Reader, low: Vector, high: Vector) -> Vector:
+    return r.to_int32(low) | r.to_int32(high) << 8
 
 
-def iq2_s(b: Reader) -> BlockValues:  # d | qs[32] | signs[32] | qh[8] | scales[8]
-    grid = b.lookup("iq2_s", _index(b, b.bytes(2, 32), _unpack(b, 66, 8, 2)))
-    q = grid * b.lookup("signs8", b.bytes(34, 32))
-    return BlockValues(q, _iq_scale(b, b.half(0) * 0.125, _unpack(b, 74, 8, 4)))
+def iq2_s(r: Reader, x: Block) -> BlockValues:
+    grid = r.lookup("iq2_s", _grid_index(r, x.qs, _unpack(r, x.qh, 2)))
+    q = grid * r.lookup("signs8", x.signs)
+    return BlockValues(q, _iq_scale(r, x.d * 0.125, _unpack(r, x.scales, 4)))
 
 
-def iq3_s(b: Reader) -> BlockValues:  # d | qs[64] | qh[8] | signs[32] | scales[4]
-    grid = b.lookup("iq3_s", _index(b, b.bytes(2, 64), _unpack(b, 66, 8, 1)))
-    q = grid * b.lookup("signs8", b.bytes(74, 32))
-    return BlockValues(q, _iq_scale(b, b.half(0), _unpack(b, 106, 4, 4)))
+def iq3_s(r: Reader, x: Block) -> BlockValues:
+    grid = r.lookup("iq3_s", _grid_index(r, x.qs, _unpack(r, x.qh, 1)))
+    q = grid * r.lookup("signs8", x.signs)
+    return BlockValues(q, _iq_scale(r, x.d, _unpack(r, x.scales, 4)))
 
 
-def iq1_s(b: Reader) -> BlockValues:  # d | qs[32] | 8 x (four 3-bit qh, 3-bit scale, sign)
-    qh = b.ints(34, 8, 2)
-    high = b.fields(qh, 3, (0, 3, 6, 9), 1) | b.fields(qh, 1, (15,) * 4, 1) << 3
-    q = b.lookup("iq1", _index(b, b.bytes(2, 32), high))
-    return BlockValues(q, _iq_scale(b, b.half(0) * 0.125, qh >> 12 & 7))
+def iq1_s(r: Reader, x: Block) -> BlockValues:
+    """Each entry of `qh` has three high bits for each of four indices, a 3-bit scale and a sign."""
+    qh = x.qh
+    high = r.fields(qh, 3, (0, 3, 6, 9), 1) | r.fields(qh, 1, (15,) * 4, 1) << 3
+    q = r.lookup("iq1", _grid_index(r, x.qs, high))
+    return BlockValues(q, _iq_scale(r, x.d * 0.125, qh >> 12 & 7))
 
 
-def iq1_m(b: Reader) -> BlockValues:  # qs[32] | qh[16] | 4 x (four 3-bit scales, 4 bits of d)
-    words = b.ints(48, 4, 2)
+def iq1_m(r: Reader, x: Block) -> BlockValues:
+    """Each entry of `scales` has four 3-bit scales, and then four bits of the float16 `d`."""
+    words = x.scales
     d0, d1, d2, d3 = (words[..., i : i + 1] >> 12 << 4 * i for i in range(4))
-    q = b.lookup("iq1", _index(b, b.bytes(0, 32), _unpack(b, 32, 16, 4)))
-    scales = b.fields(words, 3, (0, 3, 6, 9), 1)
-    return BlockValues(q, _iq_scale(b, b.as_half(d0 | d1 | d2 | d3) * 0.125, scales))
+    q = r.lookup("iq1", _grid_index(r, x.qs, _unpack(r, x.qh, 4)))
+    scales = r.fields(words, 3, (0, 3, 6, 9), 1)
+    return BlockValues(q, _iq_scale(r, r.as_half(d0 | d1 | d2 | d3) * 0.125, scales))
 
 
 @dataclass(frozen=True)
 class Format:
-    """`size` weights in `nbytes` bytes. The two 16-bit float types need no `read`."""
+    """A block has `size` weights in `nbytes` bytes. F16 and BF16 have no `struct` and no `read`."""
 
     qtype: Type
     size: int
     nbytes: int
-    read: Callable[[Reader], BlockValues] | None
+    struct: blocks.Struct | None = None
+    read: Callable[[Reader], BlockValues] | None = None
 
     @property
     def name(self) -> str:
         return self.qtype.name
 
     def width(self, row_bytes: int) -> int:
+        """The number of weights in a row of this many bytes."""
         return row_bytes // self.nbytes * self.size
 
 
-_READERS = (
-    *(q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k, tq1_0, tq2_0, mxfp4, nvfp4),
-    *(iq1_s, iq1_m, iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s, iq4_nl, iq4_xs),
+def _block_format(
+    qtype: Type, struct: blocks.Struct, function: Callable[[Reader, Block], BlockValues]
+) -> Format:
+    def read(reader: Reader) -> BlockValues:
+        return function(reader, Block(reader, struct))
+
+    return Format(qtype, *GGML_QUANT_SIZES[qtype], struct, read)
+
+
+_ALL = (
+    Format(Type.F16, size=1, nbytes=2),
+    Format(Type.BF16, size=1, nbytes=2),
+    _block_format(Type.Q4_0, blocks.Q4_0, q4_0),
+    _block_format(Type.Q4_1, blocks.Q4_1, q4_1),
+    _block_format(Type.Q5_0, blocks.Q5_0, q5_0),
+    _block_format(Type.Q5_1, blocks.Q5_1, q5_1),
+    _block_format(Type.Q8_0, blocks.Q8_0, q8_0),
+    _block_format(Type.Q2_K, blocks.Q2_K, q2_k),
+    _block_format(Type.Q3_K, blocks.Q3_K, q3_k),
+    _block_format(Type.Q4_K, blocks.Q4_K, q4_k),
+    _block_format(Type.Q5_K, blocks.Q5_K, q5_k),
+    _block_format(Type.Q6_K, blocks.Q6_K, q6_k),
+    _block_format(Type.TQ1_0, blocks.TQ1_0, tq1_0),
+    _block_format(Type.TQ2_0, blocks.TQ2_0, tq2_0),
+    _block_format(Type.MXFP4, blocks.MXFP4, mxfp4),
+    _block_format(Type.NVFP4, blocks.NVFP4, nvfp4),
+    _block_format(Type.IQ1_S, blocks.IQ1_S, iq1_s),
+    _block_format(Type.IQ1_M, blocks.IQ1_M, iq1_m),
+    _block_format(Type.IQ2_XXS, blocks.IQ2_XXS, iq2_xxs),
+    _block_format(Type.IQ2_XS, blocks.IQ2_XS, iq2_xs),
+    _block_format(Type.IQ2_S, blocks.IQ2_S, iq2_s),
+    _block_format(Type.IQ3_XXS, blocks.IQ3_XXS, iq3_xxs),
+    _block_format(Type.IQ3_S, blocks.IQ3_S, iq3_s),
+    _block_format(Type.IQ4_NL, blocks.IQ4_NL, iq4_nl),
+    _block_format(Type.IQ4_XS, blocks.IQ4_XS, iq4_xs),
 )
 
-FORMATS: dict[int, Format] = {
-    qtype: Format(qtype, *GGML_QUANT_SIZES[qtype], read)
-    for qtype, read in (
-        (Type.F16, None),
-        (Type.BF16, None),
-        *((Type[read.__name__.upper()], read) for read in _READERS),
-    )
-}
+FORMATS: dict[int, Format] = {fmt.qtype: fmt for fmt in _ALL}

@@ -81,7 +81,7 @@ def extent_of(tensor: Tensor) -> Extent | None:
     return Extent(file, start + tensor.storage_offset() * tensor.element_size(), tensor.nbytes)
 
 
-def note_copy(copy: Tensor, extent: Extent | None) -> None:
+def record_source(copy: Tensor, extent: Extent | None) -> None:
     """Record what `copy` is a copy of, or with None that it no longer is one."""
     setattr(copy, _EXTENT, extent)
 
@@ -98,7 +98,7 @@ def give_own_memory(tensor: Tensor) -> None:
             replace_storage(tensor, tensor.clone())
 
 
-def _neighbours(extents: dict[str, Extent]) -> Iterator[dict[str, Extent]]:
+def _adjacent_groups(extents: dict[str, Extent]) -> Iterator[dict[str, Extent]]:
     """The extents in groups, each of them one stretch of one file."""
     group: dict[str, Extent] = {}
     file, end = None, 0
@@ -144,6 +144,6 @@ def writable(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     mapped = {key: w for key, w in weights.items() if type(w) is Tensor and is_mapped(w)}
     extents = {key: extent for key, w in mapped.items() if (extent := extent_of(w))}
     replaced = {key: weight.clone() for key, weight in mapped.items() if key not in extents}
-    for group in _neighbours(extents):
+    for group in _adjacent_groups(extents):
         replaced |= _copy_on_write(group, weights)
     return weights | replaced

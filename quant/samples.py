@@ -6,28 +6,32 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-# Where each float16 scale stands, and about how large the integers that it multiplies are.
-_SCALES: dict[Type, tuple[tuple[int, ...], float]] = {
-    Type.Q4_0: ((0,), 5),
-    Type.Q4_1: ((0, 2), 9),
-    Type.Q5_0: ((0,), 9),
-    Type.Q5_1: ((0, 2), 18),
-    Type.Q8_0: ((0,), 74),
-    Type.Q2_K: ((80, 82), 18),
-    Type.Q3_K: ((108,), 43),
-    Type.Q4_K: ((0, 2), 320),
-    Type.Q5_K: ((0, 2), 660),
-    Type.Q6_K: ((208,), 1370),
-    Type.TQ1_0: ((52,), 1),
-    Type.TQ2_0: ((64,), 1),
-    Type.IQ1_S: ((0,), 7),
-    Type.IQ2_XXS: ((0,), 50),
-    Type.IQ2_XS: ((0,), 55),
-    Type.IQ2_S: ((0,), 55),
-    Type.IQ3_XXS: ((0,), 150),
-    Type.IQ3_S: ((0,), 140),
-    Type.IQ4_NL: ((0,), 68),
-    Type.IQ4_XS: ((0,), 1260),
+from .blocks import half
+from .formats import FORMATS
+
+# About how large the integers are that each type's float16 scales multiply.
+_TYPICAL_QUANT = {
+    Type.Q4_0: 5,
+    Type.Q4_1: 9,
+    Type.Q5_0: 9,
+    Type.Q5_1: 18,
+    Type.Q8_0: 74,
+    Type.Q2_K: 18,
+    Type.Q3_K: 43,
+    Type.Q4_K: 320,
+    Type.Q5_K: 660,
+    Type.Q6_K: 1370,
+    Type.TQ1_0: 1,
+    Type.TQ2_0: 1,
+    Type.IQ1_S: 7,
+    Type.IQ1_M: 7,
+    Type.IQ2_XXS: 50,
+    Type.IQ2_XS: 55,
+    Type.IQ2_S: 55,
+    Type.IQ3_XXS: 150,
+    Type.IQ3_S: 140,
+    Type.IQ4_NL: 68,
+    Type.IQ4_XS: 1260,
 }
 
 
@@ -41,20 +45,22 @@ def random_rows(qtype: Type, rows: int, width: int, seed: int = 0) -> np.ndarray
         if qtype == Type.BF16:
             return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
         return values.astype(np.float16 if qtype == Type.F16 else np.float32).view(np.uint8)
-    blocks = rng.integers(0, 256, (count, nbytes), np.uint8)
+    data = rng.integers(0, 256, (count, nbytes), np.uint8)
+    struct = FORMATS[qtype].struct
+    assert struct is not None
+    blocks = data.view(struct.dtype)[:, 0]
 
-    def halves(typical: float) -> np.ndarray:
-        return (rng.uniform(-0.035, 0.035, (count, 1)) / typical).astype(np.float16)
+    def random_scales() -> np.ndarray:
+        return (rng.uniform(-0.035, 0.035, count) / _TYPICAL_QUANT[qtype]).astype(half)
 
+    for name, dtype in struct.fields.items():
+        if dtype == half:
+            blocks[name] = random_scales()
     if qtype == Type.MXFP4:
-        blocks[:, 0] = 118 + blocks[:, 0] % 4
+        blocks["e"] = 118 + blocks["e"] % 4
     elif qtype == Type.NVFP4:
-        blocks[:, :4] %= 12
+        blocks["d"] %= 12
     elif qtype == Type.IQ1_M:  # Its scale is spread over the top bits of four words.
-        nibbles = halves(7).view(np.uint16) >> np.array([0, 4, 8, 12]) & 15
-        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
-    else:
-        places, typical = _SCALES[qtype]
-        for at in places:
-            blocks[:, at : at + 2] = halves(typical).view(np.uint8)
-    return blocks.reshape(rows, width // size * nbytes)
+        nibbles = random_scales().view(np.uint16)[:, None] >> np.array([0, 4, 8, 12]) & 15
+        blocks["scales"] = blocks["scales"] & 0x0FFF | nibbles << 12
+    return data.reshape(rows, width // size * nbytes)

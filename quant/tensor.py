@@ -23,7 +23,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from . import dispatch, mapped
-from .backends.torch_ops import HALVES
+from .backends.torch_ops import HALF_DTYPES
 from .formats import FORMATS
 
 LAYOUT = "LazyGGUFLayout"
@@ -173,7 +173,7 @@ class GGMLTensor(QuantizedTensor):
             if target._qdata is source._qdata:
                 return target
             mapped.give_own_memory(target._qdata)
-            mapped.note_copy(target._qdata, None)
+            mapped.record_source(target._qdata, None)
         elif func in _SPELLINGS_OF_TO:
             return cls._to(func, types, args, kwargs or {})
         elif func is aten.detach.default:  # torch wants a view in the same mode as its base.
@@ -198,7 +198,7 @@ class GGMLTensor(QuantizedTensor):
             func = aten.to.dtype_layout
         moved = super().__torch_dispatch__(func, types, args, kwargs)
         if extent:
-            mapped.note_copy(moved._qdata, extent)
+            mapped.record_source(moved._qdata, extent)
         return moved
 
 
@@ -210,7 +210,7 @@ def with_params(tensor: Any, qdata: Tensor | None = None, **changes: Any) -> GGM
 
 def pack_halves(tensor: Tensor) -> Tensor:
     """Give a 16-bit matrix the packed path too: widened a tile at a time, never merged into."""
-    for qtype, dtype in HALVES.items():
+    for qtype, dtype in HALF_DTYPES.items():
         if (
             tensor.dtype == dtype
             and tensor.ndim > 1

@@ -13,10 +13,10 @@ from .c_reader import WEIGHTS_PER_THREAD, block_size, dequantize_block
 
 _MACROS = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
 
-# The threads in a thread block. In the fused product, LANES of them share a row of the weight.
+# The threads in a thread block. In the fused matmul, LANES of them share a row of the weight.
 THREADS, LANES = 128, 32
 
-# The fused product reads every token's input again for each row. At about this many tokens,
+# The fused matmul reads every token's input again for each row. At about this many tokens,
 # that traffic nears what it costs to write the dense weight once and read it back.
 MAX_TOKENS = 8
 
@@ -30,7 +30,7 @@ def _codebook(name: str) -> str:
 
 
 def source(fmt: Format, dtype: torch.dtype) -> str:
-    """The kernels `dequantize` and `matmul` for dense values of this type. Metal has only `dequantize`."""
+    """The kernels `dequantize` and `matmul` for dense values of this dtype."""
     (weights, nbytes), run = block_size(fmt), RUN_BYTES // dtype.itemsize
     block = dequantize_block(fmt, run)
     sizes = {

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..formats import Format
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Kernels(Protocol):
@@ -19,7 +19,7 @@ class Kernels(Protocol):
 
     @property
     def FUSED_TOKENS(self) -> int:
-        """The most tokens for which to call `matmul`. With more, the weight is dequantized in tiles."""
+        """The most tokens for which to call `matmul`. More go through `tiles.tiled_linear`."""
 
     def dequantize(self, packed: Tensor, fmt: Format, out: Tensor) -> None:
         """Fill `out`, which is [rows, width] and starts at its own storage, from [rows, bytes]."""
@@ -37,4 +37,4 @@ class Backend:
     name: str
     device_type: str
     load: Callable[[], Kernels]
-    dtypes: tuple[torch.dtype, ...] = FLOATS
+    dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES

@@ -173,10 +173,11 @@ def weights(b: ir.IRBuilder, fmt: Format, start: ir.Value) -> Iterator[ir.Value]
     """Emit the weights of the block at `start`, WIDTH at a time."""
     block, size = _Block(b, start), block_size(fmt)
     if fmt.read is None:
-        raw = block.ints(0, size, 2)
-        values = (
-            block.as_half(raw) if fmt.qtype == Type.F16 else (raw << 16).converted(F32, "bitcast")
-        )
+        bits = block.ints(0, size, 2)
+        if fmt.qtype == Type.F16:
+            values = block.as_half(bits)
+        else:
+            values = (bits << 16).converted(F32, "bitcast")
         steps = []
     else:
         q, scale, offset = fmt.read(block)

@@ -28,4 +28,4 @@ def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
 
 
 def matmul(x: Tensor, packed: Tensor, fmt: Format) -> NoReturn:
-    raise NotImplementedError("Metal has no fused product.")
+    raise NotImplementedError("Metal has no fused matmul.")

@@ -29,10 +29,12 @@ class Choice(NamedTuple):
     passed_over: dict[str, str]
 
 
-def fault_of(backend: Backend, device: torch.device, fmt: Format, dtype: torch.dtype) -> str | None:
+def check_backend(
+    backend: Backend, device: torch.device, fmt: Format, dtype: torch.dtype
+) -> str | None:
     """Build and check a backend. Raises `NotInstalled` where there is nothing to check."""
     try:
-        wrong = self_check.wrong_part(backend.load(), device, fmt, dtype)
+        wrong = self_check.find_mismatch(backend.load(), device, fmt, dtype)
     except Exception as error:  # Compilers and drivers fail in many types of their own.
         # A lack of memory says nothing about the backend, so it must not be remembered.
         if isinstance(error, NotInstalled) or is_out_of_memory(error):
@@ -69,7 +71,7 @@ def choose(device: torch.device, fmt: Format, dtype: torch.dtype) -> Choice:
 
     def works(backend: Backend) -> bool:
         try:
-            fault = fault_of(backend, device, fmt, dtype)
+            fault = check_backend(backend, device, fmt, dtype)
         except NotInstalled as absent:
             passed_over[backend.name] = str(absent)
             return False

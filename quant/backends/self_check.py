@@ -8,7 +8,7 @@ from torch import Tensor
 from ..formats import Format
 from ..samples import random_rows
 from . import torch_ops
-from .interface import FLOATS, Kernels
+from .interface import FLOAT_DTYPES, Kernels
 from .tiles import tiled_linear
 
 # Three tiles, the last one short. Neither a row nor the whole weight fills its last thread block.
@@ -22,7 +22,7 @@ def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool((found.cpu().double() - expected).norm() <= tolerance * expected.norm())
 
 
-def wrong_part(
+def find_mismatch(
     kernels: Kernels, device: torch.device, fmt: Format, dtype: torch.dtype
 ) -> str | None:
     """What the backend gets wrong, or None. This waits for the device."""
@@ -35,7 +35,7 @@ def wrong_part(
     kernels.dequantize(packed, fmt, dequantized)
     if not torch.equal(dequantized.cpu().float(), weight.to(dtype).float()):
         return "weights"
-    if dtype not in FLOATS:
+    if dtype not in FLOAT_DTYPES:
         return None
 
     x = torch.arange(19 * WIDTH, device="cpu").view(-1, WIDTH).sin().to(dtype)

@@ -1,4 +1,4 @@
-"""A product for many tokens: dequantize a tile of rows at a time, for the vendor's matmul."""
+"""A matmul for many tokens: dequantize a tile of rows at a time, for the vendor's matmul."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from torch import Tensor
 from ..formats import Format
 from .interface import Kernels
 
-# The most dense bytes that a product holds at once.
+# The most dense bytes that a matmul holds at once.
 CPU_TILE_BYTES, GPU_TILE_BYTES = 16 << 20, 128 << 20
 
 
-def _product_into(out: Tensor, x: Tensor, tile: Tensor, bias: Tensor | None) -> Tensor:
+def _matmul_into(out: Tensor, x: Tensor, tile: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return torch.mm(x, tile.T, out=out)
     return torch.addmm(bias, x, tile.T, out=out)
@@ -42,7 +42,7 @@ def tiled_linear(
         tile, part_bias = buffer[: len(part)], None if bias is None else bias[first : first + step]
         kernels.dequantize(part, fmt, tile)
         if direct:
-            _product_into(target, x, tile, part_bias)
+            _matmul_into(target, x, tile, part_bias)
         else:
-            target.copy_(_product_into(x.new_empty(target.shape), x, tile, part_bias))
+            target.copy_(_matmul_into(x.new_empty(target.shape), x, tile, part_bias))
     return out.contiguous()

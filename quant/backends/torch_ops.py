@@ -13,9 +13,9 @@ from torch import Tensor
 from ..codebooks import table
 from ..formats import BlockValues, Format
 from ..once import Once
-from .interface import FLOATS
+from .interface import FLOAT_DTYPES
 
-HALVES = {Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+HALF_DTYPES = {Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
 # Weights per step, which bounds the temporaries: cache-sized on a CPU, and large enough on a GPU
 # to hide the cost of launching each small operation.
@@ -32,7 +32,7 @@ def _shifts(shifts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 
 @Once
-def _quads(name: str, device: torch.device) -> Tensor:
+def _four_at_once(name: str, device: torch.device) -> Tensor:
     """A 16-entry codebook, widened to answer four indices in one lookup."""
     key = torch.arange(1 << 16, device=device)
     indices = torch.stack([key >> shift & 15 for shift in (0, 8, 4, 12)], dim=1)
@@ -87,7 +87,7 @@ class _Blocks:
         rows = table(name, index.device)
         if len(rows) == 16:
             words = index.view(torch.int32)
-            whole_rows, keys = _quads(name, index.device), (words | words >> 12) & 0xFFFF
+            whole_rows, keys = _four_at_once(name, index.device), (words | words >> 12) & 0xFFFF
         else:
             row_type = torch.int64 if rows[0].nbytes == 8 else torch.int32
             whole_rows, keys = rows.view(row_type).flatten(), index.int()
@@ -115,7 +115,7 @@ def _scale_into(out: Tensor, weights: BlockValues) -> None:
     shape = (len(out), weights.scale.shape[1], -1)
     out, q, scale = out.view(shape), _signed(weights.q).view(shape), weights.scale[..., None]
     offset = None if weights.offset is None else weights.offset[..., None]
-    if out.is_cpu or out.dtype not in FLOATS:
+    if out.is_cpu or out.dtype not in FLOAT_DTYPES:
         # To mix types in one operation, a CPU makes converted copies. In place is faster there.
         values = out.copy_(q) if out.dtype == torch.float32 else q.float()
         values.mul_(scale)
@@ -131,7 +131,7 @@ def _scale_into(out: Tensor, weights: BlockValues) -> None:
 
 def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
     if fmt.read is None:
-        out.copy_(packed.view(HALVES[fmt.qtype]).view(out.shape))
+        out.copy_(packed.view(HALF_DTYPES[fmt.qtype]).view(out.shape))
         return
     step = (CPU_STEP if packed.is_cpu else GPU_STEP) // fmt.size
     sources, targets = packed.view(-1, fmt.nbytes), out.view(-1, fmt.size)
@@ -140,4 +140,4 @@ def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
 
 
 def matmul(x: Tensor, packed: Tensor, fmt: Format) -> NoReturn:
-    raise NotImplementedError("torch has no fused product.")
+    raise NotImplementedError("torch has no fused matmul.")

@@ -1,4 +1,4 @@
-"""ggml's block formats in Triton. `formats.py` has the byte layouts.
+"""ggml's block formats in Triton. It needs its own copy of `formats.py`, one weight at a time.
 
 Each function gives weight `16 * g + j` of the block at `p` in float32. Scales depend on the group
 `g` alone, so they are loaded once per 16 weights. `t` and `u` point at the format's codebooks.
@@ -10,6 +10,9 @@ import triton
 import triton.language as tl
 from gguf import GGMLQuantizationType as Type
 from triton.language import tensor
+
+# Kernels name the offsets through their module, because Triton refuses most other globals.
+from .. import blocks
 
 
 @triton.jit
@@ -38,7 +41,7 @@ def _half(p: tensor) -> tensor:
 
 
 @triton.jit
-def _small(p: tensor, i: tensor, width: tl.constexpr, span: tl.constexpr) -> tensor:
+def _bit_field(p: tensor, i: tensor, width: tl.constexpr, span: tl.constexpr) -> tensor:
     """Field `i`, where each run of `span` bytes gives its low fields first."""
     per_byte: tl.constexpr = 8 // width
     byte = _u8(p + i // (span * per_byte) * span + i % span)
@@ -46,8 +49,10 @@ def _small(p: tensor, i: tensor, width: tl.constexpr, span: tl.constexpr) -> ten
 
 
 @triton.jit
-def _plane(p: tensor, g: tensor, j: tensor, width: tl.constexpr, span: tl.constexpr) -> tensor:
-    """The same for one field per weight, where a run is whole groups."""
+def _weight_bits(
+    p: tensor, g: tensor, j: tensor, width: tl.constexpr, span: tl.constexpr
+) -> tensor:
+    """As `_bit_field`, for one field per weight, where a run is whole groups."""
     per_byte: tl.constexpr = 8 // width
     groups: tl.constexpr = span // 16
     byte = _u8(p + (g // (groups * per_byte) * span + g % groups * 16) + j)
@@ -55,7 +60,7 @@ def _plane(p: tensor, g: tensor, j: tensor, width: tl.constexpr, span: tl.conste
 
 
 @triton.jit
-def _entry(t: tensor, index: tensor) -> tensor:
+def _lookup(t: tensor, index: tensor) -> tensor:
     return tl.load(t + index).to(tl.float32)
 
 
@@ -71,110 +76,132 @@ def bf16(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
 
 @triton.jit
 def q4_0(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _half(p) * (_plane(p + 2, g, j, 4, 16) - 8)
+    return _half(p + blocks.Q4_0.d) * (_weight_bits(p + blocks.Q4_0.qs, g, j, 4, 16) - 8)
 
 
 @triton.jit
 def q4_1(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _half(p) * _plane(p + 4, g, j, 4, 16) + _half(p + 2)
+    scaled = _half(p + blocks.Q4_1.d) * _weight_bits(p + blocks.Q4_1.qs, g, j, 4, 16)
+    return scaled + _half(p + blocks.Q4_1.m)
 
 
 @triton.jit
-def _five_bits(p: tensor, g: tensor, j: tensor) -> tensor:
-    return _plane(p + 4, g, j, 4, 16) | (_u16(p + 2 * g) >> j & 1) << 4
+def _five_bits(qs: tensor, qh: tensor, g: tensor, j: tensor) -> tensor:
+    return _weight_bits(qs, g, j, 4, 16) | (_u16(qh + 2 * g) >> j & 1) << 4
 
 
 @triton.jit
 def q5_0(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _half(p) * (_five_bits(p + 2, g, j) - 16)
+    q = _five_bits(p + blocks.Q5_0.qs, p + blocks.Q5_0.qh, g, j)
+    return _half(p + blocks.Q5_0.d) * (q - 16)
 
 
 @triton.jit
 def q5_1(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _half(p) * _five_bits(p + 4, g, j) + _half(p + 2)
+    q = _five_bits(p + blocks.Q5_1.qs, p + blocks.Q5_1.qh, g, j)
+    return _half(p + blocks.Q5_1.d) * q + _half(p + blocks.Q5_1.m)
 
 
 @triton.jit
 def q8_0(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _half(p) * _i8(p + (2 + 16 * g) + j)
+    return _half(p + blocks.Q8_0.d) * _i8(p + (16 * g + blocks.Q8_0.qs) + j)
 
 
 @triton.jit
 def q2_k(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    scales = _u8(p + g)
-    q = _plane(p + 16, g, j, 2, 32)
-    return _half(p + 80) * (scales & 15) * q - _half(p + 82) * (scales >> 4)
+    scales = _u8(p + blocks.Q2_K.scales + g)
+    q = _weight_bits(p + blocks.Q2_K.qs, g, j, 2, 32)
+    d, dmin = _half(p + blocks.Q2_K.d), _half(p + blocks.Q2_K.dmin)
+    return d * (scales & 15) * q - dmin * (scales >> 4)
 
 
 @triton.jit
 def q3_k(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    scale = _small(p + 96, g, 4, 8) | _small(p + 104, g, 2, 4) << 4
-    q = _plane(p + 32, g, j, 2, 32) | _plane(p, g, j, 1, 32) << 2
-    return _half(p + 108) * (scale - 32) * (q - 4)
+    scale = _bit_field(p + blocks.Q3_K.scales_l, g, 4, 8)
+    scale |= _bit_field(p + blocks.Q3_K.scales_h, g, 2, 4) << 4
+    q = (
+        _weight_bits(p + blocks.Q3_K.qs, g, j, 2, 32)
+        | _weight_bits(p + blocks.Q3_K.hmask, g, j, 1, 32) << 2
+    )
+    return _half(p + blocks.Q3_K.d) * (scale - 32) * (q - 4)
 
 
 @triton.jit
-def _with_k_scales(p: tensor, g: tensor, q: tensor) -> tensor:
-    at = p + g // 2 % 4
-    first, second, rest = _u8(at + 4), _u8(at + 8), _u8(at + 12)
+def _with_k_scales(d: tensor, dmin: tensor, scales: tensor, g: tensor, q: tensor) -> tensor:
+    at = scales + g // 2 % 4
+    first, second, rest = _u8(at), _u8(at + 4), _u8(at + 8)
     scale = tl.where(g < 8, first & 63, rest & 15 | first >> 6 << 4)
-    low = tl.where(g < 8, second & 63, rest >> 4 | second >> 6 << 4)
-    return _half(p) * scale * q - _half(p + 2) * low
+    minimum = tl.where(g < 8, second & 63, rest >> 4 | second >> 6 << 4)
+    return _half(d) * scale * q - _half(dmin) * minimum
 
 
 @triton.jit
 def q4_k(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _with_k_scales(p, g, _plane(p + 16, g, j, 4, 32))
+    q = _weight_bits(p + blocks.Q4_K.qs, g, j, 4, 32)
+    return _with_k_scales(p + blocks.Q4_K.d, p + blocks.Q4_K.dmin, p + blocks.Q4_K.scales, g, q)
 
 
 @triton.jit
 def q5_k(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _with_k_scales(p, g, _plane(p + 48, g, j, 4, 32) | _plane(p + 16, g, j, 1, 32) << 4)
+    q = (
+        _weight_bits(p + blocks.Q5_K.qs, g, j, 4, 32)
+        | _weight_bits(p + blocks.Q5_K.qh, g, j, 1, 32) << 4
+    )
+    return _with_k_scales(p + blocks.Q5_K.d, p + blocks.Q5_K.dmin, p + blocks.Q5_K.scales, g, q)
 
 
 @triton.jit
 def q6_k(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    q = _plane(p, g, j, 4, 64) | _plane(p + 128, g, j, 2, 32) << 4
-    return _half(p + 208) * _i8(p + 192 + g) * (q - 32)
+    q = (
+        _weight_bits(p + blocks.Q6_K.ql, g, j, 4, 64)
+        | _weight_bits(p + blocks.Q6_K.qh, g, j, 2, 32) << 4
+    )
+    return _half(p + blocks.Q6_K.d) * _i8(p + blocks.Q6_K.scales + g) * (q - 32)
 
 
 @triton.jit
 def tq1_0(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    at = tl.where(g < 10, g % 2 * 16 + j, tl.where(g < 15, 32 + j, 48 + j % 4))
+    at = tl.where(g < 10, g % 2 * 16 + j, 32 + j) + blocks.TQ1_0.qs
+    at = tl.where(g < 15, at, j % 4 + blocks.TQ1_0.qh)
     digit = tl.where(g < 10, g // 2, tl.where(g < 15, g - 10, j // 4))
-    power = tl.where(digit == 4, 81, 0x1B090301 >> (digit % 4 * 8) & 255)  # 1, 3, 9, 27
-    return _half(p + 52) * (((_u8(p + at) * power & 255) * 3 >> 8) - 1)
+    # The constant holds the powers 1, 3, 9 and 27, a byte for each.
+    power = tl.where(digit == 4, 81, 0x1B090301 >> (digit % 4 * 8) & 255)
+    return _half(p + blocks.TQ1_0.d) * (((_u8(p + at) * power & 255) * 3 >> 8) - 1)
 
 
 @triton.jit
 def tq2_0(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _half(p + 64) * (_plane(p, g, j, 2, 32) - 1)
+    return _half(p + blocks.TQ2_0.d) * (_weight_bits(p + blocks.TQ2_0.qs, g, j, 2, 32) - 1)
 
 
 @triton.jit
 def mxfp4(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _entry(u, _u8(p)) * _entry(t, _plane(p + 1, g, j, 4, 16))
+    scale = _lookup(u, _u8(p + blocks.MXFP4.e))
+    return scale * _lookup(t, _weight_bits(p + blocks.MXFP4.qs, g, j, 4, 16))
 
 
 @triton.jit
 def nvfp4(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _entry(u, _u8(p + g)) * _entry(t, _small(p + 4 + 8 * g, j, 4, 8))
+    scale = _lookup(u, _u8(p + blocks.NVFP4.d + g))
+    return scale * _lookup(t, _bit_field(p + blocks.NVFP4.qs + 8 * g, j, 4, 8))
 
 
 @triton.jit
 def iq4_nl(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    return _half(p) * _entry(t, _plane(p + 2, g, j, 4, 16))
+    return _half(p + blocks.IQ4_NL.d) * _lookup(t, _weight_bits(p + blocks.IQ4_NL.qs, g, j, 4, 16))
 
 
 @triton.jit
 def iq4_xs(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    scale = _small(p + 4, g // 2, 4, 1) | _small(p + 2, g // 2, 2, 1) << 4
-    return _half(p) * (scale - 32) * _entry(t, _plane(p + 8, g, j, 4, 16))
+    scale = _bit_field(p + blocks.IQ4_XS.scales_l, g // 2, 4, 1)
+    scale |= _bit_field(p + blocks.IQ4_XS.scales_h, g // 2, 2, 1) << 4
+    value = _lookup(t, _weight_bits(p + blocks.IQ4_XS.qs, g, j, 4, 16))
+    return _half(p + blocks.IQ4_XS.d) * (scale - 32) * value
 
 
 @triton.jit
 def _signed(d: tensor, scale: tensor, value: tensor, signs: tensor, j: tensor, u: tensor) -> tensor:
-    return d * (2 * scale + 1) * value * _entry(u, signs * 8 + j % 8)
+    return d * (2 * scale + 1) * value * _lookup(u, signs * 8 + j % 8)
 
 
 @triton.jit
@@ -186,54 +213,65 @@ def _signed_by_word(
 
 @triton.jit
 def iq2_xxs(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    at = p + 2 + g // 2 * 8
-    value = _entry(t, _u8(at + g % 2 * 2 + j // 8) * 8 + j % 8)
-    return _signed_by_word(_half(p) * 0.125, _u32(at + 4), value, g, j, u)
+    at = p + blocks.IQ2_XXS.qs + g // 2 * 8
+    value = _lookup(t, _u8(at + g % 2 * 2 + j // 8) * 8 + j % 8)
+    return _signed_by_word(_half(p + blocks.IQ2_XXS.d) * 0.125, _u32(at + 4), value, g, j, u)
 
 
 @triton.jit
 def iq3_xxs(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    value = _entry(t, _u8(p + 2 + 4 * g + j // 4) * 4 + j % 4)
-    return _signed_by_word(_half(p) * 0.25, _u32(p + 66 + g // 2 * 4), value, g, j, u)
+    value = _lookup(t, _u8(p + blocks.IQ3_XXS.qs + 4 * g + j // 4) * 4 + j % 4)
+    word = _u32(p + blocks.IQ3_XXS.scales_and_signs + g // 2 * 4)
+    return _signed_by_word(_half(p + blocks.IQ3_XXS.d) * 0.25, word, value, g, j, u)
 
 
 @triton.jit
 def iq2_xs(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
-    qs = _u16(p + 2 + 4 * g + j // 8 * 2)
-    value = _entry(t, (qs & 511) * 8 + j % 8)
-    return _signed(_half(p) * 0.125, _small(p + 66, g, 4, 1), value, qs >> 9, j, u)
+    qs = _u16(p + blocks.IQ2_XS.qs + 4 * g + j // 8 * 2)
+    value = _lookup(t, (qs & 511) * 8 + j % 8)
+    scale = _bit_field(p + blocks.IQ2_XS.scales, g, 4, 1)
+    return _signed(_half(p + blocks.IQ2_XS.d) * 0.125, scale, value, qs >> 9, j, u)
 
 
 @triton.jit
 def iq2_s(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
     i = 2 * g + j // 8
-    value = _entry(t, (_u8(p + 2 + i) | _small(p + 66, i, 2, 1) << 8) * 8 + j % 8)
-    return _signed(_half(p) * 0.125, _small(p + 74, g, 4, 1), value, _u8(p + 34 + i), j, u)
+    index = _u8(p + blocks.IQ2_S.qs + i) | _bit_field(p + blocks.IQ2_S.qh, i, 2, 1) << 8
+    value = _lookup(t, index * 8 + j % 8)
+    scale = _bit_field(p + blocks.IQ2_S.scales, g, 4, 1)
+    signs = _u8(p + blocks.IQ2_S.signs + i)
+    return _signed(_half(p + blocks.IQ2_S.d) * 0.125, scale, value, signs, j, u)
 
 
 @triton.jit
 def iq3_s(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
     i = 4 * g + j // 4
-    value = _entry(t, (_u8(p + 2 + i) | _small(p + 66, i, 1, 1) << 8) * 4 + j % 4)
-    return _signed(_half(p), _small(p + 106, g // 2, 4, 1), value, _u8(p + 74 + i // 2), j, u)
+    index = _u8(p + blocks.IQ3_S.qs + i) | _bit_field(p + blocks.IQ3_S.qh, i, 1, 1) << 8
+    value = _lookup(t, index * 4 + j % 4)
+    scale = _bit_field(p + blocks.IQ3_S.scales, g // 2, 4, 1)
+    signs = _u8(p + blocks.IQ3_S.signs + i // 2)
+    return _signed(_half(p + blocks.IQ3_S.d), scale, value, signs, j, u)
 
 
 @triton.jit
 def iq1_s(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
     i = 2 * g + j // 8
-    qh = _u16(p + 34 + g // 2 * 2)
-    index = _u8(p + 2 + i) | (qh >> i % 4 * 3 & 7) << 8 | qh >> 15 << 11
-    return _half(p) * 0.125 * (2 * (qh >> 12 & 7) + 1) * _entry(t, index * 8 + j % 8)
+    qh = _u16(p + blocks.IQ1_S.qh + g // 2 * 2)
+    index = _u8(p + blocks.IQ1_S.qs + i) | (qh >> i % 4 * 3 & 7) << 8 | qh >> 15 << 11
+    scale = _half(p + blocks.IQ1_S.d) * 0.125 * (2 * (qh >> 12 & 7) + 1)
+    return scale * _lookup(t, index * 8 + j % 8)
 
 
 @triton.jit
 def iq1_m(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
     i = 2 * g + j // 8
-    index = _u8(p + i) | _small(p + 32, i, 4, 1) << 8
-    low, high = _u8(p + 49) >> 4 | _u8(p + 51) & 240, _u8(p + 53) >> 4 | _u8(p + 55) & 240
+    index = _u8(p + blocks.IQ1_M.qs + i) | _bit_field(p + blocks.IQ1_M.qh, i, 4, 1) << 8
+    scales = p + blocks.IQ1_M.scales
+    low = _u8(scales + 1) >> 4 | _u8(scales + 3) & 240
+    high = _u8(scales + 5) >> 4 | _u8(scales + 7) & 240
     d = (low | high << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    scale = _u16(p + 48 + g // 4 * 2) >> g % 4 * 3 & 7
-    return d * 0.125 * (2 * scale + 1) * _entry(t, index * 8 + j % 8)
+    scale = _u16(scales + g // 4 * 2) >> g % 4 * 3 & 7
+    return d * 0.125 * (2 * scale + 1) * _lookup(t, index * 8 + j % 8)
 
 
 # Each format's function, then the codebooks that it takes as `t` and `u`.

@@ -1,4 +1,4 @@
-"""The Triton backend: one dequantizer and one fused product, each taking a format's function.
+"""The Triton backend: one dequantize kernel and one fused matmul, each taking a format's function.
 
 Launch shapes are fixed, so there is no autotuning, and nothing here waits for the device.
 """
@@ -76,7 +76,11 @@ def matmul_kernel(
 
 def format_arguments(packed: Tensor, fmt: Format) -> dict[str, Any]:
     function, *names = FUNCTIONS[fmt.qtype]
-    t, u, *_ = *(table(name, packed.device) for name in names), packed, packed
+    codebooks = [table(name, packed.device) for name in names]
+    # The kernels always take two codebooks. Any pointer will do for one that is never read.
+    t = codebooks[0] if codebooks else packed
+    u = codebooks[1] if len(codebooks) > 1 else packed
+    # F16 and BF16 have blocks of one weight, so a group of 16 stands in for their block.
     size = max(fmt.size, 16)
     return {
         "t": t,

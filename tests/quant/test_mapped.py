@@ -16,7 +16,7 @@ from lazygguf.convert import rows
 from lazygguf.dequant import dequantize_tensor
 from lazygguf.errors import GGUFError, OutOfMemory, is_out_of_memory
 from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
-from lazygguf.quant.mapped import extent_of, is_mapped, note_copy
+from lazygguf.quant.mapped import extent_of, is_mapped, record_source
 from lazygguf.quant.tensor import packed_bytes
 from support.files import Model
 from support.originals import FIXTURES, seeded
@@ -86,7 +86,7 @@ def test_copying_into_a_mapped_weight_gives_it_memory_first(mode, mixed):
 def test_a_copy_of_the_bytes_keeps_no_tie_to_the_file(mixed):
     data = packed_bytes(gguf_sd_loader(mixed[1])[0]["q1"])
     noted = data.clone()
-    note_copy(noted, extent_of(data))
+    record_source(noted, extent_of(data))
     for original in (data, noted):
         for twin in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
             assert torch.equal(twin, data) and extent_of(twin) is None

@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 from lazygguf.quant import dispatch
 from lazygguf.quant.backends import selection, tiles, torch_ops
-from lazygguf.quant.backends.interface import FLOATS
+from lazygguf.quant.backends.interface import FLOAT_DTYPES
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support.files import error
@@ -47,7 +47,7 @@ def test_the_simulated_faults_are_real(monkeypatch):
 
 
 @each_format
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 def test_arbitrary_bytes_dequantize_to_gguf_pys_values(fmt, dtype, faults):
     packed = np.random.default_rng(1).integers(0, 256, (33, 768 // fmt.size * fmt.nbytes), np.uint8)
     with np.errstate(all="ignore"):

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Type
 
 from lazygguf.quant.backends import c_source, gpu_libraries, metal_kernels
 from lazygguf.quant.backends.gpu_vendors import Amd, Nvidia
-from lazygguf.quant.backends.interface import FLOATS
+from lazygguf.quant.backends.interface import FLOAT_DTYPES
 from lazygguf.quant.backends.rtc_kernels import RtcKernels
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
@@ -27,7 +27,7 @@ each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: f
 
 def one_dtype(fmt, turn=0):
     """Over three turns a format meets all three types, without the whole product."""
-    return FLOATS[(fmt.qtype + turn) % 3]
+    return FLOAT_DTYPES[(fmt.qtype + turn) % 3]
 
 
 def run_sanitized(program, kernel, blocks, threads, buffers, numbers=()):
@@ -75,7 +75,7 @@ def assert_same_bits(found, expected):
 
 
 @each_format
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 def test_equals_gguf_py_under_sanitizers(fmt, dtype, tmp_path):
     vendor = SanitizedVendor(tmp_path)
     kernels = RtcKernels(vendor)
@@ -133,7 +133,7 @@ def nvidia():
 
 
 @each_format
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 def test_nvrtc_compiles_it(fmt, dtype, nvidia):
     for capability in (75, 86, 120):
         cubin = nvidia.compile(

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Type
 
 from lazygguf.quant import dispatch
 from lazygguf.quant.backends import ranking, selection, self_check, tiles, torch_ops
-from lazygguf.quant.backends.interface import FLOATS, NotInstalled
+from lazygguf.quant.backends.interface import FLOAT_DTYPES, NotInstalled
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support.files import error
@@ -162,13 +162,13 @@ def test_views_at_odd_offsets(qtype, device):
     assert error(dispatch.linear(x, shifted, qtype).cpu(), x.cpu() @ weight.T) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 def test_passes_its_self_check(dtype, device):
     if INTERPRETED and dtype == torch.bfloat16:
         pytest.skip("the interpreter truncates, where hardware rounds")
     fmt, device = FORMATS[Type.Q4_K], torch.empty(0, device=device).device
     kernels = dispatch.choose(device, fmt, dtype).kernels
-    assert self_check.wrong_part(kernels, device, fmt, dtype) is None
+    assert self_check.find_mismatch(kernels, device, fmt, dtype) is None
 
 
 on_cuda = pytest.mark.parametrize(

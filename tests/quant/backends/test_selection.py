@@ -127,7 +127,7 @@ def test_a_missing_nvrtc_is_a_fault_that_names_it(monkeypatch):
     monkeypatch.setattr(ranking._nvrtc, "results", {})
     nvrtc = selection.backends_for(torch.device("cuda"))[1]
     name, _ = gpu_libraries.nvrtc_names("99.0", sys.platform)
-    assert name in selection.fault_of(nvrtc, CPU, Q4_K, torch.float32)
+    assert name in selection.check_backend(nvrtc, CPU, Q4_K, torch.float32)
 
 
 TWO_THREADS = """
