@@ -2,20 +2,18 @@
 
 import sys
 from importlib.util import find_spec
-from typing import Any
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "WEB_DIRECTORY"]
 
 WEB_DIRECTORY = "./web"
-NODE_CLASS_MAPPINGS: dict[str, Any] = {}
+NODE_CLASS_MAPPINGS: dict[str, type] = {}
 NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 
 if find_spec("folder_paths") and find_spec("comfy"):
     from . import dequant, loader, nodes, ops  # noqa: F401  (other packs look for these)
-    from .comfyui import folders
-    from .comfyui import other_packs as neighbours
+    from .comfyui import folders, other_packs
 
     NODE_CLASS_MAPPINGS.update(nodes.NODE_CLASS_MAPPINGS)
     NODE_DISPLAY_NAME_MAPPINGS.update(nodes.NODE_DISPLAY_NAME_MAPPINGS)
     folders.register()
-    neighbours.announce(sys.modules[__name__], list(NODE_CLASS_MAPPINGS))
+    other_packs.announce(sys.modules[__name__], list(NODE_CLASS_MAPPINGS))

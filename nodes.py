@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from .comfyui import diffusion_model as diffusion
-from .comfyui import folders
-from .comfyui import text_encoder as encoders
+from comfy.model_patcher import ModelPatcher
+from comfy.sd import CLIP
+
+from .comfyui import diffusion_model, folders, text_encoder
 from .comfyui.other_packs import GGUFModelPatcher, TwoStepLoading
 from .container import read_gguf
 from .families import report
-from .loader import AUTO, NONE
+from .families.mmproj import AUTO, NONE
 from .vocab import load_tokenizer
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "GGUFModelPatcher"]
@@ -45,7 +46,7 @@ class UnetLoaderGGUF:
 
     @classmethod
     def IS_CHANGED(cls, unet_name: str | None = None, **options: Any) -> str:
-        return folders.stamp(folders.UNET, unet_name or "")
+        return folders.fingerprint(folders.UNET, unet_name or "")
 
     def load_unet(
         self,
@@ -53,9 +54,9 @@ class UnetLoaderGGUF:
         dequant_dtype: str | None = None,
         patch_dtype: str | None = None,
         patch_on_device: bool | None = None,
-    ) -> tuple[Any]:
+    ) -> tuple[ModelPatcher]:
         path = folders.resolve(folders.UNET, unet_name)
-        return (diffusion.load_unet(path, dequant_dtype, patch_dtype, patch_on_device),)
+        return (diffusion_model.load_unet(path, dequant_dtype, patch_dtype, patch_on_device),)
 
 
 class UnetLoaderGGUFAdvanced(UnetLoaderGGUF):
@@ -68,7 +69,7 @@ class UnetLoaderGGUFAdvanced(UnetLoaderGGUF):
         inputs["required"] |= {
             "dequant_dtype": _input(
                 _DTYPES,
-                "default, target and float32 decode exactly. The other two round the weights.",
+                "default, target and float32 dequantize exactly. The other two round weights.",
                 default="default",
             ),
             "patch_dtype": _input(
@@ -92,17 +93,19 @@ class _CLIPLoader(TwoStepLoading):
     RETURN_TYPES = ("CLIP",)
     OUTPUT_TOOLTIPS = ("The text encoder, for prompts, LoRA loaders and text generation.",)
 
-    SLOTS: tuple[str, ...]
+    TITLE: str
+    FILE_INPUTS: tuple[str, ...]
+    # The stock loader whose list of types this node offers.
     TYPES_FROM: str | None = None
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
-        slot = _input(
+        file_input = _input(
             folders.encoder_names(), "A GGUF or safetensors file in models/text_encoders."
         )
-        required = dict.fromkeys(cls.SLOTS, slot)
+        required = dict.fromkeys(cls.FILE_INPUTS, file_input)
         if cls.TYPES_FROM:
-            types = encoders.stock_clip_types(cls.TYPES_FROM)
+            types = text_encoder.stock_clip_types(cls.TYPES_FROM)
             required["type"] = _input(
                 types, "The model that the prompt is for. Inspect GGUF says which fit a file."
             )
@@ -120,20 +123,22 @@ class _CLIPLoader(TwoStepLoading):
 
     @classmethod
     def IS_CHANGED(cls, mmproj: str | None = AUTO, **inputs: Any) -> str:
-        names = [*(inputs.get(slot) for slot in cls.SLOTS), mmproj]
-        return "".join(folders.stamp(folders.CLIP, name or "", mmproj == AUTO) for name in names)
+        names = [*(inputs.get(name) for name in cls.FILE_INPUTS), mmproj]
+        return "".join(
+            folders.fingerprint(folders.CLIP, name or "", mmproj == AUTO) for name in names
+        )
 
-    def _load(self, names: tuple[str, ...], type: str, device: str, mmproj: str) -> tuple[Any]:
+    def _load(self, names: tuple[str, ...], type: str, device: str, mmproj: str) -> tuple[CLIP]:
         paths = [folders.resolve(folders.CLIP, name) for name in names]
         if mmproj not in (AUTO, NONE):
             mmproj = folders.resolve(folders.CLIP, mmproj)
-        return (encoders.load_clip(paths, type, device, mmproj),)
+        return (text_encoder.load_clip(paths, type, device, mmproj),)
 
 
 class CLIPLoaderGGUF(_CLIPLoader):
     TITLE = "CLIPLoader (GGUF)"
     DESCRIPTION = "Loads a text encoder from a llama.cpp GGUF file and keeps its weights packed."
-    SLOTS = ("clip_name",)
+    FILE_INPUTS = ("clip_name",)
     TYPES_FROM = "CLIPLoader"
 
     def load_clip(
@@ -142,14 +147,14 @@ class CLIPLoaderGGUF(_CLIPLoader):
         type: str = "stable_diffusion",
         device: str = "default",
         mmproj: str = AUTO,
-    ) -> tuple[Any]:
+    ) -> tuple[CLIP]:
         return self._load((clip_name,), type, device, mmproj)
 
 
 class DualCLIPLoaderGGUF(_CLIPLoader):
     TITLE = "DualCLIPLoader (GGUF)"
     DESCRIPTION = "Loads two text encoders, each from GGUF or safetensors, as for Flux."
-    SLOTS = ("clip_name1", "clip_name2")
+    FILE_INPUTS = ("clip_name1", "clip_name2")
     TYPES_FROM = "DualCLIPLoader"
 
     def load_clip(
@@ -159,14 +164,14 @@ class DualCLIPLoaderGGUF(_CLIPLoader):
         type: str,
         device: str = "default",
         mmproj: str = AUTO,
-    ) -> tuple[Any]:
+    ) -> tuple[CLIP]:
         return self._load((clip_name1, clip_name2), type, device, mmproj)
 
 
 class TripleCLIPLoaderGGUF(_CLIPLoader):
     TITLE = "TripleCLIPLoader (GGUF)"
     DESCRIPTION = "Loads CLIP-L, CLIP-G and T5-XXL for SD3, each from GGUF or safetensors."
-    SLOTS = ("clip_name1", "clip_name2", "clip_name3")
+    FILE_INPUTS = ("clip_name1", "clip_name2", "clip_name3")
 
     def load_clip(
         self,
@@ -176,7 +181,7 @@ class TripleCLIPLoaderGGUF(_CLIPLoader):
         type: str = "sd3",
         device: str = "default",
         mmproj: str = AUTO,
-    ) -> tuple[Any]:
+    ) -> tuple[CLIP]:
         return self._load((clip_name1, clip_name2, clip_name3), type, device, mmproj)
 
 
@@ -185,7 +190,7 @@ class QuadrupleCLIPLoaderGGUF(_CLIPLoader):
     DESCRIPTION = (
         "Loads CLIP-L, CLIP-G, T5-XXL and Llama for HiDream, each from GGUF or safetensors."
     )
-    SLOTS = ("clip_name1", "clip_name2", "clip_name3", "clip_name4")
+    FILE_INPUTS = ("clip_name1", "clip_name2", "clip_name3", "clip_name4")
 
     def load_clip(
         self,
@@ -196,13 +201,14 @@ class QuadrupleCLIPLoaderGGUF(_CLIPLoader):
         type: str = "stable_diffusion",
         device: str = "default",
         mmproj: str = AUTO,
-    ) -> tuple[Any]:
+    ) -> tuple[CLIP]:
         return self._load((clip_name1, clip_name2, clip_name3, clip_name4), type, device, mmproj)
 
 
-class _Reader:
+class _HeaderReader:
     """A node that reads one file's header, from either folder."""
 
+    TITLE: str
     CATEGORY = "utilities"
 
     @classmethod
@@ -218,13 +224,14 @@ class _Reader:
 
     @classmethod
     def IS_CHANGED(cls, gguf_name: str | None = None, **inputs: Any) -> str:
-        return folders.stamp(folders.holding(gguf_name or ""), gguf_name or "", True)
+        name = gguf_name or ""
+        return folders.fingerprint(folders.key_holding(name), name, with_neighbours=True)
 
     def _path(self, gguf_name: str) -> str:
-        return folders.resolve(folders.holding(gguf_name), gguf_name)
+        return folders.resolve(folders.key_holding(gguf_name), gguf_name)
 
 
-class InspectGGUF(_Reader):
+class InspectGGUF(_HeaderReader):
     TITLE = "Inspect GGUF"
     DESCRIPTION = "Says what a GGUF file is, which loader and type it needs, and what it lacks."
     SEARCH_ALIASES = ("gguf info", "gguf metadata", "what is this file")
@@ -237,7 +244,7 @@ class InspectGGUF(_Reader):
         return (report.as_text(report.inspect(self._path(gguf_name))),)
 
 
-class TokenizeGGUF(_Reader):
+class TokenizeGGUF(_HeaderReader):
     TITLE = "Tokenize (GGUF)"
     DESCRIPTION = "Shows the tokens that a GGUF file's tokenizer makes of a prompt."
     SEARCH_ALIASES = ("gguf", "count tokens", "token ids")
@@ -263,7 +270,7 @@ class TokenizeGGUF(_Reader):
         return report.tokens_as_text(ids, tokenizer.pieces(ids)), len(ids)
 
 
-LOADERS: tuple[Any, ...] = (
+LOADERS: tuple[type[UnetLoaderGGUF | _CLIPLoader], ...] = (
     UnetLoaderGGUF,
     UnetLoaderGGUFAdvanced,
     CLIPLoaderGGUF,
@@ -271,5 +278,10 @@ LOADERS: tuple[Any, ...] = (
     TripleCLIPLoaderGGUF,
     QuadrupleCLIPLoaderGGUF,
 )
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*LOADERS, InspectGGUF, TokenizeGGUF)}
-NODE_DISPLAY_NAME_MAPPINGS = {name: node.TITLE for name, node in NODE_CLASS_MAPPINGS.items()}
+_NODES: tuple[type[UnetLoaderGGUF | _CLIPLoader | _HeaderReader], ...] = (
+    *LOADERS,
+    InspectGGUF,
+    TokenizeGGUF,
+)
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
+NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: node.TITLE for node in _NODES}

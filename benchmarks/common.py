@@ -38,7 +38,7 @@ def backends_on(device: Any) -> dict[str, Any]:
     import torch
     from gguf import GGMLQuantizationType as Type
 
-    from lazygguf.cli.common import device_named
+    from lazygguf.cli.devices import device_named
     from lazygguf.quant.backends import selection
     from lazygguf.quant.backends.interface import NotInstalled
     from lazygguf.quant.formats import FORMATS

@@ -149,7 +149,7 @@ def _folder(argument: str) -> Path:
 
 def main() -> int:
     import_folder("lazygguf", ROOT, run=False)
-    from lazygguf.cli.common import default_device, device_named
+    from lazygguf.cli.devices import default_device, device_named
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--comfyui", type=_folder, default=find_comfyui())

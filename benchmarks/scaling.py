@@ -19,7 +19,7 @@ import_folder("lazygguf", ROOT, run=False)
 from lazygguf.container import GGUFFile, Strings, read_gguf  # noqa: E402
 from lazygguf.loader import gguf_clip_loader  # noqa: E402
 from lazygguf.vocab import Tokenizer, load_tokenizer  # noqa: E402
-from lazygguf.vocab.splits import RULES  # noqa: E402
+from lazygguf.vocab.pre_tokenizers import RULES  # noqa: E402
 from models import MODELS, write_model  # noqa: E402
 
 FIXTURES = ROOT / "tests/fixtures"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib
 import io
 import json
@@ -36,7 +37,7 @@ def token_id(argument: str) -> int:
 
 def _inspect(args: argparse.Namespace) -> None:
     found = report.inspect(args.file)
-    print(json.dumps(found, indent=2) if args.json else report.as_text(found))
+    print(json.dumps(dataclasses.asdict(found), indent=2) if args.json else report.as_text(found))
 
 
 def _tokenize(args: argparse.Namespace) -> None:
@@ -56,6 +57,7 @@ def _detokenize(args: argparse.Namespace) -> None:
 
 
 def _in_module(name: str) -> Callable[[argparse.Namespace], int | None]:
+    """The `run` of a module that imports torch, which is loaded only when it is called."""
     return lambda args: importlib.import_module(f".{name}", __name__).run(args)
 
 

@@ -8,15 +8,19 @@ import folder_paths
 
 from ..container import is_gguf_name, is_later_part, part_paths
 from ..errors import GGUFError
-from ..families.mmproj import projectors_beside
+from ..families.detect import PLACES, FileKind
+from ..families.mmproj import projector_paths_beside
 
-# Other packs know these keys. Each lists the GGUF files in one of the host's own folders.
+# Other packs know these keys. Each lists the GGUF files in one of ComfyUI's own folders.
 UNET, CLIP = "unet_gguf", "clip_gguf"
-_COMFYUI_KEYS = {UNET: "diffusion_models", CLIP: "text_encoders"}
+_COMFYUI_KEYS = {
+    UNET: PLACES[FileKind.DIFFUSION].folder.removeprefix("models/"),
+    CLIP: PLACES[FileKind.ENCODER].folder.removeprefix("models/"),
+}
 
 
 def register() -> None:
-    """Keeps the paths that `extra_model_paths.yaml` or another pack gave these keys."""
+    """Add the two keys, keeping paths that `extra_model_paths.yaml` or other packs gave them."""
     known = folder_paths.folder_names_and_paths
     for key, comfyui_key in _COMFYUI_KEYS.items():
         paths = [*folder_paths.get_folder_paths(comfyui_key), *known.get(key, ([],))[0]]
@@ -24,7 +28,7 @@ def register() -> None:
 
 
 def gguf_names(key: str) -> list[str]:
-    """By name alone, so that no damaged file can break a menu."""
+    """Files are listed by name alone, so that no damaged file can break a menu."""
     register()
     return [name for name in folder_paths.get_filename_list(key) if not is_later_part(name)]
 
@@ -38,7 +42,7 @@ def _find(key: str, name: str) -> str | None:
     return folder_paths.get_full_path(key, name)
 
 
-def holding(name: str) -> str:
+def key_holding(name: str) -> str:
     """The key whose folders have this file."""
     return CLIP if _find(CLIP, name) else UNET
 
@@ -51,13 +55,13 @@ def resolve(key: str, name: str) -> str:
     return path
 
 
-def stamp(key: str, name: str, with_neighbours: bool = False) -> str:
-    """Changes when the file or one of its parts is replaced, or a projector beside it is."""
+def fingerprint(key: str, name: str, with_neighbours: bool = False) -> str:
+    """For `IS_CHANGED`. It changes when the file, a part or a projector beside it is replaced."""
     path = _find(key, name)
     if path is None:
         return ""
     paths = part_paths(path)
     if with_neighbours and is_gguf_name(path):
-        paths += [projector.path for projector in projectors_beside(path)]
+        paths += projector_paths_beside(path)
     stats = (os.stat(path) for path in paths if os.path.exists(path))
     return str([(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.float
@@ -11,97 +11,122 @@ import comfy.ops
 import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
+from torch.types import Device
 
-from .. import dequant
-from ..quant.tensor import is_quantized, with_params
-from .lora import PATCHES_PENDING, option_dtype
+from .. import ops
+from ..dequant import dequantize_rows, dequantize_tensor
+from ..quant.tensor import (
+    StateDict,
+    has_plain_rows,
+    is_quantized,
+    packed_bytes,
+    params_of,
+    with_params,
+)
+from .lora import PATCHES_PENDING, DtypeOption, option_dtype, patches_of
 
-# A dense weight of more elements than this is not widened to the model's type.
-_SMALL = 1 << 16
+# A dense weight of more elements than this is not widened to the model's dtype.
+_LARGEST_WIDENED = 1 << 16
 
 
-class LazyLayer(torch.nn.Module):
-    """What Linear, Embedding and MoEExperts share. It comes before the host's class."""
+class GGMLLayer(torch.nn.Module):
+    """What Linear, Embedding and MoEExperts share. It precedes ComfyUI's class in their bases."""
 
-    weight: Any
-    bias: Any
-    weight_function: list[Any]
+    # The weight is None until it is loaded, so that building a model takes no memory.
+    weight: Tensor
+    bias: Tensor | None
+    weight_function: list[Callable[[Tensor], Tensor]]
+    weight_lowvram_function: Callable[[Tensor], Tensor] | None
 
-    dequant_dtype: Any = None
-    patch_dtype: Any = None
-    # The weight's name in the patcher, once `patches.attach` has made this layer's LoRAs lazy.
+    dequant_dtype: DtypeOption = None
+    patch_dtype: DtypeOption = None
+    # The weight's name in the patcher, once `patcher.attach` has made this layer's LoRAs lazy.
     patch_key: str | None = None
 
-    def _init_empty(self, shape: tuple[int, ...], bias: bool, device: Any, dtype: Any) -> None:
+    def _init_empty(
+        self, shape: tuple[int, ...], bias: bool, device: Device, dtype: torch.dtype | None
+    ) -> None:
         torch.nn.Module.__init__(self)
         self.weight_shape = shape
-        self.factory_kwargs = {"device": device, "dtype": dtype or torch.get_default_dtype()}
+        self.factory_kwargs: dict[str, Any] = {
+            "device": device,
+            "dtype": dtype or torch.get_default_dtype(),
+        }
         self.register_parameter("weight", None)
         self.register_parameter("bias", None)
         if bias:
-            self.bias = Parameter(torch.empty(shape[:-1], device=device, dtype=dtype), False)
+            empty = torch.empty(shape[:-1], device=device, dtype=dtype)
+            self.bias = Parameter(empty, requires_grad=False)
 
     def _cast_loaded(self, given: Tensor, share: bool) -> Tensor:
         dtype = self.factory_kwargs["dtype"]
         if is_quantized(given):
-            # A model declared in fp8 only stores in it: nothing computes there.
+            # fp8 is a storage dtype, so dequantize to bfloat16.
             return with_params(given, orig_dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
-        if given.numel() > _SMALL and given.element_size() < dtype.itemsize:
+        if given.numel() > _LARGEST_WIDENED and given.element_size() < dtype.itemsize:
             dtype = given.dtype
         return given.to(dtype, copy=not share)
 
     def _switch_to_comfy_quant(self, operations: Any) -> None:
-        """Turn into the host's own layer for a weight that the host's formats quantized."""
+        """Become ComfyUI's own layer, for a safetensors weight in one of ComfyUI's quant formats.
+
+        One `custom_operations` builds all of a loader's encoders, before any weight is seen. So a
+        layer can only change its class once it is loading.
+        """
         raise NotImplementedError
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *report: Any) -> None:
-        key, (_, missing, _, errors) = prefix + "weight", report
-        given = state.get(key)
-        if prefix + "comfy_quant" in state and not hasattr(self, "uses_comfy_quant"):
+    def _load_from_state_dict(
+        self, state_dict: StateDict, prefix: str, metadata: Any, *report: Any
+    ) -> None:
+        _strict, missing_keys, _unexpected_keys, errors = report
+        key = prefix + "weight"
+        given = state_dict.get(key)
+        if prefix + "comfy_quant" in state_dict and not hasattr(self, "uses_comfy_quant"):
             dtype = self.factory_kwargs["dtype"]
             self._switch_to_comfy_quant(
                 comfy.ops.mixed_precision_ops({}, dtype, full_precision_mm=True)
             )
             self.uses_comfy_quant = True
-            return self._load_from_state_dict(state, prefix, metadata, *report)
+            return self._load_from_state_dict(state_dict, prefix, metadata, *report)
         if given is None:
-            missing.extend([key] if self.weight is None else [])
+            if self.weight is None:
+                missing_keys.append(key)
         elif given.shape != self.weight_shape:
             errors.append(f"size mismatch for {key}: {tuple(given.shape)}, not {self.weight_shape}")
-            del state[key]
+            del state_dict[key]
         elif not hasattr(self, "uses_comfy_quant"):
             share = metadata.get("assign_to_params_buffers", False)
-            state[key] = self.weight = Parameter(self._cast_loaded(given, share), False)
-        return super()._load_from_state_dict(state, prefix, metadata, *report)
+            self.weight = Parameter(self._cast_loaded(given, share), requires_grad=False)
+            state_dict[key] = self.weight
+        return super()._load_from_state_dict(state_dict, prefix, metadata, *report)
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> GGMLLayer:
         weight = self.weight
         if not isinstance(weight, comfy.ops.QuantizedTensor):
             return super()._apply(fn, recurse)
         # torch would move it by assigning `.data`, which leaves the packed bytes where they were.
-        moved, self.weight = fn(weight), None
+        moved = fn(weight)
+        self.register_parameter("weight", None)
         try:
             return super()._apply(fn, recurse)
         finally:
-            self.weight = weight if moved is weight else Parameter(moved, False)
+            self.weight = weight if moved is weight else Parameter(moved, requires_grad=False)
 
-    def convert_weight(self, weight: Tensor, inplace: bool = False, **kwargs: Any) -> Tensor:
-        """The base for the host to patch or merge."""
-        return (
-            dequant.dequantize_tensor(with_params(weight, patches=None))
-            if is_quantized(weight)
-            else weight
-        )
+    def convert_weight(self, weight: Tensor, inplace: bool = False, **kwargs: object) -> Tensor:
+        """`ModelPatcher.patch_weight_to_device` calls this for the weight to merge into."""
+        if not is_quantized(weight):
+            return weight
+        return dequantize_tensor(with_params(weight, patches=None))
 
     def set_weight(
         self,
         weight: Tensor,
         inplace_update: bool = False,
-        seed: Any = None,
+        seed: int | None = None,
         return_weight: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Tensor | None:
-        """Take the host's merged weight. A packed layer drops it, and patches as it runs."""
+        """Take the patcher's merged weight. A packed layer drops it, and patches as it runs."""
         packed = is_quantized(self.weight)
         if packed and inplace_update:
             raise RuntimeError(
@@ -109,9 +134,8 @@ class LazyLayer(torch.nn.Module):
                 "Use the Load LoRA node, or load this model from safetensors."
             )
         if packed and self.patch_key and weight.shape == self.weight.shape and not return_weight:
-            self.weight = Parameter(
-                with_params(self.weight.to(weight.device), patches=PATCHES_PENDING), False
-            )
+            pending = with_params(self.weight.to(weight.device), patches=PATCHES_PENDING)
+            self.weight = Parameter(pending, requires_grad=False)
             return None
         weight = comfy.float.stochastic_rounding(weight, self.weight.dtype, seed=seed or 0)
         if return_weight:
@@ -119,11 +143,13 @@ class LazyLayer(torch.nn.Module):
         if inplace_update:
             self.weight.data.copy_(weight)
         else:
-            self.weight = Parameter(weight, False)
+            self.weight = Parameter(weight, requires_grad=False)
         return None
 
-    def _cast_bias_weight(self, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any, Any]:
-        """The weight, bias and stream. Asked for in its own type, a packed weight stays so."""
+    def _cast_bias_weight(
+        self, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None, object]:
+        """The weight, bias and stream. A packed weight stays packed if cast to its own dtype."""
         if self.weight is None:
             raise RuntimeError(
                 f"A layer of the shape {self.weight_shape} was given no weight by its file."
@@ -133,15 +159,16 @@ class LazyLayer(torch.nn.Module):
             self, dtype=own, device=device, bias_dtype=dtype, offloadable=True
         )
 
-    def _linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not is_quantized(weight):
             return functional.linear(x, weight.to(x.dtype), bias)
-        patches, rounding = self.weight._params.patches, option_dtype(self.dequant_dtype)
-        dequantized = x.dtype if rounding is None or rounding == torch.float32 else rounding
-        if dequantized == x.dtype and (patches is None or patches.factors is not None):
-            out = dequant.base_linear(x, weight._qdata, weight._params, bias)
+        patches, rounding = patches_of(self.weight), option_dtype(self.dequant_dtype)
+        data, params = packed_bytes(weight), params_of(weight)
+        dequant_dtype = x.dtype if rounding is None or rounding == torch.float32 else rounding
+        if dequant_dtype == x.dtype and (patches is None or patches.factors is not None):
+            out = ops.unpatched_linear(x, data, params, bias)
             return out if patches is None else patches.add_to(out, x)
-        base = dequant.dequantize_rows(weight._qdata, weight._params, dequantized)
+        base = dequantize_rows(data, params, dequant_dtype)
         base = base.view(weight.shape).to(x.dtype)
         return functional.linear(x, base if patches is None else patches(base), bias)
 
@@ -149,11 +176,11 @@ class LazyLayer(torch.nn.Module):
 class GGMLOps(comfy.ops.manual_cast):
     """An instance has its own Linear class, so that options set on it reach only its model."""
 
-    def __init__(self, dequant_dtype: Any = None, patch_dtype: Any = None) -> None:
+    def __init__(self, dequant_dtype: DtypeOption = None, patch_dtype: DtypeOption = None) -> None:
         options = {"dequant_dtype": dequant_dtype, "patch_dtype": patch_dtype}
         self.__dict__["Linear"] = type("Linear", (type(self).Linear,), options)
 
-    class Linear(LazyLayer, comfy.ops.manual_cast.Linear):
+    class Linear(GGMLLayer, comfy.ops.manual_cast.Linear):
         # Without this, ComfyUI 0.42's `linear_input_act` fetches the weight to try a fused kernel
         # that our layout lacks, may dequantize it whole, and then calls the layer all the same.
         comfy_force_forward = True
@@ -163,8 +190,8 @@ class GGMLOps(comfy.ops.manual_cast):
             in_features: int,
             out_features: int,
             bias: bool = True,
-            device: Any = None,
-            dtype: Any = None,
+            device: Device = None,
+            dtype: torch.dtype | None = None,
         ) -> None:
             self._init_empty((out_features, in_features), bias, device, dtype)
             self.in_features, self.out_features = in_features, out_features
@@ -180,7 +207,7 @@ class GGMLOps(comfy.ops.manual_cast):
             comfy.ops.uncast_bias_weight(self, weight, bias, stream)
             return out
 
-    class Embedding(LazyLayer, comfy.ops.manual_cast.Embedding):
+    class Embedding(GGMLLayer, comfy.ops.manual_cast.Embedding):
         max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
 
         def __init__(
@@ -188,8 +215,8 @@ class GGMLOps(comfy.ops.manual_cast):
             num_embeddings: int,
             embedding_dim: int,
             padding_idx: int | None = None,
-            device: Any = None,
-            dtype: Any = None,
+            device: Device = None,
+            dtype: torch.dtype | None = None,
         ) -> None:
             self._init_empty((num_embeddings, embedding_dim), False, device, dtype)
             self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
@@ -198,31 +225,34 @@ class GGMLOps(comfy.ops.manual_cast):
         def _switch_to_comfy_quant(self, operations: Any) -> None:
             # Mixed in, not replaced: Gemma's subclass scales the output.
             self.__class__ = type(type(self).__name__, (type(self), operations.Embedding), {})
-            self.weight = Parameter(torch.empty(self.weight_shape, **self.factory_kwargs), False)
+            empty = torch.empty(self.weight_shape, **self.factory_kwargs)
+            self.weight = Parameter(empty, requires_grad=False)
 
-        def forward_comfy_cast_weights(self, input: Tensor, out_dtype: Any = None) -> Tensor:
+        def forward_comfy_cast_weights(
+            self, input: Tensor, out_dtype: torch.dtype | None = None
+        ) -> Tensor:
             if self.weight is not None and not is_quantized(self.weight):
                 return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
-            if dequant.has_plain_rows(self.weight) and not self.weight_function:
-                # The table stays where it is.
-                return dequant.embedding(input, self.weight, out_dtype)
+            if has_plain_rows(self.weight) and not self.weight_function:
+                # Only the rows asked for are moved, so the table needs no cast.
+                return ops.embedding(input, self.weight, out_dtype)
             dtype = out_dtype or getattr(self.weight, "dtype", torch.float32)
             weight, bias, stream = self._cast_bias_weight(input.device, dtype)
-            out = dequant.embedding(input, weight, dtype)
+            out = ops.embedding(input, weight, dtype)
             comfy.ops.uncast_bias_weight(self, weight, bias, stream)
             return out
 
-        def host_rows(self, input: Tensor, out_dtype: Any = None) -> Tensor:
-            """ComfyUI 0.42's own indexes the weight, which dequantizes the whole table each time."""
+        def host_rows(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+            """ComfyUI 0.42's own indexes the weight, which dequantizes all of it each time."""
             if is_quantized(self.weight):
                 return self.forward_comfy_cast_weights(input, out_dtype)
             return super().host_rows(input, out_dtype=out_dtype)
 
-    class MoEExperts(LazyLayer, comfy.ops.CastWeightBiasOp):
+    class MoEExperts(GGMLLayer, comfy.ops.CastWeightBiasOp):
         """A bank of Linears, [experts, out, in]. Only the experts that run are dequantized."""
 
         comfy_cast_weights = True
-        _resident: tuple[Any, Any] | None = None
+        _resident: tuple[Tensor, Tensor | None] | None = None
 
         def __init__(
             self,
@@ -230,8 +260,8 @@ class GGMLOps(comfy.ops.manual_cast):
             in_features: int,
             out_features: int,
             bias: bool = True,
-            device: Any = None,
-            dtype: Any = None,
+            device: Device = None,
+            dtype: torch.dtype | None = None,
         ) -> None:
             self._init_empty((num_experts, out_features, in_features), bias, device, dtype)
 
@@ -241,14 +271,12 @@ class GGMLOps(comfy.ops.manual_cast):
             operations.MoEExperts.__init__(self, experts, width, rows, bias, **self.factory_kwargs)
 
         @contextlib.contextmanager
-        def bank_resident(self, input: Tensor) -> Iterator[Any]:
+        def bank_resident(self, input: Tensor) -> Iterator[GGMLLayer]:
             comfy.ops.run_every_op()
             weight, bias, stream = self._cast_bias_weight(input.device, input.dtype)
-            patched = is_quantized(weight) and weight._params.patches is not None
-            self._resident = (
-                dequant.dequantize_tensor(weight, input.dtype) if patched else weight,
-                bias,
-            )
+            patched = is_quantized(weight) and patches_of(weight) is not None
+            bank = dequantize_tensor(weight, input.dtype) if patched else weight
+            self._resident = (bank, bias)
             try:
                 yield self
             finally:
@@ -260,6 +288,4 @@ class GGMLOps(comfy.ops.manual_cast):
                 with self.bank_resident(input):
                     return self.expert_linear(input, i)
             weight, bias = self._resident
-            return dequant.linear(
-                input, dequant.expert(weight, i), None if bias is None else bias[i]
-            )
+            return ops.linear(input, ops.expert(weight, i), None if bias is None else bias[i])

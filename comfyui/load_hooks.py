@@ -1,4 +1,9 @@
-"""Watches ComfyUI load state dicts. It only logs a missing weight, and runs on stray memory."""
+"""Hooks on the `load_state_dict` calls that ComfyUI makes while it builds a model.
+
+ComfyUI loads with strict=False, so a missing weight stays uninitialized. These hooks record the
+missing keys so that we can raise. They also edit the state dict: a tensor that its writer squeezed
+gets its shape back, and placeholders are taken out.
+"""
 
 from __future__ import annotations
 
@@ -6,96 +11,86 @@ import contextlib
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.utils.hooks import RemovableHandle
 
-from ..dequant import dequantize_tensor
-from ..loader import is_placeholder
-from ..quant.tensor import is_quantized, with_params
-from .layers import LazyLayer
+from ..convert.diffusion import restore_shape
+from ..convert.text_encoder import is_placeholder
+from ..quant.tensor import StateDict
+from .layers import GGMLLayer
 
 
 @dataclass
 class LoadRecord:
-    """One `load_state_dict`. torch fills the two lists as it goes."""
+    """One call of `root.load_state_dict`. torch fills the two lists as it goes."""
 
     root: Module
-    given: set[int]
+    tensor_ids: set[int]
     missing: list[str]
     unexpected: list[str]
 
-    def took_from(self, weights: Mapping[str, Tensor]) -> bool:
-        return any(id(weight) in self.given for weight in weights.values())
+    def took_from(self, state_dict: Mapping[str, Tensor]) -> bool:
+        """ComfyUI renames keys, so the tensors themselves tell which file they came from."""
+        return any(id(weight) in self.tensor_ids for weight in state_dict.values())
 
 
 class ShapeMismatch(Exception):
     def __init__(
         self, load: LoadRecord, key: str, found: tuple[int, ...], wanted: tuple[int, ...]
     ) -> None:
-        super().__init__(
-            f"{key} has the shape {found}, "
-            f"where ComfyUI's {type(load.root).__name__} needs {wanted}"
-        )
+        model = type(load.root).__name__
+        super().__init__(f"{key} has the shape {found}, where ComfyUI's {model} needs {wanted}")
         self.load = load
 
 
-def _declared(root: Module) -> dict[str, tuple[int, ...]]:
+def _declared_shapes(root: Module) -> dict[str, tuple[int, ...]]:
     shapes = {key: tuple(value.shape) for key, value in root.state_dict(keep_vars=True).items()}
     for path, module in root.named_modules():
-        if isinstance(module, LazyLayer):
+        if isinstance(module, GGMLLayer):
             shapes[f"{path}.weight".lstrip(".")] = module.weight_shape
     return shapes
 
 
-def _reshaped(weight: Tensor, shape: tuple[int, ...]) -> Tensor | None:
-    """GGUF writers drop axes of size 1, add them, and merge the leading ones to fit four."""
-    found, wanted = ([size for size in sizes if size != 1] for sizes in (weight.shape, shape))
-    merged = len(shape) > 4 and tuple(weight.shape) == (shape[0] * shape[1], *shape[2:])
-    if found != wanted and not merged:
-        return None
-    if is_quantized(weight) and shape[-1:] == weight.shape[-1:]:
-        return with_params(weight, orig_shape=shape)
-    return dequantize_tensor(weight).reshape(shape)
-
-
-def _fit(load: LoadRecord, state: dict[str, Tensor]) -> None:
-    for key, shape in _declared(load.root).items():
-        weight = state.get(key)
-        if weight is not None and is_placeholder(weight):
-            del state[key]
-        elif (
-            weight is not None
-            and weight.shape != shape
-            and key.removesuffix("weight") + "comfy_quant" not in state
-        ):
-            if (fitted := _reshaped(weight, shape)) is None:
+def _fit_to_model(load: LoadRecord, state_dict: StateDict) -> None:
+    for key, shape in _declared_shapes(load.root).items():
+        if (weight := state_dict.get(key)) is None:
+            continue
+        # ComfyUI's own quantized formats store their weights in shapes of their own.
+        is_comfy_quant = key.removesuffix("weight") + "comfy_quant" in state_dict
+        if is_placeholder(weight):
+            del state_dict[key]
+        elif weight.shape != shape and not is_comfy_quant:
+            if (restored := restore_shape(weight, shape)) is None:
                 raise ShapeMismatch(load, key, tuple(weight.shape), shape)
-            state[key] = fitted
+            state_dict[key] = restored
 
 
 @contextlib.contextmanager
-def watch_loads() -> Iterator[list[LoadRecord]]:
-    """Record, and fit to its model, each state dict loaded into a module built within the block."""
+def record_loads() -> Iterator[list[LoadRecord]]:
+    """Hook each module that this thread builds within the block. ComfyUI has no hook for this."""
     loads: list[LoadRecord] = []
-    handles: dict[Module, Any] = {}
+    handles: dict[Module, RemovableHandle] = {}
     thread = threading.get_ident()
 
     def before_load(
         module: Module,
-        state: Any,
+        state_dict: StateDict,
         prefix: str,
-        _: Any,
-        __: Any,
-        missing: Any,
-        unexpected: Any,
-        ___: Any,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
     ) -> None:
         if not prefix:
-            loads.append(LoadRecord(module, set(map(id, state.values())), missing, unexpected))
-            _fit(loads[-1], state)
+            load = LoadRecord(
+                module, set(map(id, state_dict.values())), missing_keys, unexpected_keys
+            )
+            loads.append(load)
+            _fit_to_model(load, state_dict)
 
     def on_new_module(parent: Module, name: str, module: Module | None) -> None:
         if module is not None and module not in handles and threading.get_ident() == thread:

@@ -23,7 +23,7 @@ logger = logging.getLogger("lazygguf")
 
 
 def dynamic_option(comfy_loader: Callable[..., Any], disable_dynamic: bool) -> dict[str, bool]:
-    """Hosts from before dynamic VRAM do not take the argument."""
+    """A ComfyUI from before dynamic VRAM does not take the argument."""
     known = "disable_dynamic" in inspect.signature(comfy_loader).parameters
     return {"disable_dynamic": True} if known and disable_dynamic else {}
 
@@ -41,7 +41,7 @@ class Progress:
 
 @contextlib.contextmanager
 def explained(path: str, explain: Callable[[Exception], GGUFError]) -> Iterator[None]:
-    """Name the files in the host's errors. A cancel or a lack of memory is not their fault."""
+    """Name the file in ComfyUI's errors. A cancel or a lack of memory is not its fault."""
     try:
         with naming_lack_of_memory(path):
             yield
@@ -63,12 +63,11 @@ def summary(error: Exception) -> str:
 def log_load(file: GGUFFile, title: str, device: torch.device, dtype: torch.dtype) -> None:
     sizes = bytes_by_type(file)
     packed = [fmt for fmt in FORMATS.values() if fmt.name in sizes]
-    main = max(packed, key=lambda fmt: sizes[fmt.name], default=None)
-    kernel = choose(torch.empty(0, device=device).device, main, dtype).name if main else "none"
+    largest = max(packed, key=lambda fmt: sizes[fmt.name], default=None)
+    # A tensor's device has its index, which ComfyUI's may lack.
+    indexed = torch.empty(0, device=device).device
+    kernel = choose(indexed, largest, dtype).name if largest else "none"
     size, types = size_text(sum(sizes.values())), " ".join(sizes)
-    logger.info(
-        printable(
-            f"lazygguf: {os.path.basename(file.path)}: {title}, {types}, {size}, "
-            f"{kernel} kernel on {device}"
-        )
-    )
+    name = os.path.basename(file.path)
+    line = f"lazygguf: {name}: {title}, {types}, {size}, {kernel} kernel on {device}"
+    logger.info(printable(line))

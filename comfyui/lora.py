@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import comfy.lora
 import torch
@@ -11,15 +11,27 @@ from comfy.weight_adapter import LoRAAdapter
 from torch import Tensor
 from torch.nn import functional
 
-_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+from ..quant.tensor import params_of
+
+# A value of the nodes' `dequant_dtype` or `patch_dtype`. Other packs set real dtypes too.
+DtypeOption = str | torch.dtype | None
+
+# An entry of `ModelPatcher.patches[key]`: strength, adapter, strength_model, offset and function.
+Patch = tuple[Any, ...]
+
+_DTYPES: dict[DtypeOption, torch.dtype] = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
 
 
-def option_dtype(option: Any) -> torch.dtype | None:
-    """None for `default` and `target`, which both mean the type that the layer computes in."""
+def option_dtype(option: DtypeOption) -> torch.dtype | None:
+    """None for `default` and `target`, which both mean the dtype that the layer computes in."""
     return option if isinstance(option, torch.dtype) else _DTYPES.get(option)
 
 
-class Factors(NamedTuple):
+class LoRAFactors(NamedTuple):
     """All of a weight's plain LoRAs side by side: the change is `up * scale @ down`."""
 
     up: Tensor
@@ -27,58 +39,60 @@ class Factors(NamedTuple):
     down: Tensor
 
 
-def _plain_lora(patch: Any, shape: tuple[int, ...]) -> Factors | None:
-    strength, adapter, base_strength, offset, function = patch
-    if type(adapter) is not LoRAAdapter or base_strength != 1 or function is not None:
+def _plain_lora(patch: Patch, shape: tuple[int, ...]) -> LoRAFactors | None:
+    """The factors, if `comfy.lora.calculate_weight` would only add their product. Else None."""
+    strength, adapter, strength_model, offset, function = patch
+    if type(adapter) is not LoRAAdapter or strength_model != 1 or function is not None:
         return None
-    up, down, alpha, *refinements = adapter.weights
-    if len(shape) != 2 or any(refinement is not None for refinement in refinements):
+    # The rest are a LoCon's middle, a DoRA's scale and a change of shape.
+    up, down, alpha, *extras = adapter.weights
+    if len(shape) != 2 or any(extra is not None for extra in extras):
         return None
     up, down = up.flatten(1), down.flatten(1)
     if offset is not None:  # It patches a part, such as the K of a fused QKV.
         axis, start, length = offset
         margins = (start, shape[axis] - start - length)
-        up, down = (
-            (functional.pad(up, (0, 0, *margins)), down)
-            if axis == 0
-            else (up, functional.pad(down, margins))
-        )
+        if axis == 0:
+            up = functional.pad(up, (0, 0, *margins))
+        else:
+            down = functional.pad(down, margins)
     if (len(up), down.shape[1]) != shape or up.shape[1] != len(down):
         return None
     scale = strength * (1.0 if alpha is None else alpha / len(down))
-    return Factors(up, torch.full((len(down),), scale, dtype=torch.float32), down)
+    return LoRAFactors(up, torch.full((len(down),), scale, dtype=torch.float32), down)
 
 
 def _side_by_side(parts: list[Tensor], axis: int, device: torch.device | None) -> Tensor:
     if len(parts) == 1:
         return parts[0].to(device)
-    # fp8 has no common type with anything.
-    dtype = reduce(
-        torch.promote_types, (p.dtype if p.element_size() > 1 else torch.bfloat16 for p in parts)
-    )
+    # torch cannot promote fp8 to a dtype in common with any other.
+    dtypes = [part.dtype if part.element_size() > 1 else torch.bfloat16 for part in parts]
+    dtype = reduce(torch.promote_types, dtypes)
     return torch.cat([part.to(device, dtype) for part in parts], axis)
 
 
 class WeightPatches:
+    """The patches of one packed weight. `factors` is None unless all of them are plain LoRAs."""
+
     def __init__(
         self,
         key: str,
-        patches: list[Any],
+        patches: list[Patch],
         shape: tuple[int, ...],
         dtype: torch.dtype | None,
-        home: torch.device | None,
+        storage_device: torch.device | None,
     ) -> None:
-        """`home` is where the factors wait between uses, if not where the LoRA was loaded."""
+        """The factors are kept on `storage_device`, or for None where the LoRA was loaded."""
         self.key, self.patches, self.dtype = key, patches, dtype
-        self.on_device = home is not None
-        self.factors: Factors | None = None
+        self.on_device = storage_device is not None
+        self.factors: LoRAFactors | None = None
         plain = [_plain_lora(patch, shape) for patch in patches]
         if plain and None not in plain:
             ups, scales, downs = map(list, zip(*filter(None, plain), strict=True))
-            self.factors = Factors(
-                _side_by_side(ups, 1, home),
-                _side_by_side(scales, 0, home),
-                _side_by_side(downs, 0, home),
+            self.factors = LoRAFactors(
+                _side_by_side(ups, 1, storage_device),
+                _side_by_side(scales, 0, storage_device),
+                _side_by_side(downs, 0, storage_device),
             )
 
     def __call__(self, weight: Tensor) -> Tensor:
@@ -89,18 +103,24 @@ class WeightPatches:
         ).to(weight.dtype)
 
     def add_to(self, out: Tensor, x: Tensor) -> Tensor:
-        """Add the plain LoRAs' share to the base weight's output, by two thin products."""
+        """Add the plain LoRAs' share to the base weight's output, as (x @ down.T) @ up.T."""
         assert self.factors is not None
-        dtype, early = self.dtype or x.dtype, x.is_cuda
-        up, scale, down = (factor.to(x.device, non_blocking=early) for factor in self.factors)
-        thin = (functional.linear(x.to(dtype), down.to(dtype)) * scale).to(dtype)
+        dtype, non_blocking = self.dtype or x.dtype, x.is_cuda
+        up, scale, down = (
+            factor.to(x.device, non_blocking=non_blocking) for factor in self.factors
+        )
+        low_rank = (functional.linear(x.to(dtype), down.to(dtype)) * scale).to(dtype)
         if dtype != out.dtype or out.requires_grad:
-            return out + functional.linear(thin, up.to(dtype)).to(out.dtype)
-        out.view(-1, len(up)).addmm_(thin.reshape(-1, len(down)), up.to(dtype).T)
+            return out + functional.linear(low_rank, up.to(dtype)).to(out.dtype)
+        out.view(-1, len(up)).addmm_(low_rank.reshape(-1, len(down)), up.to(dtype).T)
         return out
 
     def __deepcopy__(self, memo: dict[int, Any]) -> WeightPatches:
         return self  # torch.compile copies a tensor's parameters and then compares them.
+
+
+def patches_of(weight: Tensor) -> WeightPatches | None:
+    return cast(WeightPatches | None, params_of(weight).patches)
 
 
 class _PendingPatches(WeightPatches):
@@ -111,5 +131,5 @@ class _PendingPatches(WeightPatches):
         )
 
 
-# Stands between the host's patching a weight and its calling us back at the end of that load.
+# A weight has this from `ModelPatcher.patch_weight_to_device` until that load's ON_LOAD callback.
 PATCHES_PENDING = _PendingPatches("", [], (), None, None)

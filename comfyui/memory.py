@@ -18,12 +18,13 @@ from typing import Any
 import comfy.model_management
 import comfy.utils
 import psutil
+from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
 from torch.nn import Parameter
 
 from ..quant import mapped
-from ..quant.tensor import is_quantized, packed_bytes
+from ..quant.tensor import StateDict, is_quantized, packed_bytes
 from .layers import GGMLOps
 
 # Pinning leaves this much RAM free, as the dynamic patcher's own pinning does.
@@ -35,7 +36,7 @@ def _memory_management(name: str) -> Any:
     return getattr(sys.modules.get("comfy.memory_management"), name, None)
 
 
-def as_loaded_by_comfyui(weights: dict[str, Tensor], path: str) -> dict[str, Tensor]:
+def as_loaded_by_comfyui(weights: StateDict, path: str) -> StateDict:
     """Make a state dict like one from `comfy.utils.load_torch_file`."""
     # Without dynamic VRAM, ComfyUI's key conversions write into the tensors that they are given.
     if not _memory_management("aimdo_enabled"):
@@ -47,18 +48,18 @@ def as_loaded_by_comfyui(weights: dict[str, Tensor], path: str) -> dict[str, Ten
     return weights
 
 
-def is_dynamic(patcher: Any) -> bool:
+def is_dynamic(patcher: ModelPatcher) -> bool:
     return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
 
 
-def _weights(patcher: Any) -> Iterator[Tensor]:
+def _weights(patcher: ModelPatcher) -> Iterator[Tensor]:
     """All but those in ComfyUI's own quantized formats, which never come from our map."""
     for weight in itertools.chain(patcher.model.parameters(), patcher.model.buffers()):
         if is_quantized(weight) or type(weight) in (Tensor, Parameter):
             yield weight
 
 
-def _allow_reading_from_the_file(patcher: Any) -> None:
+def _allow_reading_from_the_file(patcher: ModelPatcher) -> None:
     """As `comfy.utils.load_safetensors`. Else the map and ComfyUI's pinned copy both fill RAM."""
     file_slice = _memory_management("TensorFileSlice")
     if file_slice is None:
@@ -74,7 +75,7 @@ def _allow_reading_from_the_file(patcher: Any) -> None:
             data.untyped_storage()._comfy_tensor_file_slice = where  # type: ignore[attr-defined]
 
 
-def _give_dense_weights_own_memory(patcher: Any) -> None:
+def _give_dense_weights_own_memory(patcher: ModelPatcher) -> None:
     """A legacy patcher mostly has copies, but not of GPT-OSS, nor if a dynamic one made it."""
     for weight in _weights(patcher):
         if not is_quantized(weight):
@@ -89,7 +90,7 @@ def _has_room_to_pin(nbytes: int) -> bool:
     )
 
 
-def _pin_weight_to_device(patcher: Any, key: str) -> None:
+def _pin_weight_to_device(patcher: ModelPatcher, key: str) -> None:
     """For the legacy patcher's method of this name. An unpinned weight streams from the map."""
     weight = comfy.utils.get_attr(patcher.model, key)
     if not is_quantized(weight):
@@ -106,7 +107,7 @@ def _pin_weight_to_device(patcher: Any, key: str) -> None:
         patcher.pinned.add(key)
 
 
-def _on_clone(parent: Any, patcher: Any) -> None:
+def _on_clone(parent: ModelPatcher | None, patcher: ModelPatcher) -> None:
     if is_dynamic(patcher):
         return
     if parent is None or is_dynamic(parent):
@@ -115,7 +116,7 @@ def _on_clone(parent: Any, patcher: Any) -> None:
     patcher.pin_weight_to_device = functools.partial(_pin_weight_to_device, weakref.proxy(patcher))
 
 
-def attach(patcher: Any) -> None:
+def attach(patcher: ModelPatcher) -> None:
     """Prepare a freshly loaded patcher. Its clones inherit this."""
     if is_dynamic(patcher):
         _allow_reading_from_the_file(patcher)

@@ -1,98 +1,132 @@
-"""Reads the files in a CLIP loader's slots."""
+"""Reads the files that were chosen in a CLIP loader, each into a state dict."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 
+import comfy.sd
 import comfy.utils
 from torch import Tensor
 
-from ..container import GGUFFile, is_gguf_name, read_gguf
+from ..container import is_gguf_name, read_gguf
+from ..convert.text_encoder import read_text_encoder
 from ..errors import GGUFError, brief, naming_lack_of_memory
-from ..families import find_projector
-from ..families import mmproj as pairing
-from ..families.detect import FileKind, contents_by_names, contents_of, misplaced
-from ..loader import AUTO, NONE, Encoder, encoder_family, load_encoder
-from ..quant.tensor import pack_halves
+from ..families.clip_types import type_names, uses_of
+from ..families.detect import (
+    FileKind,
+    IdentifiedFile,
+    identify,
+    kind_by_names,
+    misplaced,
+    require_text_encoder,
+)
+from ..families.mmproj import AUTO, NONE, Mmproj, choose_mmproj, read_projector
+from ..quant.tensor import StateDict, pack_halves
+from ..vocab.tokenizer_files import TokenizerFile
 from .loading import Progress, explained
 from .memory import as_loaded_by_comfyui
 
 
 class EncoderStateDict(dict[str, Tensor]):
-    """One file's state dict, which also knows where it came from."""
+    """One file's state dict, with what the file was identified as.
+
+    encoder: None for a safetensors file.
+    family: None for that too, and for a GGUF file that kept its original names.
+    mmproj: the projector chosen for it. Its tower is in the dict if ComfyUI can run it.
+    """
 
     def __init__(
-        self, path: str, weights: dict[str, Tensor], encoder: Encoder | None = None
+        self,
+        path: str,
+        weights: StateDict,
+        encoder: IdentifiedFile | None = None,
+        mmproj: Mmproj | None = None,
     ) -> None:
         super().__init__(weights)
-        self.path, self.encoder = path, encoder
+        self.path, self.encoder, self.mmproj = path, encoder, mmproj
         self.family = encoder.family if encoder else None
 
+    @cached_property
+    def te_model(self) -> str:
+        """The name of the `comfy.sd.TEModel` that ComfyUI takes it for, or "" if there is none."""
+        detected = comfy.sd.detect_te_model(self)
+        return detected.name if detected else ""
+
+    @property
+    def fitting_types(self) -> list[str]:
+        """The values of a loader's `type` that are known to go with it."""
+        if self.encoder is None or self.family is None:
+            return []
+        return type_names(uses_of(self.family, self.encoder.file))
+
+    def require(self, tokenizer: TokenizerFile) -> None:
+        if tokenizer.key not in self:
+            found = f"the file holds no tokenizer, and ComfyUI needs its {tokenizer.key}"
+            raise GGUFError(self.path, found, "Use a file that includes the tokenizer.")
+
     def describe(self) -> str:
-        holds = self.family.name if self.family else contents_by_names(self).value
+        holds = self.family.name if self.family else kind_by_names(self).value
         return f"{os.path.basename(self.path)} ({holds})"
 
 
-def _safetensors(path: str) -> EncoderStateDict:
-    with explained(
-        path, lambda error: GGUFError(path, f"ComfyUI cannot read this file ({brief(error)})")
-    ):
+def describe(state_dicts: Sequence[EncoderStateDict]) -> str:
+    return " + ".join(state_dict.describe() for state_dict in state_dicts)
+
+
+def type_advice(state_dicts: Sequence[EncoderStateDict]) -> str:
+    advice = ""
+    for state_dict in state_dicts:
+        if types := ", ".join(state_dict.fitting_types):
+            advice += f"{os.path.basename(state_dict.path)} goes with the type {types}. "
+    return advice + "docs/models.md lists the files that each type needs."
+
+
+def _read_safetensors(path: str) -> EncoderStateDict:
+    def explain(error: Exception) -> GGUFError:
+        return GGUFError(path, f"ComfyUI cannot read this file ({brief(error)})")
+
+    with explained(path, explain):
         weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
-    # The host skips this when it is given custom operations, and fp8 scales would then be ignored.
+    # `comfy.sd.load_clip` skips this when given custom operations, and fp8 scales would be ignored.
     weights, _ = comfy.utils.convert_old_quants(weights, model_prefix="", metadata=metadata)
     return EncoderStateDict(path, weights)
 
 
-def _gguf(path: str, file: GGUFFile, projector: GGUFFile | None) -> EncoderStateDict:
+def _read_gguf(path: str, encoder: IdentifiedFile, mmproj: Mmproj | None) -> EncoderStateDict:
+    runnable = mmproj if mmproj and mmproj.projector.in_comfyui else None
     with naming_lack_of_memory(path):
-        encoder = load_encoder(file, projector)
-        weights = {key: pack_halves(weight) for key, weight in encoder.weights.items()}
-        return EncoderStateDict(path, as_loaded_by_comfyui(weights, path), encoder)
-
-
-def _projector_for(file: GGUFFile, offered: list[GGUFFile], mmproj: str) -> GGUFFile | None:
-    """Takes its projector out of `offered`, or else looks in its folder."""
-    family = encoder_family(file)
-    if family is None or not family.projectors:
-        return None
-    if offered:
-        return offered.pop(0)
-    if mmproj != AUTO:
-        return None
-    fitting = pairing.fitting_projectors(family, file)
-    return pairing.choose_projector(
-        file, [p for p in fitting if (t := find_projector(p)) and t.hosted]
-    )
+        weights = read_text_encoder(encoder, runnable)
+        weights = {key: pack_halves(weight) for key, weight in weights.items()}
+        return EncoderStateDict(path, as_loaded_by_comfyui(weights, path), encoder, mmproj)
 
 
 def read_state_dicts(paths: Sequence[str], mmproj: str = AUTO) -> list[EncoderStateDict]:
-    """`mmproj` is auto, none or a path. A projector in a slot joins its encoder."""
+    """`mmproj` is AUTO, NONE or a path. A projector among `paths` joins its encoder too."""
     progress = Progress(len(paths))
-    files = {path: read_gguf(path) for path in paths if is_gguf_name(path)}
-    projectors = {
-        path: file for path, file in files.items() if contents_of(file) == FileKind.PROJECTOR
-    }
+    files = {path: identify(read_gguf(path)) for path in paths if is_gguf_name(path)}
+    projectors = {path: file for path, file in files.items() if file.kind == FileKind.PROJECTOR}
     if mmproj not in (AUTO, NONE):
-        projectors = {mmproj: read_gguf(mmproj), **projectors}
-        if (found := contents_of(projectors[mmproj])) != FileKind.PROJECTOR:
-            raise GGUFError(
-                mmproj, f"this is a {found.value}, not a projector", "Set the mmproj input to auto."
-            )
-    offered, slots = list(projectors.values()), []
+        projectors = {mmproj: projectors.get(mmproj) or read_projector(mmproj), **projectors}
+    unclaimed, state_dicts = list(projectors.values()), []
     for path in paths:
         if path not in files:
-            slots.append(_safetensors(path))
+            state_dicts.append(_read_safetensors(path))
         elif path not in projectors:
-            slots.append(_gguf(path, files[path], _projector_for(files[path], offered, mmproj)))
+            encoder = files[path]
+            require_text_encoder(encoder)
+            if unclaimed and encoder.family and encoder.family.projectors:
+                chosen = choose_mmproj(encoder, unclaimed.pop(0))
+            else:
+                chosen = choose_mmproj(encoder, AUTO if mmproj == AUTO else NONE)
+            state_dicts.append(_read_gguf(path, encoder, chosen))
         progress.step()
-    if offered and not slots:
-        raise misplaced(offered[0].path, FileKind.PROJECTOR, FileKind.ENCODER)
-    if offered:
-        found_slots = ", ".join(slot.describe() for slot in slots)
-        raise GGUFError(
-            offered[0].path,
-            f"this projector has no GGUF encoder to join among {found_slots}",
-            "Leave it out.",
-        )
-    return slots
+    if unclaimed:
+        path = unclaimed[0].file.path
+        if not state_dicts:
+            raise misplaced(path, FileKind.PROJECTOR, FileKind.ENCODER)
+        others = ", ".join(state_dict.describe() for state_dict in state_dicts)
+        found = f"this projector has no GGUF encoder to join among {others}"
+        raise GGUFError(path, found, "Leave it out.")
+    return state_dicts

@@ -1,4 +1,4 @@
-"""Has ComfyUI build a text encoder from the files in a loader's slots."""
+"""Has ComfyUI build a text encoder from a CLIP loader's files, as `comfy.sd.load_clip` does."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ import comfy.sd
 import folder_paths
 import nodes as comfy_nodes
 import torch
+from comfy.model_patcher import ModelPatcher
 
 from ..errors import GGUFError, brief, naming_lack_of_memory
-from ..loader import AUTO
-from . import model_fixes as quirks
-from . import validate as checks
+from ..families.mmproj import AUTO
+from . import model_fixes, validate
 from .layers import GGMLOps
-from .load_hooks import ShapeMismatch, watch_loads
+from .load_hooks import LoadRecord, ShapeMismatch, record_loads
 from .loading import dynamic_option, explained, log_load, summary
+from .model_fixes import BuildRequest
 from .patcher import attach
-from .state_dicts import EncoderStateDict, read_state_dicts
+from .state_dicts import EncoderStateDict, describe, read_state_dicts, type_advice
 
 
 def stock_clip_types(loader: str) -> list[str]:
@@ -28,65 +29,89 @@ def stock_clip_types(loader: str) -> list[str]:
     return getattr(comfy_nodes, loader).INPUT_TYPES()["required"]["type"][0]
 
 
-def _clip_type(type_name: str, slots: Sequence[EncoderStateDict]) -> Any:
+def _clip_type(type_name: str, path: str) -> comfy.sd.CLIPType:
     if type_name.upper() in comfy.sd.CLIPType.__members__:
         return comfy.sd.CLIPType[type_name.upper()]
+    # Some types, such as sdxl, have no member of their own.
     if type_name in (*stock_clip_types("CLIPLoader"), *stock_clip_types("DualCLIPLoader")):
-        return comfy.sd.CLIPType.STABLE_DIFFUSION  # Such as sdxl, which has no value of its own.
+        return comfy.sd.CLIPType.STABLE_DIFFUSION
     found = f"this ComfyUI has no type '{brief(type_name)}'"
-    raise GGUFError(slots[0].path, found, "Choose one from the node's list, or update ComfyUI.")
+    raise GGUFError(path, found, "Choose one from the node's list, or update ComfyUI.")
+
+
+def _model_options(state_dicts: Sequence[EncoderStateDict], device: str) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "custom_operations": GGMLOps(),
+        "initial_device": comfy.model_management.text_encoder_offload_device(),
+    }
+    if device == "cpu":
+        for key in ("load_device", "offload_device", "initial_device"):
+            options[key] = torch.device("cpu")
+    # ComfyUI's default would round a GGUF's float32 norms to float16.
+    if any(state_dict.encoder for state_dict in state_dicts):
+        options["dtype"] = torch.float32
+    return options
+
+
+def _explain(request: BuildRequest, error: Exception) -> GGUFError:
+    state_dicts, type_name = request.state_dicts, request.type_name
+    first_path, advice = state_dicts[0].path, type_advice(state_dicts)
+    if isinstance(error, ShapeMismatch):
+        paths = [each.path for each in state_dicts if error.load.took_from(each)]
+        found = f"it does not fit the type {type_name}, or ComfyUI has no model of this size"
+        return GGUFError(paths[0] if paths else first_path, f"{found}: {error}", advice)
+    found = f"ComfyUI could not build the type {type_name} from {describe(state_dicts)}"
+    remedy = model_fixes.mistral_advice(error) or advice
+    return GGUFError(first_path, f"{found} ({summary(error)})", remedy)
+
+
+def _fix_and_check(request: BuildRequest, clip: comfy.sd.CLIP, loads: list[LoadRecord]) -> None:
+    for built in validate.match_loads(request, clip, loads):
+        for fix in model_fixes.AFTER_BUILD:
+            fix(built)
+        validate.check_keys(built)
+        validate.warn_of_other_hyperparameters(built)
+    validate.check_no_layer_is_empty(request, clip)
+    # The patcher now measures the model again, without the towers that were left out.
+    clip.patcher.size = 0
+
+
+def _log(state_dict: EncoderStateDict, device: torch.device) -> None:
+    if state_dict.encoder:
+        title = state_dict.family.name if state_dict.family else "original names"
+        if mmproj := state_dict.mmproj:
+            title += f" with {os.path.basename(mmproj.file.path)}"
+            if not mmproj.projector.in_comfyui:
+                title += " (left out, because ComfyUI has no such tower)"
+        log_load(state_dict.encoder.file, title, device, torch.float32)
 
 
 def build_clip(
-    slots: Sequence[EncoderStateDict],
+    state_dicts: Sequence[EncoderStateDict],
     type_name: str,
     device: str = "default",
     disable_dynamic: bool = False,
-) -> Any:
-    clip_type = _clip_type(type_name, slots)
-    if type_name == "ltxv":  # It takes the tokenizer from the first file only.
-        slots = sorted(slots, key=lambda slot: "spiece_model" not in slot)
-    options: dict[str, Any] = {"custom_operations": GGMLOps()}
-    options["initial_device"] = comfy.model_management.text_encoder_offload_device()
-    if device == "cpu":
-        options |= dict.fromkeys(
-            ("load_device", "offload_device", "initial_device"), torch.device("cpu")
-        )
-    if any(slot.encoder for slot in slots):
-        options["dtype"] = torch.float32  # The default would round norms to float16.
-    for slot in slots:
-        checks.before_build(slot, type_name)
-        quirks.before_build(slot, checks.detected_model(slot), type_name, options)
-
-    def explain(error: Exception) -> GGUFError:
-        if isinstance(error, ShapeMismatch):
-            path = next((slot.path for slot in slots if error.load.took_from(slot)), slots[0].path)
-            found = f"it does not fit the type {type_name}, or ComfyUI has no model of this size"
-            return GGUFError(path, f"{found}: {error}", checks.type_advice(slots))
-        found = f"ComfyUI could not build the type {type_name} from {checks.describe(slots)}"
-        found += f" ({summary(error)})"
-        return GGUFError(slots[0].path, found, quirks.advice(error) or checks.type_advice(slots))
-
-    comfy_loader = comfy.sd.load_text_encoder_state_dicts
-    with explained(slots[0].path, explain), watch_loads() as loads:
+) -> comfy.sd.CLIP:
+    clip_type = _clip_type(type_name, state_dicts[0].path)
+    for state_dict in state_dicts:
+        validate.check_state_dict(state_dict)
+    request = BuildRequest(list(state_dicts), type_name, _model_options(state_dicts, device))
+    for fix in model_fixes.BEFORE_BUILD:
+        fix(request)
+    path, comfy_loader = request.state_dicts[0].path, comfy.sd.load_text_encoder_state_dicts
+    with explained(path, lambda error: _explain(request, error)), record_loads() as loads:
         clip = comfy_loader(
-            state_dicts=[dict(slot) for slot in slots],
+            state_dicts=[dict(state_dict) for state_dict in request.state_dicts],
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
             clip_type=clip_type,
-            model_options=options,
+            model_options=request.model_options,
             **dynamic_option(comfy_loader, disable_dynamic),
         )
-    checks.after_build(clip, loads, slots, type_name)
-    clip.patcher.size = 0  # Measured again, without the towers that were left out.
-    with naming_lack_of_memory(slots[0].path):
+    _fix_and_check(request, clip, loads)
+    with naming_lack_of_memory(path):
         attach(clip.patcher)
-    for slot in slots:
-        if encoder := slot.encoder:
-            title = slot.family.name if slot.family else "original names"
-            title += (
-                f" with {os.path.basename(encoder.projector.path)}" if encoder.projector else ""
-            )
-            log_load(encoder.file, title, clip.patcher.load_device, torch.float32)
+    for state_dict in request.state_dicts:
+        _log(state_dict, clip.patcher.load_device)
     return clip
 
 
@@ -96,12 +121,18 @@ def load_clip(
     device: str = "default",
     mmproj: str = AUTO,
     disable_dynamic: bool = False,
-) -> Any:
+) -> comfy.sd.CLIP:
     clip = build_clip(read_state_dicts(paths, mmproj), type_name, device, disable_dynamic)
-    clip.patcher.cached_patcher_init = (fresh_patcher, (paths, type_name, device, mmproj))
+    clip.patcher.cached_patcher_init = (load_clip_patcher, (paths, type_name, device, mmproj))
     return clip
 
 
-def fresh_patcher(*arguments: Any, disable_dynamic: bool = False) -> Any:
-    """For the host's deep clones."""
-    return load_clip(*arguments, disable_dynamic=disable_dynamic).patcher  # type: ignore[misc]
+def load_clip_patcher(
+    paths: Sequence[str],
+    type_name: str,
+    device: str = "default",
+    mmproj: str = AUTO,
+    disable_dynamic: bool = False,
+) -> ModelPatcher:
+    """As `comfy.sd.load_clip_model_patcher`, which ComfyUI calls to make a deep clone."""
+    return load_clip(paths, type_name, device, mmproj, disable_dynamic).patcher

@@ -1,14 +1,16 @@
 """The GGUF container: headers, limits and split files. Nothing here imports torch."""
 
-from .file import GGUFFile, is_gguf_name, is_later_part, part_paths, read_gguf
-from .header import Strings, TensorInfo
+from .file import GGUFFile, GGUFMetadata, is_gguf_name, is_later_part, part_paths, read_gguf
+from .header import Strings, TensorInfo, read_architecture
 
 __all__ = [
     "GGUFFile",
+    "GGUFMetadata",
     "Strings",
     "TensorInfo",
     "is_gguf_name",
     "is_later_part",
     "part_paths",
+    "read_architecture",
     "read_gguf",
 ]

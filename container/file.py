@@ -13,14 +13,16 @@ from .header import Header, TensorInfo, read_header
 
 T = TypeVar("T")
 
+# A part is named as by llama.cpp's `llama_split_path`.
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
-class GGUFFile:
+class GGUFMetadata:
+    """A model's key-value pairs, which include its hyperparameters. `path` is for messages."""
+
     path: str
     metadata: dict[str, Any]
-    tensors: dict[str, TensorInfo]
 
     @property
     def architecture(self) -> str:
@@ -46,11 +48,19 @@ class GGUFFile:
         return value
 
 
+@dataclass(frozen=True)
+class GGUFFile(GGUFMetadata):
+    """The header of a model. For a split one, `path` is the first part and `tensors` has all."""
+
+    tensors: dict[str, TensorInfo]
+
+
 def is_gguf_name(path: StrPath) -> bool:
     return os.fspath(path).lower().endswith(".gguf")
 
 
 def is_later_part(name: str) -> bool:
+    """Whether this is a part of a split model, other than the first."""
     match = _PART.fullmatch(name)
     return match is not None and int(match[2]) > 1
 
@@ -69,16 +79,17 @@ def _existing(stem: str, extension: str) -> str:
     return next(filter(os.path.exists, spellings), spellings[0])
 
 
-def read_gguf(path: StrPath, architecture: str | None = None) -> GGUFFile:
+def read_gguf(path: StrPath) -> GGUFFile:
     """Read the header of a model, given its file or any of its parts. No weights are read."""
     path = os.fspath(path)
-    header = read_header(path, architecture)
+    header = read_header(path)
     file = GGUFFile(path, header.metadata, header.tensors)
     count = file.get("split.count", 1)
-    return _join(path, header, count) if count > 1 else file
+    return _join_parts(path, header, count) if count > 1 else file
 
 
-def _join(path: str, given: Header, count: int) -> GGUFFile:
+def _join_parts(path: str, given: Header, count: int) -> GGUFFile:
+    """Put the parts together, with the checks of llama.cpp's `llama_model_loader`."""
     if count > limits.PARTS:
         raise GGUFError(path, f"the number of parts is {count}, past the limit of {limits.PARTS}")
     paths = part_paths(path)

@@ -1,7 +1,11 @@
-"""One pass over one file's header."""
+"""Reads one file's header in one pass, as ggml's `gguf_init_from_file` does.
+
+gguf-py has a reader too, but it takes many seconds over a large vocabulary.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 import os
@@ -96,13 +100,13 @@ class _Parser:
     def damaged(self, found: str) -> GGUFError:
         return GGUFError(self.path, found, _DAMAGED)
 
-    def limited(self, value: int, limit: int, what: str) -> int:
+    def within_limit(self, value: int, limit: int, what: str) -> int:
         if value > limit:
             raise self.damaged(f"{what} is {value}, past the limit of {limit}")
         return value
 
-    def reach(self, end: int) -> None:
-        self.limited(end, limits.HEADER_BYTES, "the header's size in bytes")
+    def require_bytes(self, end: int) -> None:
+        self.within_limit(end, limits.HEADER_BYTES, "the header's size in bytes")
         if end > len(self.data):
             raise GGUFError(
                 self.path,
@@ -111,7 +115,7 @@ class _Parser:
             )
 
     def take(self, count: int) -> bytes:
-        self.reach(self.at + count)
+        self.require_bytes(self.at + count)
         self.at += count
         return self.data[self.at - count : self.at]
 
@@ -119,19 +123,20 @@ class _Parser:
         return struct.unpack(code, self.take(struct.calcsize(code)))[0]
 
     def string(self, limit: int, what: str) -> str:
-        return self.take(self.limited(self.number("<Q"), limit, what)).decode(errors="replace")
+        return self.take(self.within_limit(self.number("<Q"), limit, what)).decode(errors="replace")
 
     def strings(self, count: int) -> Strings:
         self.strings_seen += count
-        self.limited(self.strings_seen, limits.LIST_LENGTH, "the number of strings in arrays")
+        self.within_limit(self.strings_seen, limits.LIST_LENGTH, "the number of strings in arrays")
         data, at, longest = self.data, self.at, limits.STRING_BYTES
         last = min(len(data), limits.HEADER_BYTES) - 8
-        for _ in range(count):  # The hot loop: a vocabulary has 250,000 turns of it.
+        # A vocabulary has up to 260,000 strings, so this loop makes no call that it can avoid.
+        for _ in range(count):
             if at > last:
-                self.reach(at + 8)
+                self.require_bytes(at + 8)
             (length,) = _LENGTH(data, at)
             if length > longest:
-                self.limited(length, longest, "a string's length")
+                self.within_limit(length, longest, "a string's length")
             at += 8 + length
         return Strings(self.take(at - self.at), count)
 
@@ -139,28 +144,30 @@ class _Parser:
         if kind == GGUFValueType.STRING:
             return self.string(limits.STRING_BYTES, f"the string length of {brief(key)}")
         if kind != GGUFValueType.ARRAY:
-            return self.number(self.code(kind, key))
-        self.limited(depth + 1, limits.NESTING, f"the array nesting of {brief(key)}")
+            return self.number(self.struct_code(kind, key))
+        self.within_limit(depth + 1, limits.NESTING, f"the array nesting of {brief(key)}")
         kind, count = self.number("<I"), self.number("<Q")
-        self.limited(count, limits.ARRAY_LENGTH, f"the array length of {brief(key)}")
+        self.within_limit(count, limits.ARRAY_LENGTH, f"the array length of {brief(key)}")
         if kind == GGUFValueType.STRING:
             return self.strings(count)
         if kind == GGUFValueType.ARRAY:
             self.arrays_seen += count
-            self.limited(self.arrays_seen, limits.NESTED_ARRAYS, "the number of nested arrays")
+            self.within_limit(self.arrays_seen, limits.NESTED_ARRAYS, "the number of nested arrays")
             return [self.value(kind, key, depth + 1) for _ in range(count)]
-        dtype = np.dtype(self.code(kind, key))
+        dtype = np.dtype(self.struct_code(kind, key))
         return np.frombuffer(self.take(count * dtype.itemsize), dtype)
 
-    def code(self, kind: Any, key: str) -> str:
+    def struct_code(self, kind: Any, key: str) -> str:
         if kind not in _CODES:
             raise self.damaged(f"the key {brief(key)} has the unknown value type {kind}")
         return _CODES[kind]
 
-    def entry(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int, int]:
+    def tensor_info(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int, int]:
         """A tensor's name, type, shape, offset within the data, and size."""
         name = self.string(limits.NAME_BYTES, "a tensor name's length")
-        rank = self.limited(self.number("<I"), limits.DIMENSIONS, "a tensor's number of dimensions")
+        rank = self.within_limit(
+            self.number("<I"), limits.DIMENSIONS, "a tensor's number of dimensions"
+        )
         *sizes, number, offset = struct.unpack(f"<{rank}QIQ", self.take(8 * rank + 12))
         if number not in GGML_QUANT_SIZES:
             found = f"the tensor {brief(name)} has the unknown quant type {number}"
@@ -172,7 +179,7 @@ class _Parser:
                 f"the tensor {brief(name)} has rows of {row} weights, "
                 f"which is not whole {qtype.name} blocks of {size}"
             )
-        self.limited(
+        self.within_limit(
             math.prod(filter(None, sizes)), limits.ELEMENTS, "a tensor's number of weights"
         )
         return name, qtype, tuple(reversed(sizes)), offset, math.prod(sizes) // size * nbytes
@@ -180,8 +187,8 @@ class _Parser:
     def tensors(self, count: int, alignment: Any) -> dict[str, TensorInfo]:
         if type(alignment) is not int or alignment < 1:
             raise self.damaged(f"general.alignment is {brief(alignment)}, not a positive integer")
-        self.limited(alignment, limits.ALIGNMENT, "general.alignment")
-        entries = [self.entry() for _ in range(count)]
+        self.within_limit(alignment, limits.ALIGNMENT, "general.alignment")
+        entries = [self.tensor_info() for _ in range(count)]
         start, tensors = self.at + -self.at % alignment, {}
         for name, qtype, shape, offset, nbytes in entries:
             if name in tensors:
@@ -210,27 +217,47 @@ class _Parser:
             found = f"the file is cut short in its weights: expected {end} bytes, found {size}"
             raise GGUFError(self.path, found)
 
-    def header(self, architecture: str | None) -> Header:
-        tensor_count = self.limited(self.number("<Q"), limits.TENSORS, "the number of tensors")
-        metadata: dict[str, Any] = {}
-        for _ in range(self.limited(self.number("<Q"), limits.KEYS, "the number of keys")):
+    def tensor_count(self) -> int:
+        return self.within_limit(self.number("<Q"), limits.TENSORS, "the number of tensors")
+
+    def key_values(self) -> Iterator[tuple[str, Any]]:
+        for _ in range(self.within_limit(self.number("<Q"), limits.KEYS, "the number of keys")):
             key = self.string(limits.NAME_BYTES, "a key's length")
+            yield key, self.value(self.number("<I"), key)
+
+    def header(self) -> Header:
+        tensor_count = self.tensor_count()
+        metadata: dict[str, Any] = {}
+        for key, value in self.key_values():
             if key in metadata:
                 raise self.damaged(f"the key {brief(key)} is a duplicate")
-            value = metadata[key] = self.value(self.number("<I"), key)
-            if architecture and key == "general.architecture" and str(value) != architecture:
-                raise GGUFError(self.path, f"the architecture is not {architecture}", "Skip it.")
+            metadata[key] = value
         return Header(metadata, self.tensors(tensor_count, metadata.get("general.alignment", 32)))
 
 
-def read_header(path: str, architecture: str | None = None) -> Header:
-    """With `architecture`, a file of another one is refused before its vocabulary is passed."""
+@contextlib.contextmanager
+def _parsing(path: str) -> Iterator[_Parser]:
     try:
         with naming_lack_of_memory(path), open(path, "rb") as file:
             check_signature(path, file.read(1024))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header(architecture)
+                yield _Parser(path, data)
     except OSError as error:
         what = "the link leads to a file that" if os.path.islink(path) else "the file"
         found = f"{what} cannot be read ({error.strerror})"
         raise GGUFError(path, found, "Check the path and its permissions.") from error
+
+
+def read_header(path: str) -> Header:
+    with _parsing(path) as parser:
+        return parser.header()
+
+
+def read_architecture(path: str) -> str:
+    """Only `general.architecture`, which comes before the vocabulary. Empty if there is none."""
+    with _parsing(path) as parser:
+        parser.tensor_count()
+        for key, value in parser.key_values():
+            if key == "general.architecture":
+                return str(value)
+    return ""

@@ -5,32 +5,36 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..container import GGUFFile
-from . import names
+from .detect import CLIP_LOADER, DUAL_CLIP_LOADER
 from .gemma import GEMMA2, GEMMA3
 from .gemma4 import GEMMA4
 from .gpt_oss import GPT_OSS
 from .llama import LLAMA, MISTRAL
+from .names import embedding_length
 from .qwen import QWEN2, QWEN2_VL, QWEN3, QWEN3_VL, QWEN35
 from .schema import Family
 from .t5 import PILE_T5, T5, T5_UNGATED, UMT5
 
-SINGLE, DUAL = "CLIPLoaderGGUF", "DualCLIPLoaderGGUF"
-
 
 class Use(NamedTuple):
-    """No `types` means that ComfyUI goes by the weights alone; no `width`, any size that it has."""
+    """One size of one family, as the encoder of some of ComfyUI's models.
+
+    width: the encoder's embedding length, or None for any size that ComfyUI has.
+    types: the loader's `type` for those models. It is empty if ComfyUI goes by the weights alone.
+    uses_mmproj: whether ComfyUI runs the family's projector for them, if the family has one.
+    """
 
     models: str
     encoder: str
     family: Family
     width: int | None
     types: tuple[str, ...] = ()
-    node: str = SINGLE
-    sees: bool = True  # Whether ComfyUI runs the family's projector, if it has one, for this use.
+    node: str = CLIP_LOADER
+    uses_mmproj: bool = True
 
 
 USES = (
-    Use("Flux.1, SD3", "T5-XXL v1.1, beside CLIP-L", T5, 4096, ("flux", "sd3"), DUAL),
+    Use("Flux.1, SD3", "T5-XXL v1.1, beside CLIP-L", T5, 4096, ("flux", "sd3"), DUAL_CLIP_LOADER),
     Use(
         "Chroma, PixArt, LTX-Video, Mochi, CogVideoX, HiDream",
         "T5-XXL v1.1",
@@ -44,11 +48,18 @@ USES = (
     Use("ACE-Step", "UMT5-base", UMT5, 768, ("ace",)),
     Use("AuraFlow", "Pile-T5-XL", PILE_T5, 2048),
     Use("HiDream", "Llama 3.1 8B", LLAMA, 4096, ("hidream",)),
-    Use("HunyuanVideo", "llava-llama3, beside CLIP-L", LLAMA, 4096, ("hunyuan_video",), DUAL),
+    Use(
+        "HunyuanVideo",
+        "llava-llama3, beside CLIP-L",
+        LLAMA,
+        4096,
+        ("hunyuan_video",),
+        DUAL_CLIP_LOADER,
+    ),
     Use("Flux.2 dev", "Mistral Small 3 24B", MISTRAL, 5120, ("flux2",)),
     Use("ERNIE-Image", "Ministral 3 3B", MISTRAL, 3072),
     Use("OmniGen2", "Qwen2.5 3B", QWEN2, 2048, ("omnigen2",)),
-    Use("OmniGen2", "Qwen2.5-VL 3B", QWEN2_VL, 2048, ("omnigen2",), sees=False),
+    Use("OmniGen2", "Qwen2.5-VL 3B", QWEN2_VL, 2048, ("omnigen2",), uses_mmproj=False),
     Use(
         "Qwen-Image, Qwen-Image-Edit, LongCat-Image",
         "Qwen2.5-VL 7B",
@@ -62,7 +73,7 @@ USES = (
         QWEN2_VL,
         3584,
         ("hunyuan_image", "hunyuan_video_15", "kandinsky5", "kandinsky5_image"),
-        DUAL,
+        DUAL_CLIP_LOADER,
     ),
     Use("Anima", "Qwen3 0.6B", QWEN3, 1024),
     Use("Ovis-Image", "Qwen3 1.7B", QWEN3, 2048, ("ovis",)),
@@ -80,15 +91,24 @@ USES = (
     Use("Text generation", "Qwen3.5 0.8B to 27B", QWEN35, None),
     Use("Lumina 2, PixelDiT", "Gemma 2 2B", GEMMA2, 2304, ("lumina2", "pixeldit")),
     Use("NetaLumina, text generation", "Gemma 3 4B", GEMMA3, 2560, ("lumina2",)),
-    Use("NewBie", "Gemma 3 4B, beside Jina CLIP 2", GEMMA3, 2560, ("newbie",), DUAL, sees=False),
-    Use("LTX-2", "Gemma 3 12B, beside LTX's projection", GEMMA3, 3840, ("ltxv",), DUAL),
+    Use(
+        "NewBie",
+        "Gemma 3 4B, beside Jina CLIP 2",
+        GEMMA3,
+        2560,
+        ("newbie",),
+        DUAL_CLIP_LOADER,
+        uses_mmproj=False,
+    ),
+    Use("LTX-2", "Gemma 3 12B, beside LTX's projection", GEMMA3, 3840, ("ltxv",), DUAL_CLIP_LOADER),
     Use("Text generation", "Gemma 4 E2B, E4B, 12B, 31B", GEMMA4, None),
     Use("Lens", "GPT-OSS 20B", GPT_OSS, 2880, ("lens",)),
 )
 
 
 def uses_of(family: Family, file: GGUFFile) -> list[Use]:
-    return [use for use in USES if use.family is family and use.width in (None, names.width(file))]
+    width = embedding_length(file)
+    return [use for use in USES if use.family is family and use.width in (None, width)]
 
 
 def type_names(uses: list[Use]) -> list[str]:

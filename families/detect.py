@@ -1,15 +1,21 @@
-"""What a file holds, judged from its header, and where in ComfyUI that belongs."""
+"""Identifies a file from its header: what it holds, and where in ComfyUI that belongs.
+
+A load calls `identify` once for each file, and the answer travels with the file.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from ..container import GGUFFile
-from ..errors import GGUFError, StrPath
-from . import find_family, projector_type
-from .original import LTX_PROJECTION, find_encoder
+from ..errors import GGUFError, StrPath, brief
+from . import FAMILIES
+from .original_names import INFORMAL_TAGS, LTX_PROJECTION, OriginalEncoder, find_encoder
+from .schema import Family, Projector
 
 
 class FileKind(Enum):
@@ -22,31 +28,59 @@ class FileKind(Enum):
     UNKNOWN = "model of an unknown kind"
 
 
-# The node that loads each, and its folder.
+@dataclass(frozen=True)
+class IdentifiedFile:
+    """A file's header, and what it was found to be.
+
+    family: that of a text encoder with llama.cpp's tensor names.
+    original: the kind of a text encoder that kept its original names.
+    projector: the tower in an mmproj file, if it is one that lazygguf knows.
+    """
+
+    file: GGUFFile
+    kind: FileKind
+    family: Family | None
+    original: OriginalEncoder | None
+    projector: Projector | None
+
+
+class Place(NamedTuple):
+    """The node that loads a file, and the folder that the node lists."""
+
+    node: str
+    folder: str
+
+
+CLIP_LOADER, DUAL_CLIP_LOADER = "CLIPLoaderGGUF", "DualCLIPLoaderGGUF"
+_ENCODERS = Place(CLIP_LOADER, "models/text_encoders")
+_DIFFUSION_MODELS = Place("UnetLoaderGGUF", "models/diffusion_models")
+
 PLACES = {
-    FileKind.ENCODER: ("CLIPLoaderGGUF", "models/text_encoders"),
-    FileKind.PROJECTOR: ("CLIPLoaderGGUF", "models/text_encoders"),
-    FileKind.DIFFUSION: ("UnetLoaderGGUF", "models/diffusion_models"),
+    FileKind.ENCODER: _ENCODERS,
+    FileKind.PROJECTOR: _ENCODERS,
+    FileKind.DIFFUSION: _DIFFUSION_MODELS,
 }
 
 _ADVICE = {
-    FileKind.ENCODER: "Put it in models/text_encoders and load it with CLIPLoaderGGUF.",
-    FileKind.DIFFUSION: "Put it in models/diffusion_models and load it with UnetLoaderGGUF.",
-    FileKind.PROJECTOR: "Put it in models/text_encoders, and choose its encoder instead.",
+    FileKind.ENCODER: f"Put it in {_ENCODERS.folder} and load it with {_ENCODERS.node}.",
+    FileKind.DIFFUSION: (
+        f"Put it in {_DIFFUSION_MODELS.folder} and load it with {_DIFFUSION_MODELS.node}."
+    ),
+    FileKind.PROJECTOR: f"Put it in {_ENCODERS.folder}, and choose its encoder instead.",
     FileKind.LORA: "A LoRA goes in models/loras as a safetensors file, for the Load LoRA node.",
     FileKind.VAE: "A VAE goes in models/vae as a safetensors file, for the Load VAE node.",
     FileKind.VOCABULARY: "Download the whole model.",
     FileKind.UNKNOWN: "Check that it is the right file, and that ComfyUI is new enough for it.",
 }
 
-# These only word messages and reports. ComfyUI decides which diffusion models load.
-_SIGNS = {
+# These serve only messages and reports. ComfyUI decides which diffusion models load.
+_TELLING_NAMES = {
     FileKind.ENCODER: re.compile(f"^{re.escape(LTX_PROJECTION)}"),
     FileKind.LORA: re.compile(r"\.(lora_(a|b|A|B|up|down)|lokr_w1|hada_w1_a)\b"),
     FileKind.DIFFUSION: re.compile(
-        r"^(model\.diffusion_model\.|net\.blocks\.|(model\.)?((double|single|joint|input|transformer|down)_"
-        r"(blocks|layers)|(noise|context)_refiner|double_stream_blocks|(x|t)_embedder|img_in|"
-        r"time_embed(ding)?|patch_embedding)\.)"
+        r"^(model\.diffusion_model\.|net\.blocks\.|(model\.)?("
+        r"(double|single|joint|input|transformer|down)_(blocks|layers)|(noise|context)_refiner|"
+        r"double_stream_blocks|(x|t)_embedder|img_in|time_embed(ding)?|patch_embedding)\.)"
     ),
     FileKind.VAE: re.compile(
         r"^(vae\.|first_stage_model\.)?(decoder\.(conv_in|conv1)|post_quant_conv)\."
@@ -54,25 +88,75 @@ _SIGNS = {
 }
 
 
-def contents_by_names(names: Collection[str]) -> FileKind:
-    for contents, sign in _SIGNS.items():
-        if any(map(sign.search, names)):
-            return contents
+def identify(file: GGUFFile) -> IdentifiedFile:
+    family = _find_family(file)
+    kind = _kind(file, family)
+    original = None if family else find_encoder(file.tensors)
+    projector = _find_projector(file) if kind == FileKind.PROJECTOR else None
+    return IdentifiedFile(file, kind, family, original, projector)
+
+
+def kind_by_names(names: Collection[str]) -> FileKind:
+    """What the tensor names alone say. This serves safetensors files too."""
+    for kind, pattern in _TELLING_NAMES.items():
+        if any(pattern.search(name) for name in names):
+            return kind
     return FileKind.ENCODER if find_encoder(names) else FileKind.UNKNOWN
 
 
-def contents_of(file: GGUFFile) -> FileKind:
+def projector_type(file: GGUFFile) -> str:
+    return file.get("clip.projector_type", "") or file.get("clip.vision.projector_type", "")
+
+
+def _kind(file: GGUFFile, family: Family | None) -> FileKind:
     if not file.tensors:
         return FileKind.VOCABULARY if "tokenizer.ggml.tokens" in file.metadata else FileKind.UNKNOWN
     if projector_type(file) or file.get("general.type", "") in ("mmproj", "clip-vision"):
         return FileKind.PROJECTOR
     if file.get("general.type", "") == "adapter":
         return FileKind.LORA
-    found = contents_by_names(file.tensors)
-    if found == FileKind.UNKNOWN and (find_family(file) or "token_embd.weight" in file.tensors):
+    kind = kind_by_names(file.tensors)
+    if kind == FileKind.UNKNOWN and (family or "token_embd.weight" in file.tensors):
         return FileKind.ENCODER
-    return found
+    return kind
+
+
+def _find_family(file: GGUFFile) -> Family | None:
+    llama_cpp_prefixes = ("blk.", "enc.blk.", "token_embd.")
+    if file.tensors and not any(name.startswith(llama_cpp_prefixes) for name in file.tensors):
+        return None
+    architecture = file.architecture
+    # The converter changes none of T5's values, so its names are enough.
+    if architecture in INFORMAL_TAGS and "enc.output_norm.weight" in file.tensors:
+        architecture = "t5encoder"
+    for family in FAMILIES:
+        if architecture in family.architectures and family.matches(file):
+            return family
+    return None
+
+
+def _find_projector(file: GGUFFile) -> Projector | None:
+    for family in FAMILIES:
+        for projector in family.projectors:
+            if projector.projector_type == projector_type(file) and projector.matches(file):
+                return projector
+    return None
 
 
 def misplaced(path: StrPath, found: FileKind, wanted: FileKind) -> GGUFError:
     return GGUFError(path, f"this is a {found.value}, not a {wanted.value}", _ADVICE[found])
+
+
+def require_text_encoder(identified: IdentifiedFile) -> None:
+    """Refuse a file that is something else, or an encoder of a family that lazygguf lacks."""
+    file, kind = identified.file, identified.kind
+    if kind not in (FileKind.ENCODER, FileKind.UNKNOWN):
+        raise misplaced(file.path, kind, FileKind.ENCODER)
+    if identified.family or identified.original:
+        return
+    # ComfyUI may know these tensor names although lazygguf does not.
+    if kind == FileKind.UNKNOWN and file.tensors and file.architecture in INFORMAL_TAGS:
+        return
+    known = ", ".join(dict.fromkeys(name for f in FAMILIES for name in f.architectures))
+    found = f"the architecture '{brief(file.architecture)}' is of an unknown family"
+    raise GGUFError(file.path, found, f"lazygguf reads text encoders of the architectures {known}.")

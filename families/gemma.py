@@ -1,12 +1,16 @@
-"""Gemma 1 to 3. The converter adds 1 to every norm weight."""
+"""Gemma 1 to 3, and Gemma 3's vision tower."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from .schema import BLOCK, HEAD, QK_NORMS, Family, Projector, blocks, decoder, under
+from ..convert.fixups import pad_gemma3_embeddings, split_fused_qkv, unswap_ffn
+from ..convert.steps import AddOneToNorms
+from ..vocab.tokenizer_files import SPIECE_MODEL
+from .schema import BLOCK, LM_HEAD, QK_NORMS, Family, Projector, decoder, in_each_block, prefixed
 
-SANDWICH = BLOCK | {
+# From Gemma 2 on, the attention and the MLP each have a norm before and after them.
+GEMMA2_BLOCK = BLOCK | {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
@@ -30,30 +34,36 @@ SIGLIP = Projector(
         "v.post_ln": "vision_model.post_layernorm",
         "mm.input_projection.weight": "multi_modal_projector.mm_input_projection_weight",
         "mm.soft_emb_norm": "multi_modal_projector.mm_soft_emb_norm",
-        **under("v.blk.{}.", "vision_model.encoder.layers.{}.", _SIGLIP_BLOCK),
+        **prefixed("v.blk.{}.", "vision_model.encoder.layers.{}.", _SIGLIP_BLOCK),
     },
-    undo=("unswap_ffn", "lower_norms"),
+    converter_steps=(AddOneToNorms(),),
+    read_fixups=(unswap_ffn,),
 )
 
 GEMMA = Family(
     name="Gemma",
     architectures=("gemma",),
-    host=(),
+    te_model_prefixes=(),
     names=decoder(BLOCK),
-    extra=HEAD,
-    undo=("split_qkv", "lower_norms"),
-    payload="spiece_model",
+    optional_names=LM_HEAD,
+    converter_steps=(AddOneToNorms(),),
+    read_fixups=(split_fused_qkv,),
+    tokenizer=SPIECE_MODEL,
 )
 GEMMA2 = replace(
-    GEMMA, name="Gemma 2", architectures=("gemma2",), host=("GEMMA_2",), names=decoder(SANDWICH)
+    GEMMA,
+    name="Gemma 2",
+    architectures=("gemma2",),
+    te_model_prefixes=("GEMMA_2",),
+    names=decoder(GEMMA2_BLOCK),
 )
 GEMMA3 = replace(
     GEMMA2,
     name="Gemma 3",
     architectures=("gemma3",),
-    host=("GEMMA_3",),
-    extra=HEAD | blocks(QK_NORMS),
-    undo=(*GEMMA.undo, "restore_spare_rows"),
+    te_model_prefixes=("GEMMA_3",),
+    optional_names=LM_HEAD | in_each_block(QK_NORMS),
+    read_fixups=(split_fused_qkv, pad_gemma3_embeddings),
     projectors=(SIGLIP,),
 )
 

@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ..container import GGUFFile
-from .gemma import SANDWICH
-from .schema import HEAD, MLP, QK_NORMS, Family, Projector, blocks, decoder, under
+from ..convert.fixups import split_fused_qkv
+from ..convert.steps import SqueezeConv1d
+from ..convert.vision_steps import (
+    CLIP_LIMIT_SUFFIXES,
+    PatchChannelsFirst,
+    PatchLinearAsConv,
+    SoftplusPerDimScale,
+    TransposePositions,
+    UnsqueezeClipLimits,
+)
+from ..vocab.tokenizer_files import TOKENIZER_JSON
+from .gemma import GEMMA2_BLOCK
+from .schema import LM_HEAD, MLP, QK_NORMS, Family, Projector, decoder, in_each_block, prefixed
 
-_LIMITS = ("input_min", "input_max", "output_min", "output_max")
+
+def _linears(clipped: dict[str, str]) -> dict[str, str]:
+    """ComfyUI's `ClippedLinear` wraps its Linear, and keeps the limits beside it."""
+    return {stored: key + ".linear" for stored, key in clipped.items()}
 
 
-def _weights(clipped: dict[str, str]) -> dict[str, str]:
-    """A clipped layer wraps its Linear, and keeps the limits beside it."""
-    return {ours: theirs + ".linear" for ours, theirs in clipped.items()}
-
-
-def _limits(clipped: dict[str, str]) -> dict[str, str]:
+def _clip_limits(clipped: dict[str, str]) -> dict[str, str]:
     return {
-        f"{ours}.{end}": f"{theirs}.{end}" for ours, theirs in clipped.items() for end in _LIMITS
+        f"{stored}.{limit}": f"{key}.{limit}"
+        for stored, key in clipped.items()
+        for limit in CLIP_LIMIT_SUFFIXES
     }
 
 
@@ -69,22 +82,27 @@ TOWERS = Projector(
         **_VISION_PROJECTION,
         "v.patch_embd": "vision_model.patch_embedder.input_proj",
         "v.position_embd.weight": "vision_model.patch_embedder.position_embedding_table",
-        **under(*_VISION_LAYER, _weights(_VISION_CLIPPED) | _VISION_NORMS),
+        **prefixed(*_VISION_LAYER, _linears(_VISION_CLIPPED) | _VISION_NORMS),
         **_AUDIO_PROJECTION,
         "a.pre_encode.out": "audio_model.output_proj",
-        **under("a.", "audio_model.subsample_conv_projection.", _SUBSAMPLER),
-        **under(*_AUDIO_LAYER, _weights(_AUDIO_CLIPPED) | _AUDIO_BLOCK),
+        **prefixed("a.", "audio_model.subsample_conv_projection.", _SUBSAMPLER),
+        **prefixed(*_AUDIO_LAYER, _linears(_AUDIO_CLIPPED) | _AUDIO_BLOCK),
     },
-    extra={
+    optional_names={
         "v.std_bias": "vision_model.std_bias",
         "v.std_scale": "vision_model.std_scale",
-        **under(*_VISION_LAYER, _limits(_VISION_CLIPPED)),
-        **under(*_AUDIO_LAYER, _limits(_AUDIO_CLIPPED)),
+        **prefixed(*_VISION_LAYER, _clip_limits(_VISION_CLIPPED)),
+        **prefixed(*_AUDIO_LAYER, _clip_limits(_AUDIO_CLIPPED)),
     },
-    lacks=lambda file, entry, _: (
+    may_omit=lambda file, entry, _: (
         entry.startswith(("a.", "mm.a.")) and "clip.audio.projector_type" not in file.metadata
     ),
-    undo=("restore_gemma4_towers",),
+    converter_steps=(
+        UnsqueezeClipLimits(),
+        SoftplusPerDimScale(),
+        SqueezeConv1d("conv_dw"),
+        PatchLinearAsConv(),
+    ),
 )
 
 _EMBEDDER = {
@@ -99,19 +117,19 @@ EMBEDDERS = Projector(
     name="Gemma 4 12B vision and audio",
     projector_type="gemma4uv",
     output=("mm.input_projection.weight", 0),
-    names=_VISION_PROJECTION | under("v.", "vision_model.", _EMBEDDER),
-    extra=_AUDIO_PROJECTION,
-    undo=("restore_gemma4_embedder",),
+    names=_VISION_PROJECTION | prefixed("v.", "vision_model.", _EMBEDDER),
+    optional_names=_AUDIO_PROJECTION,
+    converter_steps=(TransposePositions(), PatchChannelsFirst()),
 )
 
 
-def _has_no_own_values(file: GGUFFile, entry: str, block: int) -> bool:
+def _reuses_keys_or_values(file: GGUFFile, entry: str, block: int) -> bool:
     """The last layers reuse earlier keys and values; large models' global layers use K as V."""
     shared = file.get("{arch}.attention.shared_kv_layers", 0)
     if shared and block >= file.count("{arch}.block_count") - shared:
         return entry.endswith(("attn_k", "attn_v", "attn_k_norm"))
-    sliding = file.metadata.get("gemma4.attention.sliding_window_pattern", ())
-    is_global = hasattr(sliding, "tolist") and sliding.tolist()[block : block + 1] == [False]
+    sliding = file.metadata.get("gemma4.attention.sliding_window_pattern")
+    is_global = isinstance(sliding, np.ndarray) and block < len(sliding) and not sliding[block]
     return is_global and entry.endswith("attn_v")
 
 
@@ -125,18 +143,18 @@ _PER_LAYER = {
 GEMMA4 = Family(
     name="Gemma 4",
     architectures=("gemma4",),
-    host=("GEMMA_4",),
-    names=decoder(SANDWICH),
-    extra={
-        **HEAD,
-        **blocks(QK_NORMS | _PER_LAYER),
+    te_model_prefixes=("GEMMA_4",),
+    names=decoder(GEMMA2_BLOCK),
+    optional_names={
+        **LM_HEAD,
+        **in_each_block(QK_NORMS | _PER_LAYER),
         "per_layer_token_embd": "model.embed_tokens_per_layer",
         "per_layer_model_proj": "model.per_layer_model_projection",
         "per_layer_proj_norm": "model.per_layer_projection_norm",
     },
-    lacks=_has_no_own_values,
-    undo=("split_qkv",),
-    payload="tokenizer_json",
+    may_omit=_reuses_keys_or_values,
+    read_fixups=(split_fused_qkv,),
+    tokenizer=TOKENIZER_JSON,
     projectors=(TOWERS, EMBEDDERS),
 )
 

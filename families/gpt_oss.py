@@ -1,7 +1,10 @@
-"""GPT-OSS. The converter takes the experts' interleaved gate and up rows apart."""
+"""GPT-OSS, the one family with experts."""
 
 from __future__ import annotations
 
+from ..convert.fixups import split_fused_qkv
+from ..convert.steps import SplitGateUpExperts
+from ..vocab.tokenizer_files import TOKENIZER_JSON
 from .schema import ATTENTION, Family, decoder
 
 _BLOCK = ATTENTION | {
@@ -16,11 +19,12 @@ _BLOCK = ATTENTION | {
 GPT_OSS = Family(
     name="GPT-OSS",
     architectures=("gpt-oss",),
-    host=("GPT_OSS",),
+    te_model_prefixes=("GPT_OSS",),
     names=decoder(_BLOCK, root=""),  # With `model.` before them, ComfyUI would see Qwen2.5.
-    drop=r"output\.weight",
-    undo=("split_qkv", "interleave_experts"),
-    payload="tokenizer_json",
+    ignored=r"output\.weight",
+    converter_steps=(SplitGateUpExperts(),),
+    read_fixups=(split_fused_qkv,),
+    tokenizer=TOKENIZER_JSON,
 )
 
 FAMILIES = (GPT_OSS,)

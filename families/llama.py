@@ -1,30 +1,34 @@
-"""Llama and Mistral. The converter interleaves the two halves of each Q and K head."""
+"""Llama and Mistral. Their tensor names are the same, so the tokenizer tells them apart."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from .schema import BLOCK, HEAD, Family, cut_to, decoder
+from ..convert.fixups import split_fused_qkv
+from ..convert.steps import PermuteQK
+from ..vocab.tokenizer_files import TEKKEN_MODEL
+from .schema import BLOCK, LM_HEAD, Family, decoder, no_final_norm_if_cut_to
 
 LLAMA = Family(
     name="Llama",
     architectures=("llama",),
-    host=("LLAMA3",),
+    te_model_prefixes=("LLAMA3",),
     names=decoder(BLOCK),
-    extra=HEAD,
-    undo=("split_qkv", "unpermute_qk"),
+    optional_names=LM_HEAD,
+    converter_steps=(PermuteQK(),),
+    read_fixups=(split_fused_qkv,),
 )
 MISTRAL = replace(
     LLAMA,
     name="Mistral",
     architectures=("llama", "mistral3"),
-    host=("MISTRAL3", "MINISTRAL"),
+    te_model_prefixes=("MISTRAL3", "MINISTRAL"),
     matches=lambda file: (
         file.architecture == "mistral3"
         or file.get("tokenizer.ggml.pre", "") in ("tekken", "pixtral")
     ),
-    lacks=cut_to(30),
-    payload="tekken_model",
+    may_omit=no_final_norm_if_cut_to(30),  # As Flux.2's is.
+    tokenizer=TEKKEN_MODEL,
 )
 
 FAMILIES = (MISTRAL, LLAMA)

@@ -1,4 +1,7 @@
-"""Finds the projector (mmproj) that belongs to an encoder, by what it holds."""
+"""Chooses the projector (mmproj) that belongs to an encoder, by what the files hold.
+
+`gguf_clip_loader`, the nodes and Inspect all ask `choose_mmproj`, so they cannot disagree.
+"""
 
 from __future__ import annotations
 
@@ -7,99 +10,141 @@ import logging
 import os
 import re
 from difflib import SequenceMatcher
+from typing import NamedTuple
 
 from gguf import GGMLQuantizationType
 
-from ..container import GGUFFile, is_gguf_name, is_later_part, read_gguf
-from ..errors import GGUFError, brief, printable, some
-from . import Family, Projector, find_projector, names, projector_type
+from ..container import GGUFFile, is_gguf_name, is_later_part, read_architecture, read_gguf
+from ..errors import GGUFError, StrPath, brief, printable, some
+from .detect import FileKind, IdentifiedFile, identify, projector_type
+from .names import embedding_length
+from .schema import Family, Projector
+from .validate import check_tensors
 
 logger = logging.getLogger("lazygguf")
 
-# What a file's name says of the copy rather than the model: role, precision, a browser's count.
-_NOISE = re.compile(
+# The two values of a loader's `mmproj` input that are not files.
+AUTO, NONE = "auto", "none"
+
+# These parts of a file's name say nothing of the model: its role, its precision, a browser's count.
+_NOT_THE_MODEL = re.compile(
     r"mmproj|\(\d+\)|(?<![a-z0-9])(i1|ud|b?fp?(16|32)|[it]?q\d(_[a-z0-9]{1,3})*)(?![a-z0-9])"
 )
 
 
-def check_pair(family: Family, encoder: GGUFFile, projector: GGUFFile) -> Projector:
-    tower, wide = find_projector(projector), names.width(encoder)
-    remedy = f"Use the mmproj file published with {os.path.basename(encoder.path)}."
-    if tower is None or tower not in family.projectors:
-        kind = tower.name if tower else f"'{brief(projector_type(projector))}'"
-        raise GGUFError(
-            projector.path, f"this {kind} projector does not fit a {family.name} encoder", remedy
-        )
-    names.check(tower, projector)
-    name, axis = tower.output
-    shape = projector.tensors[name].shape
-    if len(shape) != 2 or shape[axis] != wide:
-        found = f"this projector's output {shape} does not fit an encoder {wide} wide"
-        raise GGUFError(projector.path, found, remedy)
-    return tower
+class Mmproj(NamedTuple):
+    """A projector's file that has been found to fit its encoder."""
+
+    file: GGUFFile
+    projector: Projector
 
 
-def projectors_beside(path: str) -> list[GGUFFile]:
-    """For a link, those in the link's folder. A neighbour's faults never stop this file."""
+def choose_mmproj(
+    encoder: IdentifiedFile, wanted: IdentifiedFile | StrPath | None = AUTO
+) -> Mmproj | None:
+    """`wanted` is a projector or its path, AUTO to look beside the encoder, or NONE or None."""
+    if wanted is None or wanted == NONE:
+        return None
+    if wanted == AUTO:
+        return _best(encoder.file, _fitting_neighbours(encoder))
+    given = wanted if isinstance(wanted, IdentifiedFile) else read_projector(wanted)
+    return _pair(encoder.family, encoder.file, given) if encoder.family else None
+
+
+def read_projector(path: StrPath) -> IdentifiedFile:
+    found = identify(read_gguf(path))
+    if found.kind != FileKind.PROJECTOR:
+        remedy = "Set the mmproj input to auto."
+        raise GGUFError(path, f"this is a {found.kind.value}, not a projector", remedy)
+    return found
+
+
+def projector_paths_beside(path: str) -> list[str]:
+    """The files in this one's folder that may be projectors. A link's folder is its own."""
     folder, found = os.path.dirname(os.path.abspath(path)), []
     for name in sorted(os.listdir(folder)):
         neighbour = os.path.join(folder, name)
         if is_gguf_name(name) and not is_later_part(name) and os.path.isfile(neighbour):
+            # A neighbour's faults never stop this file from loading.
             with contextlib.suppress(GGUFError):
-                found.append(read_gguf(neighbour, architecture="clip"))
+                if read_architecture(neighbour) in ("clip", ""):
+                    found.append(neighbour)
     return found
 
 
-def fitting_projectors(family: Family, encoder: GGUFFile) -> list[GGUFFile]:
-    found = []
-    for projector in projectors_beside(encoder.path) if family.projectors else ():
-        with contextlib.suppress(GGUFError):
-            check_pair(family, encoder, projector)
-            found.append(projector)
-    return found
+def _pair(family: Family, encoder: GGUFFile, given: IdentifiedFile) -> Mmproj:
+    file, projector, width = given.file, given.projector, embedding_length(encoder)
+    remedy = f"Use the mmproj file published with {os.path.basename(encoder.path)}."
+    if projector is None or projector not in family.projectors:
+        kind = projector.name if projector else f"'{brief(projector_type(file))}'"
+        found = f"this {kind} projector does not fit a {family.name} encoder"
+        raise GGUFError(file.path, found, remedy)
+    check_tensors(projector, file)
+    name, axis = projector.output
+    shape = file.tensors[name].shape
+    if len(shape) != 2 or shape[axis] != width:
+        found = f"this projector's output {shape} does not fit an encoder {width} wide"
+        raise GGUFError(file.path, found, remedy)
+    return Mmproj(file, projector)
 
 
-def _likeness(encoder: GGUFFile, projector: GGUFFile) -> tuple[float, bool]:
-    ours, theirs = (
-        re.sub(
-            r"[\W_]", "", _NOISE.sub("", os.path.splitext(os.path.basename(file.path))[0].lower())
-        )
-        for file in (encoder, projector)
-    )
-    same_title = encoder.get("general.name", "") == projector.get("general.name", "") != ""
-    return SequenceMatcher(None, ours, theirs).ratio(), same_title
+def _fitting_neighbours(encoder: IdentifiedFile) -> list[Mmproj]:
+    if encoder.family is None or not encoder.family.projectors:
+        return []
+    fitting = []
+    for path in projector_paths_beside(encoder.file.path):
+        if path != os.path.abspath(encoder.file.path):
+            with contextlib.suppress(GGUFError):
+                fitting.append(_pair(encoder.family, encoder.file, read_projector(path)))
+    return fitting
 
 
-def _identity(projector: GGUFFile) -> tuple[str, bytes]:
-    """Its title and one norm's values, which every precision of a model stores alike."""
-    norms = (
-        t
-        for t in projector.tensors.values()
-        if t.qtype == GGMLQuantizationType.F32 and len(t.shape) == 1
-    )
+def _model_in_file_name(file: GGUFFile) -> str:
+    stem, _ = os.path.splitext(os.path.basename(file.path))
+    return re.sub(r"[\W_]", "", _NOT_THE_MODEL.sub("", stem.lower()))
+
+
+def _rank(encoder: GGUFFile, mmproj: Mmproj) -> tuple[bool, float, bool]:
+    """A tower that ComfyUI cannot run comes last, unless its title shows it to be the encoder's."""
+    title = encoder.get("general.name", "")
+    same_title = bool(title) and title == mmproj.file.get("general.name", "")
+    matcher = SequenceMatcher(None, _model_in_file_name(encoder), _model_in_file_name(mmproj.file))
+    return mmproj.projector.in_comfyui or same_title, matcher.ratio(), same_title
+
+
+def _fingerprint(file: GGUFFile) -> tuple[str, bytes]:
+    """The title and one norm's values, which every precision of a model stores alike."""
+    f32 = GGMLQuantizationType.F32
+    norms = [info for info in file.tensors.values() if info.qtype == f32 and len(info.shape) == 1]
     values = b""
-    if norm := max(norms, key=lambda t: t.name, default=None):
-        with open(norm.path, "rb") as file:
-            file.seek(norm.offset)
-            values = file.read(min(norm.nbytes, 4096))
-    return projector.get("general.name", ""), values
+    if norm := max(norms, key=lambda info: info.name, default=None):
+        with open(norm.path, "rb") as handle:
+            handle.seek(norm.offset)
+            values = handle.read(min(norm.nbytes, 4096))
+    return file.get("general.name", ""), values
 
 
-def choose_projector(encoder: GGUFFile, fitting: list[GGUFFile]) -> GGUFFile | None:
+def _size(mmproj: Mmproj) -> int:
+    return sum(info.nbytes for info in mmproj.file.tensors.values())
+
+
+def _best(encoder: GGUFFile, fitting: list[Mmproj]) -> Mmproj | None:
     """The closest name wins, and among copies of one model the most precise."""
     if len(fitting) < 2:
-        return next(iter(fitting), None)
-    best = max(_likeness(encoder, projector) for projector in fitting)
-    tied = [projector for projector in fitting if _likeness(encoder, projector) == best]
-    if len(tied) > 1 and len(set(map(_identity, tied))) > 1:
+        return fitting[0] if fitting else None
+    best_rank = max(_rank(encoder, mmproj) for mmproj in fitting)
+    tied = [mmproj for mmproj in fitting if _rank(encoder, mmproj) == best_rank]
+    if len(tied) > 1 and len({_fingerprint(mmproj.file) for mmproj in tied}) > 1:
+        # ComfyUI would run none of these, so the doubt must not stop it from encoding text.
+        if not any(mmproj.projector.in_comfyui for mmproj in tied):
+            return None
+        names = some(os.path.basename(mmproj.file.path) for mmproj in tied)
         raise GGUFError(
             encoder.path,
-            "projectors of different models fit equally well: "
-            + some(os.path.basename(p.path) for p in tied),
+            f"projectors of different models fit equally well: {names}",
             "Choose one, or none, in the loader's mmproj input.",
         )
-    chosen = max(tied, key=lambda projector: sum(t.nbytes for t in projector.tensors.values()))
-    logger.info(
-        "lazygguf: of %d fitting projectors, chose %s", len(fitting), printable(chosen.path)
-    )
+    chosen = max(tied, key=_size)
+    path = printable(chosen.file.path)
+    logger.info("lazygguf: of %d fitting projectors, chose %s", len(fitting), path)
     return chosen

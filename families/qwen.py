@@ -5,13 +5,33 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..container import GGUFFile
-from .schema import ATTENTION, BLOCK, HEAD, MLP, QK_NORMS, Family, Projector, cut_to, decoder, under
+from ..convert.fixups import join_vision_qkv, split_fused_gated_qkv, split_fused_qkv, unswap_ffn
+from ..convert.steps import AddOneToNorms, ExponentiateALog, ReorderValueHeads, SqueezeConv1d
+from ..convert.vision_steps import NumberDeepstackByLayer, SplitPatchFrames, SplitVisionQKV
+from .schema import (
+    ATTENTION,
+    BLOCK,
+    LM_HEAD,
+    MLP,
+    QK_NORMS,
+    Family,
+    Projector,
+    decoder,
+    no_final_norm_if_cut_to,
+    prefixed,
+)
+
+_QWEN3_VL_4B_WIDTH, _QWEN3_VL_32B_WIDTH = 2560, 5120
 
 
 def _tower(outer: dict[str, str], mlp: dict[str, str]) -> dict[str, str]:
     block = {"attn_qkv": "attn.qkv", "attn_out": "attn.proj", "ln1": "norm1", "ln2": "norm2", **mlp}
-    names = {"v.patch_embd": "patch_embed.proj", **outer, **under("v.blk.{}.", "blocks.{}.", block)}
-    return under("", "visual.", names)
+    names = {
+        "v.patch_embd": "patch_embed.proj",
+        **outer,
+        **prefixed("v.blk.{}.", "blocks.{}.", block),
+    }
+    return prefixed("", "visual.", names)
 
 
 def _has_deepstack(file: GGUFFile) -> bool:
@@ -27,15 +47,16 @@ TOWER_25 = Projector(
     projector_type="qwen2.5vl_merger",
     output=("mm.2.weight", 0),
     names=_tower(_MERGER_2, MLP),
-    drop=r"v\.position_embd\.weight",  # A dummy, in old files.
-    undo=("unswap_ffn", "join_qkv", "stack_patch_frames"),
+    ignored=r"v\.position_embd\.weight",  # Old files have a dummy of this name.
+    converter_steps=(SplitVisionQKV(), SplitPatchFrames()),
+    read_fixups=(unswap_ffn,),
 )
 TOWER_2 = replace(
     TOWER_25,
     name="Qwen2-VL vision",
     projector_type="qwen2vl_merger",
     names=_tower(_MERGER_2, {"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}),
-    hosted=False,
+    in_comfyui=False,
 )
 TOWER_35 = Projector(
     name="Qwen3.5 vision",
@@ -46,44 +67,60 @@ TOWER_35 = Projector(
         _MERGER_3 | {"v.position_embd": "pos_embed"},
         {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"},
     ),
-    undo=("join_qkv", "stack_patch_frames"),
+    converter_steps=(SplitPatchFrames(),),
+    read_fixups=(join_vision_qkv,),
 )
 TOWER_3 = replace(
     TOWER_35,
     name="Qwen3-VL vision",
     matches=_has_deepstack,
-    extra=under("v.deepstack.{}.", "visual.deepstack_merger_list.{}.", _DEEPSTACK),
-    undo=(*TOWER_35.undo, "renumber_deepstack"),
+    optional_names=prefixed("v.deepstack.{}.", "visual.deepstack_merger_list.{}.", _DEEPSTACK),
+    converter_steps=(SplitPatchFrames(), NumberDeepstackByLayer()),
 )
+
+
+def _tower_placeholders(width: int) -> dict[str, tuple[int, ...]]:
+    """Without these two keys, `comfy.sd.detect_te_model` takes Qwen3-VL for Qwen3."""
+    merger_width = 4096 if width == _QWEN3_VL_4B_WIDTH else 4608
+    return {
+        "visual.deepstack_merger_list.0.norm.weight": (merger_width,),
+        "visual.merger.linear_fc2.weight": (width, merger_width),
+    }
+
 
 _BIASES = {f"attn_{x}.bias": f"self_attn.{x}_proj.bias" for x in "qkv"}
 
 QWEN2 = Family(
     name="Qwen2",
     architectures=("qwen2",),
-    host=("QWEN25",),
+    te_model_prefixes=("QWEN25",),
     names=decoder(BLOCK | _BIASES),
-    extra=HEAD,
-    undo=("split_qkv",),
+    optional_names=LM_HEAD,
+    read_fixups=(split_fused_qkv,),
 )
 QWEN2_VL = replace(
     QWEN2, name="Qwen2-VL", architectures=("qwen2vl",), projectors=(TOWER_25, TOWER_2)
 )
 QWEN3 = replace(
-    QWEN2, name="Qwen3", architectures=("qwen3",), host=("QWEN3_",), names=decoder(BLOCK | QK_NORMS)
+    QWEN2,
+    name="Qwen3",
+    architectures=("qwen3",),
+    te_model_prefixes=("QWEN3_",),  # The underscore leaves out QWEN35 and QWEN3VL.
+    names=decoder(BLOCK | QK_NORMS),
 )
 QWEN3_VL = replace(
     QWEN3,
     name="Qwen3-VL",
     architectures=("qwen3vl",),
-    host=("QWEN3VL",),
-    lacks=cut_to(50),
+    te_model_prefixes=("QWEN3VL",),
+    may_omit=no_final_norm_if_cut_to(50),  # As MiniMax H3's is.
     projectors=(TOWER_3,),
     # ComfyUI tells the 32B model, MiniMax H3's, by its tower having no prefix.
-    tower_prefix=lambda width: "" if width == 5120 else "model.",
+    mmproj_prefix=lambda width: "" if width == _QWEN3_VL_32B_WIDTH else "model.",
+    mmproj_placeholders=_tower_placeholders,
 )
 
-_LINEAR = under(
+_LINEAR_ATTENTION = prefixed(
     "",
     "linear_attn.",
     {
@@ -102,20 +139,28 @@ _NORMS = {"attn_norm": "input_layernorm", "post_attention_norm": "post_attention
 
 
 def _of_the_other_attention(file: GGUFFile, entry: str, block: int) -> bool:
-    linear = any(f"blk.{block}.{name}" in file.tensors for name in ("ssm_a", "ssm_out.weight"))
-    return entry.removeprefix("blk.{}.") in (ATTENTION | QK_NORMS if linear else _LINEAR)
+    """Each block has either full attention or linear attention."""
+    is_linear = any(f"blk.{block}.{name}" in file.tensors for name in ("ssm_a", "ssm_out.weight"))
+    other_attention = ATTENTION | QK_NORMS if is_linear else _LINEAR_ATTENTION
+    return entry.removeprefix("blk.{}.") in other_attention
 
 
 QWEN35 = Family(
     name="Qwen3.5",
     architectures=("qwen35",),
-    host=("QWEN35",),
-    names=decoder(_NORMS | ATTENTION | QK_NORMS | _LINEAR | MLP, "model.language_model."),
-    extra=HEAD,
-    lacks=_of_the_other_attention,
-    undo=("split_gated_qkv", "lower_norms", "restore_linear_attention"),
+    te_model_prefixes=("QWEN35",),
+    names=decoder(_NORMS | ATTENTION | QK_NORMS | _LINEAR_ATTENTION | MLP, "model.language_model."),
+    optional_names=LM_HEAD,
+    may_omit=_of_the_other_attention,
+    converter_steps=(
+        ReorderValueHeads(),
+        ExponentiateALog(),
+        SqueezeConv1d("ssm_conv1d"),
+        AddOneToNorms(),
+    ),
+    read_fixups=(split_fused_gated_qkv,),
     projectors=(TOWER_35,),
-    tower_prefix=lambda width: "model.",
+    mmproj_prefix=lambda width: "model.",
 )
 
 FAMILIES = (QWEN2, QWEN2_VL, QWEN3, QWEN3_VL, QWEN35)

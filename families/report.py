@@ -1,152 +1,196 @@
-"""What a GGUF file is and where it goes, from its header alone. Does not import torch."""
+"""What a GGUF file is and where it goes, from its header alone."""
 
 from __future__ import annotations
 
 import math
 import os
 from collections import Counter
-from typing import Any
+from dataclasses import dataclass, field
 
 from ..container import GGUFFile, Strings, read_gguf
 from ..errors import GGUFError, StrPath, brief, printable, some
-from . import Family, find_family, find_projector, names, original, projector_type
-from . import mmproj as pairing
+from . import validate
 from .clip_types import type_names, uses_of
-from .detect import PLACES, FileKind, contents_of
+from .detect import PLACES, FileKind, IdentifiedFile, identify, projector_type
+from .mmproj import choose_mmproj
+from .schema import Family
+
+
+@dataclass
+class ReportedUse:
+    models: str
+    node: str
+    types: list[str]
+
+
+@dataclass
+class ReportedTokenizer:
+    kind: str | None
+    split_rules: str | None
+    tokens: int
+
+
+@dataclass(kw_only=True)
+class Report:
+    """`inspect --json` prints these fields, and users' programs read them by name."""
+
+    file: str
+    parts: int
+    name: str | None
+    contents: str
+    architecture: str | None
+    family: str | None = None
+    node: str | None
+    folder: str | None
+    types: list[str] = field(default_factory=list)
+    uses: list[ReportedUse] = field(default_factory=list)
+    tensors: int
+    parameters: int
+    bytes: int
+    bytes_by_type: dict[str, int]
+    tokenizer: ReportedTokenizer | None
+    projector: str | None = None
+    missing: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def inspect(path: StrPath) -> Report:
+    identified = identify(read_gguf(path))
+    file, place = identified.file, PLACES.get(identified.kind)
+    sizes = bytes_by_type(file)
+    report = Report(
+        file=os.path.basename(file.path),
+        parts=file.get("split.count", 1) or 1,
+        name=file.get("general.name", "") or None,
+        contents=identified.kind.value,
+        architecture=file.architecture or None,
+        node=place.node if place else None,
+        folder=place.folder if place else None,
+        tensors=len(file.tensors),
+        parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
+        bytes=sum(sizes.values()),
+        bytes_by_type=sizes,
+        tokenizer=_tokenizer(file),
+    )
+    if identified.kind == FileKind.PROJECTOR:
+        _describe_projector(report, identified)
+    elif identified.kind == FileKind.ENCODER:
+        if identified.family:
+            _describe_family(report, identified, identified.family)
+        elif identified.original:
+            report.family = f"{identified.original.kind}, with its original names"
+        else:
+            report.node = report.folder = None
+            report.notes.append("Its family is unknown, so lazygguf cannot load it.")
+    return report
 
 
 def bytes_by_type(file: GGUFFile) -> dict[str, int]:
+    """The largest share comes first."""
     sizes: Counter[str] = Counter()
     for tensor in file.tensors.values():
         sizes[tensor.qtype.name] += tensor.nbytes
     return dict(sizes.most_common())
 
 
-def _scaled(count: int, units: tuple[str, ...]) -> str:
-    power = min((len(str(count)) - 1) // 3, len(units) - 1)
-    return f"{count / 1000**power:.{2 if power else 0}f} {units[power]}".strip()
-
-
-def size_text(count: int) -> str:
-    return _scaled(count, ("B", "kB", "MB", "GB"))
-
-
-def _tokenizer(file: GGUFFile) -> dict[str, Any] | None:
+def _tokenizer(file: GGUFFile) -> ReportedTokenizer | None:
     tokens = file.metadata.get("tokenizer.ggml.tokens")
     if not isinstance(tokens, Strings):
         return None
-    kind, rules = (file.get(f"tokenizer.ggml.{key}", "") or None for key in ("model", "pre"))
-    return {"kind": kind, "split_rules": rules if kind == "gpt2" else None, "tokens": len(tokens)}
+    kind = file.get("tokenizer.ggml.model", "") or None
+    split_rules = file.get("tokenizer.ggml.pre", "") or None
+    return ReportedTokenizer(kind, split_rules if kind == "gpt2" else None, len(tokens))
 
 
-def _about_encoder(family: Family, file: GGUFFile) -> dict[str, Any]:
-    uses, missing = uses_of(family, file), names.missing(family, file)
-    notes = [f"Misshapen: {found}." for found in names.misshapen(family, file)][:3]
-    if not uses:
-        notes.append(f"No ComfyUI model that lazygguf knows of uses a {family.name} of this size.")
-    if family.payload and _tokenizer(file) is None:
-        missing.append("tokenizer")
-    projector = None
+def _describe_projector(report: Report, identified: IdentifiedFile) -> None:
+    if identified.projector is None:
+        report.notes.append(f"The projector type '{projector_type(identified.file)}' is unknown.")
+        return
+    report.family = identified.projector.name
+    report.missing = validate.missing(identified.projector, identified.file)
+    report.notes.append("Put it beside its encoder.")
+
+
+def _describe_family(report: Report, encoder: IdentifiedFile, family: Family) -> None:
+    uses = uses_of(family, encoder.file)
+    report.family = family.name
+    report.types = type_names(uses)
+    report.uses = [ReportedUse(use.models, use.node, list(use.types)) for use in uses]
+    report.missing = validate.missing(family, encoder.file)
+    report.notes = [f"Misshapen: {found}." for found in validate.misshapen(family, encoder.file)][
+        :3
+    ]
+    if uses:
+        report.node = uses[0].node
+    else:
+        note = f"No ComfyUI model that lazygguf knows of uses a {family.name} of this size."
+        report.notes.append(note)
+    if family.tokenizer and report.tokenizer is None:
+        report.missing.append("tokenizer")
     try:
-        projector = pairing.choose_projector(file, pairing.fitting_projectors(family, file))
-        if family.projectors and projector is None and any(use.sees for use in uses):
-            missing.append("projector (mmproj), needed only for images")
+        mmproj = choose_mmproj(encoder)
     except GGUFError as error:
-        notes.append(f"{error.found[0].upper()}{error.found[1:]}. {error.remedy}")
-    return {
-        "family": family.name,
-        "node": uses[0].node if uses else PLACES[FileKind.ENCODER][0],
-        "types": type_names(uses),
-        "uses": [
-            {"models": use.models, "node": use.node, "types": list(use.types)} for use in uses
-        ],
-        "projector": os.path.basename(projector.path) if projector else None,
-        "missing": missing,
-        "notes": notes,
-    }
+        report.notes.append(f"{error.found[0].upper()}{error.found[1:]}. {error.remedy}")
+        return
+    if mmproj:
+        report.projector = os.path.basename(mmproj.file.path)
+        if not mmproj.projector.in_comfyui:
+            note = f"ComfyUI has no {mmproj.projector.name} tower, so it encodes only text."
+            report.notes.append(note)
+    elif family.projectors and any(use.uses_mmproj for use in uses):
+        report.missing.append("projector (mmproj), needed only for images")
 
 
-def inspect(path: StrPath) -> dict[str, Any]:
-    file = read_gguf(path)
-    contents, sizes = contents_of(file), bytes_by_type(file)
-    node, folder = PLACES.get(contents, (None, None))
-    report: dict[str, Any] = {
-        "file": os.path.basename(file.path),
-        "parts": file.get("split.count", 1) or 1,
-        "name": file.get("general.name", "") or None,
-        "contents": contents.value,
-        "architecture": file.architecture or None,
-        "family": None,
-        "node": node,
-        "folder": folder,
-        "types": [],
-        "uses": [],
-        "tensors": len(file.tensors),
-        "parameters": sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
-        "bytes": sum(sizes.values()),
-        "bytes_by_type": sizes,
-        "tokenizer": _tokenizer(file),
-        "projector": None,
-        "missing": [],
-        "notes": [],
-    }
-    if contents == FileKind.PROJECTOR:
-        tower = find_projector(file)
-        report["family"] = tower.name if tower else None
-        report["missing"] = names.missing(tower, file) if tower else []
-        report["notes"] = [
-            "Put it beside its encoder."
-            if tower
-            else f"The projector type '{projector_type(file)}' is unknown."
-        ]
-    elif contents == FileKind.ENCODER and (family := find_family(file)):
-        report |= _about_encoder(family, file)
-    elif contents == FileKind.ENCODER and (found := original.find_encoder(file.tensors)):
-        report["family"] = f"{found[0]}, with its original names"
-    elif contents == FileKind.ENCODER:
-        report |= {
-            "node": None,
-            "folder": None,
-            "notes": ["Its family is unknown, so lazygguf cannot load it."],
-        }
-    return report
+def _in_thousands(count: int, units: tuple[str, ...]) -> str:
+    power = min((len(str(count)) - 1) // 3, len(units) - 1)
+    decimals = 2 if power else 0
+    return f"{count / 1000**power:.{decimals}f} {units[power]}".strip()
 
 
-def as_text(report: dict[str, Any]) -> str:
-    tokenizer = report["tokenizer"] or {}
-    rules = f" ({tokenizer['split_rules']})" if tokenizer.get("split_rules") else ""
-    parameters = _scaled(report["parameters"], ("", "thousand", "million", "billion"))
-    lines = {
-        "File": report["file"] + (f" ({report['parts']} parts)" if report["parts"] > 1 else ""),
-        "Name": report["name"] and brief(report["name"]),
-        "Holds": ", ".join(filter(None, (report["contents"], report["family"]))),
-        "Architecture": brief(report["architecture"] or "not tagged"),
-        "Folder": report["folder"],
-        "Node": report["node"],
-        "Type": [
-            f"{', '.join(use['types']) or 'any'} for {use['models']}"
-            + (f" ({use['node']})" if use["node"] != report["node"] else "")
-            for use in report["uses"]
-        ],
-        "Parameters": f"{parameters} in {report['tensors']} tensors",
-        "Size": [
-            size_text(report["bytes"]),
-            *(f"{size_text(n)} as {name}" for name, n in report["bytes_by_type"].items()),
-        ],
-        "Tokenizer": f"{brief(tokenizer['kind'])}{brief(rules)}, {tokenizer['tokens']:,} tokens"
-        if tokenizer
-        else "none",
-        "Projector": report["projector"],
-        "Missing": some(report["missing"], 6) or "nothing",
-        "Note": report["notes"],
+def size_text(count: int) -> str:
+    return _in_thousands(count, ("B", "kB", "MB", "GB"))
+
+
+def _use_text(use: ReportedUse, usual_node: str | None) -> str:
+    text = f"{', '.join(use.types) or 'any'} for {use.models}"
+    return text if use.node == usual_node else f"{text} ({use.node})"
+
+
+def _tokenizer_text(tokenizer: ReportedTokenizer | None) -> str:
+    if tokenizer is None:
+        return "none"
+    rules = f" ({tokenizer.split_rules})" if tokenizer.split_rules else ""
+    return f"{brief(tokenizer.kind)}{brief(rules)}, {tokenizer.tokens:,} tokens"
+
+
+def as_text(report: Report) -> str:
+    parameters = _in_thousands(report.parameters, ("", "thousand", "million", "billion"))
+    shares = [f"{size_text(size)} as {qtype}" for qtype, size in report.bytes_by_type.items()]
+    values: dict[str, str | list[str] | None] = {
+        "File": f"{report.file} ({report.parts} parts)" if report.parts > 1 else report.file,
+        "Name": report.name and brief(report.name),
+        "Holds": f"{report.contents}, {report.family}" if report.family else report.contents,
+        "Architecture": brief(report.architecture or "not tagged"),
+        "Folder": report.folder,
+        "Node": report.node,
+        "Type": [_use_text(use, report.node) for use in report.uses],
+        "Parameters": f"{parameters} in {report.tensors} tensors",
+        "Size": [size_text(report.bytes), *shares],
+        "Tokenizer": _tokenizer_text(report.tokenizer),
+        "Projector": report.projector,
+        "Missing": some(report.missing, 6) or "nothing",
+        "Note": report.notes,
     }
     rows = []
-    for label, value in lines.items():
-        for n, line in enumerate([value] if isinstance(value, str) else value or []):
-            rows.append(f"{'' if n else label + ':':<14}{printable(line)}")
+    for label, value in values.items():
+        lines = [value] if isinstance(value, str) else value or []
+        for number, line in enumerate(lines):
+            heading = "" if number else f"{label}:"
+            rows.append(f"{heading:<14}{printable(line)}")
     return "\n".join(rows)
 
 
 def tokens_as_text(ids: list[int], pieces: list[str]) -> str:
+    heading = "1 token" if len(ids) == 1 else f"{len(ids)} tokens"
     rows = (f"{token:>7}  '{printable(piece)}'" for token, piece in zip(ids, pieces, strict=True))
-    return "\n".join([f"{len(ids)} token{'s' * (len(ids) != 1)}", *rows])
+    return "\n".join([heading, *rows])

@@ -1,4 +1,4 @@
-"""What a family or a projector is made of."""
+"""What a family or a projector is made of, and the tensor names that most decoders share."""
 
 from __future__ import annotations
 
@@ -6,63 +6,76 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..container import GGUFFile
+from ..convert.fixups import Fixup
+from ..convert.steps import Step
+from ..vocab.tokenizer_files import TokenizerFile
+
+# Given a file, an entry of a name table and a block's number (0 for an entry outside the blocks).
+MayOmit = Callable[[GGUFFile, str, int], bool]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scheme:
-    """How one kind of file names its tensors, and what its converter changed.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Schema:
+    """How one kind of file names its tensors, and what llama.cpp's converter did to them.
 
-    names: stored name to original name, for what every such file has. `{}` is a block's number.
+    names: llama.cpp's name to ComfyUI's, for what every such file has. `{}` is a block's number.
         An entry without `.weight` or `.bias` stands for both, of which only the weight must exist.
-    extra: the same for what only some models have. What one block has, all must have.
-    lacks: whether a file rightly has no such entry in a block (block 0 for entries outside them).
-    drop: matches the names of tensors that an encoder has no use for.
-    undo: the steps in `transforms.py` that reverse the converter, in order. They see stored names.
+    optional_names: the same for what only some models have. What one block has, all must have.
+    may_omit: whether a file is right not to have an entry.
+    ignored: matches the names of the tensors that an encoder has no use for.
+    converter_steps: the converter's changes, in its order. Reading undoes them from the last.
+    read_fixups: repairs of variant files, which reading makes before that.
     """
 
     name: str
     names: Mapping[str, str]
-    extra: Mapping[str, str] = field(default_factory=dict)
-    lacks: Callable[[GGUFFile, str, int], bool] = lambda file, entry, block: False
-    drop: str = r"rope_freqs\.weight"
-    undo: tuple[str, ...] = ()
+    optional_names: Mapping[str, str] = field(default_factory=dict)
+    may_omit: MayOmit = lambda file, entry, block: False
+    ignored: str = r"rope_freqs\.weight"
+    converter_steps: tuple[Step, ...] = ()
+    read_fixups: tuple[Fixup, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Projector(Scheme):
-    """A vision or audio tower in an mmproj file.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Projector(Schema):
+    """A vision or audio tower, as an mmproj file stores it.
 
+    projector_type: the value of the file's `clip.projector_type`.
     output: the tensor, and the axis of it, that is as long as its encoder is wide.
     matches: tells apart towers that share a `projector_type`.
-    hosted: whether ComfyUI has this tower.
+    in_comfyui: whether ComfyUI has a model of this tower.
     """
 
     projector_type: str
     output: tuple[str, int]
     matches: Callable[[GGUFFile], bool] = lambda file: True
-    hosted: bool = True
+    in_comfyui: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
-class Family(Scheme):
-    """A text encoder as llama.cpp stores it.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Family(Schema):
+    """A text encoder, as llama.cpp stores it.
 
+    architectures: the values of `general.architecture` that it can have.
+    te_model_prefixes: how the names of this family's members of `comfy.sd.TEModel` begin.
     matches: tells apart families that share an architecture.
-    host: how the names of ComfyUI's `TEModel`s for this family begin.
-    payload: the key under which ComfyUI wants the tokenizer, unless it brings its own.
-    tower_prefix: what ComfyUI wants before a projector's names, given the encoder's width.
+    tokenizer: what ComfyUI wants in the state dict. None if it ships the tokenizer itself.
+    mmproj_prefix: what ComfyUI wants before a projector's keys, given the encoder's width.
+    mmproj_placeholders: the keys and shapes by which ComfyUI knows the family when there is no
+        projector, given the encoder's width. They never run.
     """
 
     architectures: tuple[str, ...]
-    host: tuple[str, ...]
+    te_model_prefixes: tuple[str, ...]
     matches: Callable[[GGUFFile], bool] = lambda file: True
-    payload: str | None = None
+    tokenizer: TokenizerFile | None = None
     projectors: tuple[Projector, ...] = ()
-    tower_prefix: Callable[[int], str] = lambda width: ""
+    mmproj_prefix: Callable[[int], str] = lambda width: ""
+    mmproj_placeholders: Callable[[int], Mapping[str, tuple[int, ...]]] = lambda width: {}
 
 
-def under(stored: str, original: str, names: Mapping[str, str]) -> dict[str, str]:
-    return {stored + ours: original + theirs for ours, theirs in names.items()}
+def prefixed(gguf_prefix: str, comfyui_prefix: str, names: Mapping[str, str]) -> dict[str, str]:
+    return {gguf_prefix + stored: comfyui_prefix + key for stored, key in names.items()}
 
 
 ATTENTION = {
@@ -74,23 +87,23 @@ ATTENTION = {
 QK_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
 MLP = {"ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj"}
 BLOCK = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm", **ATTENTION, **MLP}
-HEAD = {"output": "lm_head"}
+LM_HEAD = {"output": "lm_head"}
 
 
-def blocks(names: Mapping[str, str], root: str = "model.") -> dict[str, str]:
-    return under("blk.{}.", root + "layers.{}.", names)
+def in_each_block(names: Mapping[str, str], root: str = "model.") -> dict[str, str]:
+    return prefixed("blk.{}.", root + "layers.{}.", names)
 
 
 def decoder(block: Mapping[str, str], root: str = "model.") -> dict[str, str]:
-    return {
-        "token_embd": root + "embed_tokens",
-        "output_norm": root + "norm",
-        **blocks(block, root),
-    }
+    """The names of a whole decoder, given those of one block."""
+    outside_blocks = {"token_embd": root + "embed_tokens", "output_norm": root + "norm"}
+    return outside_blocks | in_each_block(block, root)
 
 
-def cut_to(layers: int) -> Callable[[GGUFFile, str, int], bool]:
-    """For a model that is also published cut to its first layers, without the final norm."""
-    return lambda file, entry, _: (
-        entry == "output_norm" and file.get("{arch}.block_count", 0) == layers
-    )
+def no_final_norm_if_cut_to(block_count: int) -> MayOmit:
+    """For a model that is also published cut to its first layers."""
+
+    def may_omit(file: GGUFFile, entry: str, block: int) -> bool:
+        return entry == "output_norm" and file.get("{arch}.block_count", 0) == block_count
+
+    return may_omit

@@ -1,8 +1,10 @@
 """GGMLTensor: packed GGUF bytes that stand in for a float tensor.
 
 It is one of comfy-kitchen's quantized tensors, which is what lets ComfyUI stream, pin and size it
-by its packed bytes. ComfyUI rebuilds streamed weights as the base class, so all behaviour belongs
-to the layout, and `is_quantized` looks at the layout rather than the class.
+by its packed bytes. ComfyUI rebuilds a streamed weight as the base class, `QuantizedTensor`, so
+other modules use the functions here and not methods. Only this module touches the private fields.
+
+`dequant.py` registers how these tensors are dequantized, and `ops.py` their operations.
 """
 
 from __future__ import annotations
@@ -10,23 +12,21 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
-from comfy_kitchen.tensor.base import (
-    BaseLayoutParams,
-    QuantizedLayout,
-    QuantizedTensor,
-    register_layout_class,
-)
+from comfy_kitchen.tensor.base import BaseLayoutParams, QuantizedTensor
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from . import dispatch, mapped
+from . import mapped
 from .backends.torch_ops import HALF_DTYPES
 from .formats import FORMATS
 
+# The name of our layout in comfy-kitchen's registry.
 LAYOUT = "LazyGGUFLayout"
+
+StateDict = dict[str, Tensor]
 
 aten = torch.ops.aten
 
@@ -34,13 +34,15 @@ _SPELLINGS_OF_TO = (aten.to.device, aten.to.dtype_layout, aten._to_copy.default)
 
 
 @dataclasses.dataclass(frozen=True)
-class Params(BaseLayoutParams):
+class GGMLParams(BaseLayoutParams):
     """How to get from the bytes to the weight, in this order.
 
     qtype: the GGML type's number.
-    factor: multiplies every value (NVFP4's scale for the whole tensor).
+    factor: multiplies every value. NVFP4 has such a scale for the whole tensor.
     column_groups: `(a, b)` if the columns are stored as [b, a, n] and meant as [a, b, n].
-    patches: patches the dequantized weight (a LoRA).
+    patches: applies LoRAs and ComfyUI's other patches to the dequantized weight.
+
+    The base class adds `orig_shape` and `orig_dtype`, which are those of the weight.
     """
 
     qtype: int
@@ -49,72 +51,48 @@ class Params(BaseLayoutParams):
     patches: Callable[[Tensor], Tensor] | None = None
 
     def _tensor_fields(self) -> list[str]:
+        """The base class would move a `scale` tensor with the bytes. Our scales are inside them."""
         return []
 
 
-def _refuse_saving() -> NoReturn:
+def is_quantized(tensor: object) -> bool:
+    """Whether `tensor` holds packed GGUF blocks. ComfyUI's own quantized formats do not count."""
+    return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == LAYOUT
+
+
+def packed_bytes(weight: Tensor) -> Tensor:
+    """The uint8 [rows, bytes per row] inside a packed weight."""
+    return cast(QuantizedTensor, weight)._qdata
+
+
+def params_of(weight: Tensor) -> GGMLParams:
+    return cast(QuantizedTensor, weight)._params
+
+
+def with_params(weight: Tensor, data: Tensor | None = None, **changes: object) -> GGMLTensor:
+    """A packed weight over the same bytes, or over `data`, with some parameters changed."""
+    params = dataclasses.replace(params_of(weight), **cast(dict[str, Any], changes))
+    return GGMLTensor(packed_bytes(weight) if data is None else data, LAYOUT, params)
+
+
+def has_plain_rows(weight: Tensor) -> bool:
+    """Whether the weight is packed, and each row of its bytes is one finished row of values."""
+    if not is_quantized(weight) or params_of(weight).patches is not None:
+        return False
+    return packed_bytes(weight).shape[0] == math.prod(weight.shape[:-1])
+
+
+def refuse_saving() -> NoReturn:
     raise RuntimeError(
         "Weights loaded from GGUF are packed and cannot be saved as safetensors. "
         "Load the model from a safetensors file to save or export it."
     )
 
 
-def swap_column_groups(x: Tensor, a: int, b: int) -> Tensor:
-    """View the last axis as [a, b, n] and exchange the first two."""
-    return x.unflatten(-1, (a, b, -1)).transpose(-3, -2).flatten(-3)
-
-
-def dequantize_rows(qdata: Tensor, params: Params, dtype: torch.dtype) -> Tensor:
-    """Any of a tensor's rows, before its patches."""
-    if params.factor == 1:
-        dense = dispatch.dequantize(qdata, params.qtype, dtype)
-    else:
-        dense = (
-            dispatch.dequantize(qdata, params.qtype, torch.float32).mul_(params.factor).to(dtype)
-        )
-    if params.column_groups:
-        dense = swap_column_groups(dense, *reversed(params.column_groups))
-    return dense
-
-
-class GGMLLayout(QuantizedLayout):
-    Params = Params
-
-    @classmethod
-    def dequantize(cls, qdata: Tensor, params: Any) -> Tensor:
-        dense = dequantize_rows(qdata, params, params.orig_dtype).view(params.orig_shape)
-        return dense if params.patches is None else params.patches(dense)
-
-    @classmethod
-    def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[Tensor, ...]:
-        return (qtensor._qdata,)
-
-    @classmethod
-    def quantize(cls, tensor: Tensor, **kwargs: Any) -> NoReturn:
-        raise RuntimeError("GGUF weights are never requantized: that would round a LoRA away.")
-
-    @classmethod
-    def state_dict_tensors(cls, qdata: Tensor, params: Any) -> NoReturn:
-        _refuse_saving()
-
-
-register_layout_class(LAYOUT, GGMLLayout)
-
-
-def is_quantized(tensor: object) -> bool:
-    return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == LAYOUT
-
-
-def packed_bytes(weight: Any) -> Tensor:
-    """The uint8 [rows, bytes per row] inside a packed weight."""
-    return weight._qdata
-
-
 class GGMLTensor(QuantizedTensor):
     """`shape` and `dtype` are those of the weight; `nbytes` is the packed size.
 
-    The dtype is only a label: it says what an operation without a packed form dequantizes to.
-    `_qdata` is uint8 [rows, bytes per row].
+    The dtype is only a label: it says what an operation without a packed form gives.
     """
 
     @classmethod
@@ -126,7 +104,7 @@ class GGMLTensor(QuantizedTensor):
         # Some converters flatten a weight whose rows are not whole blocks.
         width = shape[-1] if shape[-1] % fmt.size == 0 else fmt.size
         qdata = data.reshape(math.prod(shape) // width, width // fmt.size * fmt.nbytes)
-        return cls(qdata, LAYOUT, Params(None, dtype, tuple(shape), int(qtype)))
+        return cls(qdata, LAYOUT, GGMLParams(None, dtype, tuple(shape), int(qtype)))
 
     @property
     def tensor_type(self) -> Type:
@@ -137,22 +115,25 @@ class GGMLTensor(QuantizedTensor):
         return self.shape
 
     def _copy_with(
-        self, qdata: Tensor | None = None, params: Any = None, clone_params: bool = True
+        self,
+        qdata: Tensor | None = None,
+        params: GGMLParams | None = None,
+        clone_params: bool = True,
     ) -> GGMLTensor:
         qdata = self._qdata if qdata is None else qdata
         return type(self)(qdata, LAYOUT, self._params.clone() if params is None else params)
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> GGMLTensor:
-        return GGMLTensor(inner["_qdata"], LAYOUT, Params(**context["non_tensor_fields"]))
+        return GGMLTensor(inner["_qdata"], LAYOUT, GGMLParams(**context["non_tensor_fields"]))
 
     def data_ptr(self) -> int:
-        """Only a layer's parameter has one, by which the host unpins it.
+        """Only a layer's parameter has one, by which ComfyUI's `unpin_memory` finds it.
 
         safetensors would read the dense size from the address of a state-dict entry.
         """
         if not isinstance(self, torch.nn.Parameter):
-            _refuse_saving()
+            refuse_saving()
         return self._qdata.data_ptr()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -176,12 +157,11 @@ class GGMLTensor(QuantizedTensor):
             mapped.record_source(target._qdata, None)
         elif func in _SPELLINGS_OF_TO:
             return cls._to(func, types, args, kwargs or {})
-        elif func is aten.detach.default:  # torch wants a view in the same mode as its base.
+        elif func is aten.detach.default:
+            # torch wants a view to be in the same inference mode as its base.
             with torch.inference_mode(args[0].is_inference()):
                 return args[0]._copy_with()
-        elif getattr(func._schema.arguments[0].alias_info, "is_write", False) and is_quantized(
-            args[0]
-        ):
+        elif _writes_to_first_argument(func) and is_quantized(args[0]):
             raise RuntimeError(f"{func} cannot change a packed GGUF weight in place.")
         return super().__torch_dispatch__(func, types, args, kwargs)
 
@@ -202,22 +182,20 @@ class GGMLTensor(QuantizedTensor):
         return moved
 
 
-def with_params(tensor: Any, qdata: Tensor | None = None, **changes: Any) -> GGMLTensor:
-    """A packed tensor over the same bytes, or over `qdata`, with some parameters changed."""
-    params = dataclasses.replace(tensor._params, **changes)
-    return GGMLTensor(tensor._qdata if qdata is None else qdata, LAYOUT, params)
+def _writes_to_first_argument(func: torch._ops.OpOverload) -> bool:
+    alias = func._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write
 
 
 def pack_halves(tensor: Tensor) -> Tensor:
-    """Give a 16-bit matrix the packed path too: widened a tile at a time, never merged into."""
+    """Treat an F16 or BF16 matrix as packed too. Any other tensor is returned as it is.
+
+    The matrix is then widened a tile at a time, and no LoRA is merged into it.
+    """
+    if is_quantized(tensor) or tensor.ndim < 2 or not tensor.numel():
+        return tensor
     for qtype, dtype in HALF_DTYPES.items():
-        if (
-            tensor.dtype == dtype
-            and tensor.ndim > 1
-            and tensor.numel()
-            and not is_quantized(tensor)
-        ):
-            return GGMLTensor.pack(
-                tensor.contiguous().view(torch.uint8), qtype, tensor.shape, dtype
-            )
+        if tensor.dtype == dtype:
+            data = tensor.contiguous().view(torch.uint8)
+            return GGMLTensor.pack(data, qtype, tensor.shape, dtype)
     return tensor

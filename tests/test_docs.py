@@ -8,7 +8,7 @@ import pytest
 
 from lazygguf.container import limits
 from lazygguf.families import FAMILIES
-from lazygguf.families.clip_types import DUAL, USES
+from lazygguf.families.clip_types import DUAL_CLIP_LOADER, USES
 from support.pack import ROOT
 
 
@@ -27,15 +27,22 @@ def rows(path):
 def test_the_models_table_is_the_family_table():
     def cells(use):
         types = ", ".join(f"`{name}`" for name in use.types) or "any"
-        projector = "for images" if use.family.projectors and use.sees else "no"
-        return [use.models, use.encoder, types + " (dual)" * (use.node == DUAL), projector]
+        projector = "for images" if use.family.projectors and use.uses_mmproj else "no"
+        return [
+            use.models,
+            use.encoder,
+            types + " (dual)" * (use.node == DUAL_CLIP_LOADER),
+            projector,
+        ]
 
     documented = rows("docs/models.md")[1:]
     assert [row[:4] for row in documented if "original names" not in row[1]] == list(
         map(cells, USES)
     )
     assert all(row[4] for row in documented)
-    assert {use.family.name for use in USES} == {family.name for family in FAMILIES if family.host}
+    assert {use.family.name for use in USES} == {
+        family.name for family in FAMILIES if family.te_model_prefixes
+    }
 
 
 def test_every_limit_is_stated():

@@ -1,4 +1,7 @@
-"""Tokenizers made of merges: byte-level BPE (`gpt2`) and Gemma 4's BPE on characters."""
+"""Tokenizers made of merges: byte-level BPE (`gpt2`) and Gemma 4's BPE on characters.
+
+llama.cpp runs them in `llm_tokenizer_bpe_session`. Here they are rebuilt for `tokenizers`.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,9 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from ..errors import GGUFError, brief, printable
+from .pre_tokenizers import RULES, Rules
 from .spiece import piece_bytes
-from .splits import RULES, Rules
-from .table import Tokenizer, Vocabulary
+from .vocabulary import Tokenizer, Vocabulary
 
 logger = logging.getLogger("lazygguf")
 
@@ -71,7 +74,7 @@ def _merges(vocab: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
     return merges
 
 
-class Merges(Tokenizer):
+class BPE(Tokenizer):
     def __init__(self, vocab: Vocabulary) -> None:
         rules = _rules(vocab)
         super().__init__(vocab, rules.add_bos, False)
@@ -96,7 +99,7 @@ class Merges(Tokenizer):
     def _on_bytes(
         self, ids: dict[str, int], merges: list[tuple[str, str]], rules: Rules
     ) -> tokenizers.Tokenizer:
-        model = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rules.whole_words))
+        model = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rules.ignore_merges))
         if rules.nfc:
             model.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]

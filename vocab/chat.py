@@ -6,7 +6,7 @@ A file's own chat template is a Jinja program, and so is never run.
 from __future__ import annotations
 
 from ..errors import GGUFError
-from .table import Tokenizer
+from .vocabulary import Tokenizer
 
 # By a token that only this structure has: what stands before and after the prompt.
 TURNS = {

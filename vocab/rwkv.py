@@ -1,4 +1,4 @@
-"""RWKV's World tokenizer: the longest token that matches the next bytes."""
+"""RWKV's World tokenizer, as `llm_tokenizer_rwkv_session`: the longest token that matches wins."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import re
 from gguf import TokenType
 
 from ..errors import GGUFError
-from .table import Tokenizer, Vocabulary
+from .vocabulary import Tokenizer, Vocabulary
 
-# Tokens are stored as the inside of a Python bytes literal.
+# Tokens are stored as the inside of a Python bytes literal. See `llama_unescape_rwkv_token`.
 _ESCAPE = re.compile(rb"\\(?:x([0-9a-fA-F]{2})|(.))", re.DOTALL)
 _NAMED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
@@ -18,7 +18,7 @@ def _unescape(match: re.Match[bytes]) -> bytes:
     return bytes([int(match[1], 16)]) if match[1] else _NAMED.get(match[2], match[2])
 
 
-class LongestMatch(Tokenizer):
+class RWKV(Tokenizer):
     def __init__(self, vocab: Vocabulary) -> None:
         super().__init__(vocab, False, False)
         self.tokens = [_ESCAPE.sub(_unescape, token) for token in vocab.tokens.raw]

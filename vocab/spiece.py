@@ -1,11 +1,15 @@
 """SentencePiece models: unigram (`t5`) and BPE (`llama`).
 
+llama.cpp runs them in `llm_tokenizer_ugm_session` and `llm_tokenizer_spm_session`. Here the model
+is rebuilt for sentencepiece itself, which is also the form in which ComfyUI wants it.
+
 The `ModelProto` is written field by field. Importing its generated schema instead would clash with
 the copy that transformers registers under the same name.
 """
 
 from __future__ import annotations
 
+import functools
 import re
 import struct
 
@@ -14,11 +18,20 @@ from gguf import TokenType
 from sentencepiece import SentencePieceProcessor
 
 from ..errors import brief, naming_lack_of_memory
-from .table import Tokenizer, Vocabulary
+from .vocabulary import Tokenizer, Vocabulary
 
 SPACE = "\u2581".encode()
 _BYTE = re.compile(rb"<0x([0-9A-Fa-f]{2})>")
-_PIECE_END = struct.Struct("<BfBB").pack  # Field 2, the score, and field 3, the type.
+
+# Protobuf's wire types, which follow a field's number in its tag.
+_VARINT, _LENGTH_DELIMITED, _FIXED32 = 0, 2, 5
+
+# These are the numbers of the fields in sentencepiece_model.proto, one line for each message.
+_PIECES, _TRAINER_SPEC, _NORMALIZER_SPEC = 1, 2, 3
+_PIECE_TEXT, _PIECE_SCORE, _PIECE_TYPE = 1, 2, 3
+_MODEL_TYPE, _BYTE_FALLBACK, _BOS_PIECE, _EOS_PIECE = 3, 35, 46, 47
+_PRECOMPILED_CHARSMAP, _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_WHITESPACES = 2, 3, 4
+_UNIGRAM_MODEL, _BPE_MODEL = 1, 2
 
 
 def piece_bytes(piece: bytes, kind: int) -> bytes:
@@ -27,21 +40,23 @@ def piece_bytes(piece: bytes, kind: int) -> bytes:
     return piece.replace(SPACE, b" ")
 
 
+@functools.lru_cache(maxsize=1024)  # A large vocabulary asks for the same few a million times.
 def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+    """Seven bits to a byte, lowest first. The top bit says that more follow."""
+    if value < 128:
+        return bytes([value])
+    return bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
 def _field(number: int, value: bytes | int) -> bytes:
     if isinstance(value, bytes):
-        return _varint(number << 3 | 2) + _varint(len(value)) + value
-    return _varint(number << 3) + _varint(value)
+        return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(len(value)) + value
+    return _varint(number << 3 | _VARINT) + _varint(value)
 
 
 def _piece(text: bytes, score: float, kind: int) -> bytes:
-    size, end = len(text), _PIECE_END(0x15, score, 0x18, kind)
-    if size < 119:  # Both lengths fit one byte, as for nearly every piece.
-        return b"\n%c\n%c%b%b" % (size + 9, size, text, end)
-    return _field(1, _field(1, text) + end)
+    score_field = _varint(_PIECE_SCORE << 3 | _FIXED32) + struct.pack("<f", score)
+    return _field(_PIECES, _field(_PIECE_TEXT, text) + score_field + _field(_PIECE_TYPE, kind))
 
 
 class SentencePiece(Tokenizer):
@@ -61,7 +76,7 @@ class SentencePiece(Tokenizer):
             raise vocab.inconsistent(f"sentencepiece says '{brief(error)}'") from error
 
     def _restored(self) -> tuple[list[bytes], list[float], list[int]]:
-        """The pieces as they were before llama.cpp's converter rewrote the added tokens."""
+        """The pieces as they were before the converter's `_create_vocab_sentencepiece`."""
         vocab = self.vocab
         texts, types = list(vocab.tokens.raw), list(vocab.types)
         with np.errstate(all="ignore"):
@@ -77,9 +92,8 @@ class SentencePiece(Tokenizer):
             return texts, scores, types
         # sentencepiece never matches a control piece in text, so only the true ones stay such.
         controls = {self.bos, self.eos, vocab.special("padding")}
-        for token in np.flatnonzero(
-            np.isin(types, (TokenType.CONTROL, TokenType.USER_DEFINED))
-        ).tolist():
+        is_added = np.isin(types, (TokenType.CONTROL, TokenType.USER_DEFINED))
+        for token in np.flatnonzero(is_added).tolist():
             framing = texts[token] in (b"<pad>", b"<bos>", b"<eos>", b"<s>", b"</s>")
             if types[token] == TokenType.CONTROL and (framing or (token in controls and token < 4)):
                 continue
@@ -90,24 +104,25 @@ class SentencePiece(Tokenizer):
     def _proto(self) -> bytes:
         vocab = self.vocab
         texts, scores, types = self._restored()
-        trainer = _field(3, 1 if self.unigram else 2)  # model_type
-        trainer += _field(35, types.count(TokenType.BYTE) == 256)  # byte_fallback
+        trainer = _field(_MODEL_TYPE, _UNIGRAM_MODEL if self.unigram else _BPE_MODEL)
+        trainer += _field(_BYTE_FALLBACK, types.count(TokenType.BYTE) == 256)
         # sentencepiece finds BOS and EOS by name. A chat model's file may name its end of turn
         # as EOS, which is not the piece that the original model has.
-        for number, token, usual in ((46, self.bos, b"<bos>"), (47, self.eos, b"<eos>")):
+        ends = ((_BOS_PIECE, self.bos, b"<bos>"), (_EOS_PIECE, self.eos, b"<eos>"))
+        for number, token, usual in ends:
             if token is not None and token < len(types) and types[token] == TokenType.CONTROL:
                 trainer += _field(number, texts[token])
             elif usual in texts:
                 trainer += _field(number, usual)
-        normalizer = _field(3, self.space_prefix)
-        normalizer += _field(4, vocab.flag("remove_extra_whitespaces", False))
-        if "tokenizer.ggml.precompiled_charsmap" in vocab.file.metadata:
-            normalizer += _field(
-                2, vocab.numbers("precompiled_charsmap", "iu").astype(np.uint8).tobytes()
-            )
-        return b"".join(
-            [*map(_piece, texts, scores, types), _field(2, trainer), _field(3, normalizer)]
+        normalizer = _field(_ADD_DUMMY_PREFIX, self.space_prefix)
+        normalizer += _field(
+            _REMOVE_EXTRA_WHITESPACES, vocab.flag("remove_extra_whitespaces", False)
         )
+        if "tokenizer.ggml.precompiled_charsmap" in vocab.file.metadata:
+            charsmap = vocab.numbers("precompiled_charsmap", "iu").astype(np.uint8)
+            normalizer += _field(_PRECOMPILED_CHARSMAP, charsmap.tobytes())
+        pieces = b"".join(map(_piece, texts, scores, types))
+        return pieces + _field(_TRAINER_SPEC, trainer) + _field(_NORMALIZER_SPEC, normalizer)
 
     def _encode(self, text: str) -> list[int]:
         return self.model.encode(text)

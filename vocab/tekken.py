@@ -1,4 +1,7 @@
-"""Mistral's `tekken.json`, from which ComfyUI derives its own merges."""
+"""Mistral's `tekken.json`, from which ComfyUI derives its own merges.
+
+This is the way back from the converter's `_set_vocab_mistral`.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ from itertools import takewhile
 from gguf import TokenType
 
 from .bpe import token_bytes
-from .splits import RULES
-from .table import Vocabulary
+from .pre_tokenizers import RULES
+from .vocabulary import Vocabulary
 
 
 def tekken_json(vocab: Vocabulary) -> bytes:

@@ -6,7 +6,7 @@ import urllib.parse
 
 import pytest
 
-from lazygguf.cli.demo import write_gguf
+from lazygguf.encode.demo import write_gguf
 from support.browser import front_end
 from support.places import from_hub
 from support.server import PACK_FOLDER, TEMPLATES, serving, workflow

@@ -22,6 +22,7 @@ from lazygguf.dequant import is_quantized
 from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
 from lazygguf.nodes import CLIPLoaderGGUF, UnetLoaderGGUFAdvanced
 from lazygguf.ops import GGMLOps
+from lazygguf.quant.tensor import packed_bytes
 from support.diffusion import (
     MODELS,
     forward,
@@ -61,13 +62,11 @@ class Subject:
         }
 
     def patched(self, lora, strength):
-        index = int(self.name == "t5")
-        both = [
-            comfy.sd.load_lora_for_models(*[m, None][:: 1 - 2 * index], lora, strength, strength)[
-                index
-            ]
-            for m in self.both
-        ]
+        load_lora = comfy.sd.load_lora_for_models
+        if self.name == "t5":
+            both = [load_lora(None, clip, lora, 0, strength)[1] for clip in self.both]
+        else:
+            both = [load_lora(model, None, lora, strength, 0)[0] for model in self.both]
         return Subject(self.name, both)
 
     @property
@@ -188,6 +187,11 @@ KINDS = {
         f"{QKV}.dora_scale": (768, 1),
     },
     "diff": {f"{QKV}.diff": (768, 256)},
+    # Under this name of diffusers', ComfyUI gives the patch the function `swap_scale_shift`.
+    "with a function": {
+        "transformer.norm_out.linear.lora_B.weight": (512, 4),
+        "transformer.norm_out.linear.lora_A.weight": (4, 256),
+    },
     "a slice": {
         f"transformer.transformer_blocks.0.attn.to_{x}.lora_{half}.weight": shape
         for x in "kv"
@@ -202,6 +206,16 @@ def test_other_kinds_alone_and_over_a_plain_one(kind, flux):
     assert error(flux.patched(lora, 0.8).check(), flux.run()) > 1e-3
     flux.patched(flux.lora(1), 1.0).patched(lora, 0.8).check()
     assert is_quantized(flux.patcher.model.diffusion_model.double_blocks[0].img_attn.qkv.weight)
+
+
+def test_a_lora_that_also_scales_the_base_weight(flux):
+    lora = {f"{QKV}.lora_up.weight": seeded("up", (768, 4))}
+    lora[f"{QKV}.lora_down.weight"] = seeded("down", (4, 256))
+    patches = comfy.lora.load_lora(lora, {QKV: f"{QKV}.weight"})
+    scaled = Subject("flux", [model.clone() for model in flux.both])
+    for patcher in scaled.both:
+        patcher.add_patches(patches, strength_patch=1.0, strength_model=0.5)
+    assert error(scaled.check(), flux.patched(lora, 1.0).run()) > 1e-3
 
 
 def test_a_lora_that_widens_a_layer(flux):
@@ -290,13 +304,13 @@ def test_deep_clones_and_copies(subject):
 
 def test_comfyui_can_unpin_the_packed_bytes_by_the_weight(flux):
     weight = flux.patcher.model.diffusion_model.img_in.weight
-    assert (weight.data_ptr(), weight.nbytes) == (weight._qdata.data_ptr(), 256 * 2 * 34)
+    assert (weight.data_ptr(), weight.nbytes) == (packed_bytes(weight).data_ptr(), 256 * 2 * 34)
 
 
 def test_moving_a_layer_moves_its_bytes(flux):
     layer = copy.deepcopy(flux.patcher.model.diffusion_model.img_in).to("meta")
     assert (
-        layer.weight._qdata.is_meta
+        packed_bytes(layer.weight).is_meta
         and layer.bias.is_meta
         and isinstance(layer.weight, torch.nn.Parameter)
     )

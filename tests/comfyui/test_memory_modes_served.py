@@ -11,7 +11,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from lazygguf.cli.common import default_device
+from lazygguf.cli.devices import default_device
 from support.files import Model, sizes
 from support.server import node, serving
 

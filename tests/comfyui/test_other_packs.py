@@ -8,7 +8,8 @@ import torch
 
 import lazygguf
 from lazygguf import nodes
-from lazygguf.comfyui import other_packs as neighbours
+from lazygguf.comfyui import other_packs
+from lazygguf.comfyui.lora import patches_of
 from lazygguf.dequant import is_quantized
 from support.diffusion import lora_for, run, stock_model, weights_of
 from support.files import Model, error
@@ -33,7 +34,7 @@ def test_as_kjnodes_and_lora_manager_call_us(tmp_path):
     )
     assert error(run(ours, "flux"), run(stock, "flux")) < 1e-5
     layer = ours.model.diffusion_model.img_in
-    assert is_quantized(layer.weight) and layer.weight._params.patches.on_device
+    assert is_quantized(layer.weight) and patches_of(layer.weight).on_device
 
 
 def test_as_multigpu_calls_us(encoders, monkeypatch):
@@ -56,7 +57,7 @@ def test_another_pack_with_our_ids_is_named(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(
         folder_paths.folder_names_and_paths, "custom_nodes", ([str(tmp_path)], set())
     )
-    neighbours.announce(lazygguf, list(lazygguf.NODE_CLASS_MAPPINGS))
+    other_packs.announce(lazygguf, list(lazygguf.NODE_CLASS_MAPPINGS))
     (warning,) = caplog.messages
     assert (
         f"{tmp_path / 'ComfyUI-GGUF'} registers the same node ids" in warning

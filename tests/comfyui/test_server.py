@@ -17,7 +17,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 import lazygguf
-from lazygguf.cli.demo import write_gguf
+from lazygguf.encode.demo import write_gguf
 from lazygguf.quant.samples import random_rows
 from support.damage import DAMAGED
 from support.diffusion import BUILD, FLUX, lora_for, weights_of

@@ -1,6 +1,8 @@
 """Each family through the node, against stock ComfyUI holding the same weights dense."""
 
 import logging
+import shutil
+from unittest.mock import Mock
 
 import comfy.sd
 import pytest
@@ -9,11 +11,11 @@ from gguf import GGMLQuantizationType as Type
 
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
-from lazygguf.families import FAMILIES
+from lazygguf.families import FAMILIES, detect, report
 from lazygguf.families.clip_types import USES
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
-from support.files import Model, densified, error
+from support.files import Model, assert_same, densified, error
 from support.originals import FIXTURES, comfy_weights, original_model, projector_of
 from support.shrunk import (
     CASES,
@@ -89,7 +91,9 @@ def through_the_model(clip, tokens):
 def test_every_family_that_comfyui_has_is_a_case():
     detected = [case.detected for case in CASES.values()]
     assert [
-        f.name for f in FAMILIES if f.host and not any(d.startswith(f.host) for d in detected)
+        f.name
+        for f in FAMILIES
+        if f.te_model_prefixes and not any(d.startswith(f.te_model_prefixes) for d in detected)
     ] == []
 
 
@@ -188,15 +192,48 @@ def test_a_projector_chosen_or_in_a_second_slot_joins_its_encoder(encoders, monk
         assert torch.equal(through_the_model(clip, with_image()), expected)
 
 
+def test_the_node_the_loader_and_inspect_choose_the_same_projector(encoders, monkeypatch, caplog):
+    """Qwen2-VL and Qwen2.5-VL share an architecture, and ComfyUI has only the second's tower."""
+    path = CASES["qwen2.5-vl"].install(encoders, monkeypatch)
+    seeing = through_the_model(load("qwen_image"), with_image())
+    shutil.copy(projector_of("qwen2-vl"), encoders / "model-mmproj.gguf")
+
+    def chosen():
+        caplog.clear()
+        with caplog.at_level(logging.INFO):
+            clip, name = load("qwen_image"), report.inspect(path).projector
+        assert f"Qwen2-VL with {name}" in caplog.text
+        assert_same(gguf_clip_loader(path), gguf_clip_loader(path, encoders / name))
+        return clip, name
+
+    clip, name = chosen()
+    assert name == "mmproj.gguf" and torch.equal(through_the_model(clip, with_image()), seeing)
+    (encoders / "mmproj.gguf").unlink()
+    clip, name = chosen()
+    assert name == "model-mmproj.gguf"
+    assert torch.equal(conditioning(clip), conditioning(load("qwen_image", mmproj="none")))
+    with pytest.raises(GGUFError, match="needs a Qwen2-VL vision tower, which ComfyUI lacks"):
+        through_the_model(clip, with_image())
+
+
+@pytest.mark.parametrize("mmproj", ["auto", "mmproj.gguf"])
+def test_each_file_is_identified_once(mmproj, encoders, monkeypatch):
+    CASES["qwen2.5-vl"].install(encoders, monkeypatch)
+    spy = Mock(wraps=detect._find_family)
+    monkeypatch.setattr(detect, "_find_family", spy)
+    load("qwen_image", mmproj=mmproj)
+    identified = sorted(call.args[0].path for call in spy.call_args_list)
+    assert identified == [str(encoders / "mmproj.gguf"), str(encoders / "model.gguf")]
+
+
 @pytest.mark.parametrize("name", GENERATES)
 def test_greedy_generation_gives_the_dense_twins_tokens(name, twins, monkeypatch):
     ours, stock = twins(name)
     if not hasattr(stock, "generate"):
         pytest.skip("this ComfyUI does not generate text")
     expected = generated(stock)
-    monkeypatch.setattr(
-        "lazygguf.quant.tensor.GGMLLayout.dequantize", None
-    )  # The head must stay packed.
+    # The head must stay packed.
+    monkeypatch.setattr("lazygguf.dequant.GGMLLayout.dequantize", None)
     assert expected and generated(ours) == expected
 
 
@@ -206,7 +243,7 @@ def test_generating_in_bfloat16_as_on_a_gpu_keeps_the_head_packed(name, encoders
     CASES[name].install(encoders, monkeypatch)
     monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: True)
     clip = load(CASES[name].type)
-    monkeypatch.setattr("lazygguf.quant.tensor.GGMLLayout.dequantize", None)
+    monkeypatch.setattr("lazygguf.dequant.GGMLLayout.dequantize", None)
     assert 1 <= len(generated(clip)) <= 6
 
 
@@ -298,7 +335,7 @@ def test_a_type_that_would_give_t5_xxl_another_models_padding_is_pointed_out(
 ):
     CASES["t5-xxl"].install(encoders, monkeypatch)
     monkeypatch.setattr(
-        "lazygguf.comfyui.validate.uses_of",
+        "lazygguf.comfyui.state_dicts.uses_of",
         lambda family, _: [u for u in USES if u.family is family],
     )
     load("chroma")

@@ -7,15 +7,15 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from fixtures.llama_cpp import QUANTIZED, quantizable_llama
 from fixtures.models import MODELS
 from lazygguf.container import read_gguf
-from lazygguf.convert import steps as transforms
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
-from lazygguf.families import FAMILIES, find_family, find_projector, names
+from lazygguf.families import FAMILIES, names, validate
+from lazygguf.families.detect import identify
 from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
-from lazygguf.vocab import PAYLOADS
-from support.files import Model, assert_same, densified, sizes
+from support.files import Model, assert_same, densified, error, sizes
 from support.originals import FIXTURES, comfy_weights, projector_of
 
 
@@ -28,35 +28,39 @@ def load(model, tmp_path, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_comes_back_weight_for_weight(name):
     found = densified(gguf_clip_loader(FIXTURES / f"{name}.gguf", projector_of(name)))
-    family, expected = find_family(read_gguf(FIXTURES / f"{name}.gguf")), comfy_weights(name)
-    assert {key for key in PAYLOADS if found.pop(key, None) is not None} == {family.payload} - {
-        None
-    }
-    for key in [
-        key for key in expected if key.endswith(("A_log", "per_dim_scale"))
-    ]:  # Through exp and log.
+    tokenizer = identify(read_gguf(FIXTURES / f"{name}.gguf")).family.tokenizer
+    if tokenizer:
+        del found[tokenizer.key]
+    expected = comfy_weights(name)
+    # These two went through exp and log, so they come back only nearly.
+    for key in [key for key in expected if key.endswith(("A_log", "per_dim_scale"))]:
         torch.testing.assert_close(found.pop(key), expected.pop(key), rtol=1e-6, atol=3e-7)
     assert_same(found, expected)
 
 
-def test_every_family_projector_and_step_has_a_fixture():
-    assert {find_family(read_gguf(path)).name for path in FIXTURES.glob("*.gguf")} == {
-        f.name for f in FAMILIES
-    }
-    towers = [tower for family in FAMILIES for tower in family.projectors]
-    assert {find_projector(read_gguf(p)).name for p in FIXTURES.glob("mmproj/*")} == {
-        t.name for t in towers
-    }
-    assert {step for scheme in (*FAMILIES, *towers) for step in scheme.undo} == set(
-        transforms.STEPS
-    )
+def test_every_family_and_projector_has_a_fixture():
+    files = [identify(read_gguf(path)) for path in FIXTURES.glob("*.gguf")]
+    assert {file.family for file in files} == set(FAMILIES)
+    projectors = {identify(read_gguf(path)).projector for path in FIXTURES.glob("mmproj/*")}
+    assert projectors == {projector for family in FAMILIES for projector in family.projectors}
+
+
+def test_a_mix_of_types_from_llama_quantize(tmp_path):
+    types = {tensor.qtype for tensor in read_gguf(QUANTIZED).tensors.values()}
+    assert types >= {Type.Q4_K, Type.Q6_K, Type.Q8_0}
+    found = gguf_clip_loader(QUANTIZED)
+    assert all(is_quantized(weight) for weight in found.values() if weight.ndim == 2)
+    assert_same(found, load(Model.read(QUANTIZED), tmp_path))
+    # A weight whose rows were misplaced would be off by more than 100%.
+    before = load(quantizable_llama(), tmp_path)
+    assert max(error(densified(found)[key], before[key]) for key in before) < 0.08
 
 
 @pytest.mark.parametrize(
-    ("name", "payload"), [("t5", False), ("t5-v1.0", False), ("pile-t5", False), ("umt5", True)]
+    ("name", "expected"), [("t5", False), ("t5-v1.0", False), ("pile-t5", False), ("umt5", True)]
 )
-def test_only_umt5_of_the_t5s_brings_a_tokenizer(name, payload):
-    assert ("spiece_model" in gguf_clip_loader(FIXTURES / f"{name}.gguf")) == payload
+def test_only_umt5_of_the_t5s_brings_a_tokenizer(name, expected):
+    assert ("spiece_model" in gguf_clip_loader(FIXTURES / f"{name}.gguf")) == expected
 
 
 @pytest.mark.parametrize("qtype", [Type.Q8_0, Type.MXFP4], ids=lambda qtype: qtype.name)
@@ -145,15 +149,16 @@ def test_mistral_under_either_tag(tmp_path):
 )
 def test_no_weight_of_a_block_can_go_unnoticed(name):
     file = read_gguf(FIXTURES / f"{name}.gguf")
-    scheme, unnoticed = find_projector(file) or find_family(file), set()
-    assert names.missing(scheme, file) == []
+    identified, unnoticed = identify(file), set()
+    schema = identified.projector or identified.family
+    assert validate.missing(schema, file) == []
     for lost in [
-        n for n in names.used_tensors(scheme, file) if "blk.0." in n and "attn_rel_b" not in n
+        n for n in names.used_tensors(schema, file) if "blk.0." in n and "attn_rel_b" not in n
     ]:
         rest = type(file)(
             file.path, file.metadata, {n: t for n, t in file.tensors.items() if n != lost}
         )
-        unnoticed |= set() if names.missing(scheme, rest) else {lost}
+        unnoticed |= set() if validate.missing(schema, rest) else {lost}
     assert unnoticed == set()
 
 

@@ -1,6 +1,7 @@
 """`lazygguf encode` against transformers on the original weights."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import pytest
@@ -9,10 +10,10 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from lazygguf.cli import encode
 from lazygguf.container import read_gguf
 from lazygguf.dequant import is_quantized
-from lazygguf.encode import model
+from lazygguf.encode import model, output
+from lazygguf.families.detect import identify
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.vocab import load_tokenizer
 from support.files import Model, densified, error, sizes
@@ -93,12 +94,12 @@ def test_gemma2s_query_scale(blocks, scalar, encoded, tmp_path):
     )
 
 
-def test_weights_stay_packed_and_no_layer_is_decoded_whole(tmp_path, monkeypatch):
+def test_weights_stay_packed_and_no_layer_is_dequantized_whole(tmp_path, monkeypatch):
     grown = Model.fixture("llama").resized(sizes(256, mlp=512)).set(embedding_length=256)
     path = grown.quantized(gguf.GGMLQuantizationType.Q4_K).quantized().write(tmp_path / "m.gguf")
-    loaded = model.load_model(read_gguf(path), torch.device("cpu"))
+    loaded = model.load_model(identify(read_gguf(path)), torch.device("cpu"))
     assert all(is_quantized(p) for p in loaded.parameters() if p.ndim == 2)
-    monkeypatch.setattr("lazygguf.quant.tensor.GGMLLayout.dequantize", None)
+    monkeypatch.setattr("lazygguf.dequant.GGMLLayout.dequantize", None)
     assert model.hidden_states(loaded, [5, 6, 7]).isfinite().all()
 
 
@@ -184,13 +185,19 @@ def test_a_cancel_while_writing_leaves_the_old_file(command, tmp_path, monkeypat
         path.write_bytes(b"half")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(encode, "save_file", cancelled)
+    monkeypatch.setattr(output, "save_file", cancelled)
     (tmp_path / "out.safetensors").write_bytes(b"old")
     assert command("encode", GEMMA, "a", "-o", tmp_path / "out.safetensors")[0] == 130
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
+def test_building_a_model_leaves_other_threads_their_weights():
+    with model._parameters_on_meta(), ThreadPoolExecutor(1) as other_thread:
+        ours, theirs = torch.nn.Linear(2, 2), other_thread.submit(torch.nn.Linear, 2, 2).result()
+    assert ours.weight.is_meta and not theirs.weight.is_meta
+
+
 def test_the_demo(command):
     from_hub("google-t5/t5-base", "config.json", "tokenizer.json", "model.safetensors")
-    status, output, _ = command("demo")
-    assert status == 0 and 0.999 < float(output.split("Similarity:")[1].split()[0]) < 1
+    status, printed, _ = command("demo")
+    assert status == 0 and 0.999 < float(printed.split("Similarity:")[1].split()[0]) < 1

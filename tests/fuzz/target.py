@@ -1,12 +1,14 @@
 """What the fuzzer does with a file: every outcome must be a result or a GGUFError."""
 
 import contextlib
+import dataclasses
 import json
 
 from lazygguf import vocab
 from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
 from lazygguf.families import report
+from lazygguf.vocab.tokenizer_files import TOKENIZER_FILES
 
 TEXT = "a red fox  猫\n<start_of_turn>ｆ🦙 12\0"
 
@@ -19,10 +21,12 @@ def exercise(path):
         return
     with contextlib.suppress(GGUFError):
         found = report.inspect(path)
-        assert report.as_text(found).replace("\n", "").isprintable() and json.dumps(found)
-    for key in vocab.PAYLOADS:
+        assert report.as_text(found).replace("\n", "").isprintable() and json.dumps(
+            dataclasses.asdict(found)
+        )
+    for tokenizer_file in TOKENIZER_FILES:
         with contextlib.suppress(GGUFError):
-            vocab.payload(file, key)
+            tokenizer_file.rebuild(file)
     with contextlib.suppress(GGUFError):
         tokenizer = vocab.load_tokenizer(file)
         ids = tokenizer.encode(TEXT)

@@ -6,11 +6,11 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch.nn import functional
 
-from lazygguf import dequant
+from lazygguf import dequant, ops
 from lazygguf.ops import GGMLTensor
 from lazygguf.quant import dispatch
 from lazygguf.quant.samples import random_rows
-from lazygguf.quant.tensor import pack_halves, with_params
+from lazygguf.quant.tensor import pack_halves, packed_bytes, with_params
 from support.files import error
 
 BYTES = random_rows(Type.Q6_K, 12, 512)
@@ -56,7 +56,9 @@ def test_results_are_plain_tensors(weight, mode):
 def test_copies_are_independent(weight):
     parameter = torch.nn.Parameter(weight, False)
     for twin in (weight.clone(), copy.deepcopy(weight), copy.deepcopy(parameter)):
-        assert isinstance(twin, GGMLTensor) and twin._qdata.data_ptr() != parameter.data_ptr()
+        assert (
+            isinstance(twin, GGMLTensor) and packed_bytes(twin).data_ptr() != parameter.data_ptr()
+        )
         assert torch.equal(twin.dequantize(), DENSE)
     assert isinstance(copy.deepcopy(parameter), torch.nn.Parameter)
 
@@ -93,22 +95,22 @@ def test_a_factor_and_regrouped_columns_reach_values_and_products(weight):
     expected = (DENSE * 0.3).view(12, 4, 2, 64).transpose(1, 2).reshape(12, 512)
     x = torch.randn(5, 512, generator=torch.Generator().manual_seed(0))
     assert torch.equal(changed.dequantize(), expected)
-    assert error(dequant.linear(x, changed, torch.ones(12)), x @ expected.T + 1) < 1e-6
+    assert error(ops.linear(x, changed, torch.ones(12)), x @ expected.T + 1) < 1e-6
 
 
 def test_rows_that_are_not_whole_blocks():
     flat = GGMLTensor.pack(torch.tensor(BYTES), Type.Q6_K, (64, 96))
     x = torch.ones(2, 96)
-    assert error(dequant.linear(x, flat), x @ DENSE.view(64, 96).T) < 1e-6
+    assert error(ops.linear(x, flat), x @ DENSE.view(64, 96).T) < 1e-6
 
 
 def test_bfloat16_is_viewed_in_place():
     dense = DENSE.bfloat16()
-    assert pack_halves(dense)._qdata.data_ptr() == dense.data_ptr()
+    assert packed_bytes(pack_halves(dense)).data_ptr() == dense.data_ptr()
     assert torch.equal(dequant.dequantize_tensor(pack_halves(dense), torch.float32), dense.float())
 
 
 def test_gradients_reach_the_input(weight):
     x = torch.ones(2, 512, requires_grad=True)
-    dequant.linear(x, weight).sum().backward()
+    ops.linear(x, weight).sum().backward()
     assert error(x.grad[0], DENSE.sum(0)) < 1e-6

@@ -15,8 +15,9 @@ from sentencepiece import SentencePieceProcessor
 from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
 from lazygguf.loader import gguf_clip_loader
-from lazygguf.vocab import load_tokenizer, payload
-from lazygguf.vocab.splits import RULES
+from lazygguf.vocab import load_tokenizer
+from lazygguf.vocab.pre_tokenizers import RULES
+from lazygguf.vocab.tokenizer_files import SPIECE_MODEL, TEKKEN_MODEL, TOKENIZER_JSON
 from support.files import Model
 from support.originals import FIXTURES
 from support.places import COMFYUI, VOCABULARIES, from_hub
@@ -66,7 +67,7 @@ def test_t5s_own_model(built, tmp_path):
     texts = random_texts(1000, more=["</s>", "[PAD32001]"])
     assert ids_of(tokenizer, texts) == original.encode(texts)
     rebuilt = SentencePieceProcessor(
-        model_proto=payload(tokenizer.vocab.file, "spiece_model"), add_eos=True
+        model_proto=SPIECE_MODEL.rebuild(tokenizer.vocab.file), add_eos=True
     )
     assert (
         rebuilt.encode(texts)
@@ -108,9 +109,8 @@ def test_qwens_own_tokenizers(rules, class_name, built):
 
 def test_gpt_4os_split_rule_is_tiktokens(monkeypatch):
     published = pytest.importorskip("tiktoken_ext.openai_public")
-    monkeypatch.setattr(
-        published, "load_tiktoken_bpe", lambda *_, **__: {}
-    )  # The rule, without the download.
+    # This gives the rule without the download.
+    monkeypatch.setattr(published, "load_tiktoken_bpe", lambda *_, **__: {})
     assert RULES["gpt-4o"].patterns == (published.o200k_base()["pat_str"],)
 
 
@@ -166,7 +166,7 @@ def test_it_loads_after_transformers_has_registered_the_schema():
 
 def test_gemma4s_json():
     rebuilt = tokenizers.Tokenizer.from_str(
-        payload(read_gguf(FIXTURES / "gemma4.gguf"), "tokenizer_json").decode()
+        TOKENIZER_JSON.rebuild(read_gguf(FIXTURES / "gemma4.gguf")).decode()
     )
     original = tokenizers.Tokenizer.from_file(str(ORIGINALS / "gemma4.json"))
     for text in random_texts(more=["<|turn>", "<|image|>", "red fox"]):
@@ -177,7 +177,7 @@ def test_gemma4s_json():
 
 
 def test_tekken_ranks_are_the_files_ids():
-    document = json.loads(payload(read_gguf(FIXTURES / "mistral.gguf"), "tekken_model"))
+    document = json.loads(TEKKEN_MODEL.rebuild(read_gguf(FIXTURES / "mistral.gguf")))
     original = tokenizers.Tokenizer.from_file(str(ORIGINALS / "tekken.json"))
     assert document["config"]["default_num_special_tokens"] == len(document["special_tokens"]) == 8
     assert document["config"]["default_vocab_size"] == original.get_vocab_size()
@@ -223,7 +223,7 @@ def test_cutting_a_long_text_changes_no_id(name, built, monkeypatch):
     else:
         tokenizer = of_fixture(name) if isinstance(name, str) else load_tokenizer(read_gguf(name))
     text = "".join(random_texts(more=["red fox", " on a stone"]))
-    monkeypatch.setattr("lazygguf.vocab.table._CHUNK", 1)
+    monkeypatch.setattr("lazygguf.vocab.vocabulary._CHUNK", 1)
     assert tokenizer.encode(text, special=False) == tokenizer._encode(text)
     # The Gemma 4 fixture has tokens that span words, so it must be left whole.
     assert (len(list(tokenizer._chunks(text))) > 100) == (name != "gemma4")

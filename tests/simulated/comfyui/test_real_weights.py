@@ -6,7 +6,7 @@ import subprocess
 import gguf
 import pytest
 
-from lazygguf.cli.demo import PROMPT, write_gguf
+from lazygguf.encode.demo import PROMPT, write_gguf
 from lazygguf.nodes import CLIPLoaderGGUF
 from support.files import Model, error
 from support.places import from_hub

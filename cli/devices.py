@@ -1,12 +1,6 @@
-"""What the commands that compute share: their device, and how they write files."""
+"""The `--device` argument."""
 
 from __future__ import annotations
-
-import contextlib
-import os
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -30,14 +24,3 @@ def device_named(name: str) -> torch.device:
         raise GGUFError(
             name, f"torch cannot use this device ({brief(error)})", "Try --device cpu."
         ) from error
-
-
-@contextlib.contextmanager
-def replacing(path: str) -> Iterator[Path]:
-    """A temporary path that becomes `path` only if the block completes."""
-    target = Path(path)
-    if target.is_dir() or not target.parent.is_dir():
-        raise GGUFError(path, "this is not a file name in an existing folder", "Choose another -o.")
-    with tempfile.TemporaryDirectory(prefix=".lazygguf-", dir=target.parent) as folder:
-        yield Path(folder, "partial")
-        os.replace(Path(folder, "partial"), target)

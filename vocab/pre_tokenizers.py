@@ -1,4 +1,7 @@
-"""How each byte-level BPE cuts text into words, by the name in `tokenizer.ggml.pre`."""
+"""How each byte-level BPE cuts text into words, by the name in `tokenizer.ggml.pre`.
+
+The converter's `get_vocab_base_pre` picks that name, and `llm_tokenizer_bpe` is llama.cpp's table.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ class Rules(NamedTuple):
     """The patterns apply in turn, each to the pieces that the last one left."""
 
     patterns: tuple[str, ...]
-    whole_words: bool = False  # A word that is a token skips the merges.
+    ignore_merges: bool = False  # A word that is itself a token skips the merges.
     add_bos: bool = False
     nfc: bool = False  # The original normalizes its text, which GGUF does not record.
 
@@ -66,13 +69,13 @@ _BY_NAMES = {
     ),
     "deepseek-coder": Rules((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     "llama-bpe llama3 llama-v3 pixtral": Rules(
-        _words(r"\p{L}", r"\p{N}{1,3}"), whole_words=True, add_bos=True
+        _words(r"\p{L}", r"\p{N}{1,3}"), ignore_merges=True, add_bos=True
     ),
     "dbrx smaug-bpe": Rules(_words(r"\p{L}", r"\p{N}{1,3}")),
     "qwen2 deepseek-r1-qwen": Rules(_words(r"\p{L}", r"\p{N}"), nfc=True),
     "qwen35": Rules(_words(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
-    "tekken": Rules(_cased_words("", r"\p{N}"), whole_words=True, add_bos=True),
-    "gpt-4o llama4": Rules(_cased_words(f"{_SUFFIX}?", r"\p{N}{1,3}"), whole_words=True),
+    "tekken": Rules(_cased_words("", r"\p{N}"), ignore_merges=True, add_bos=True),
+    "gpt-4o llama4": Rules(_cased_words(f"{_SUFFIX}?", r"\p{N}{1,3}"), ignore_merges=True),
 }
 
 RULES = {name: rules for names, rules in _BY_NAMES.items() for name in names.split()}

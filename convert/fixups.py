@@ -1,0 +1,83 @@
+"""Repairs that only reading needs. A writer never runs these backwards.
+
+Each turns a variant that is found in published files into the plain form. They run before the
+converter's steps are undone, and do nothing to a file that does not need them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..container import GGUFMetadata
+from .vision_steps import SplitVisionQKV
+
+if TYPE_CHECKING:
+    from .weights import StoredWeights
+
+Fixup = Callable[["StoredWeights", GGUFMetadata], None]
+
+# The rows of Gemma 3's embedding table that a token can reach, and all its rows.
+_GEMMA3_TOKENS, _GEMMA3_ROWS = 262_144, 262_208
+
+
+def fold_nvfp4_scales(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    """`ModelBase._repack_nvfp4` writes a `.scale` for the whole tensor, and an `.input_scale`.
+
+    The second is for quantized activations, so it has no use here. This runs for every family.
+    """
+    for name in weights.ending_in(".scale", ".input_scale"):
+        target = name.rpartition(".")[0] + ".weight"
+        if target in weights and weights[name].numel() == 1:
+            if name.endswith(".scale"):
+                weights.scale(target, weights.dense(name).item())
+            del weights[name]
+
+
+def _split_fused_qkv(weights: StoredWeights, queries_per_output: int) -> None:
+    for name, block, suffix in weights.layers("attn_qkv"):
+        # A block of linear attention has no `attn_output`, and its `attn_qkv` is meant to be fused.
+        if (output := weights.get(f"{block}attn_output.weight")) is None:
+            continue
+        rows, q_rows = len(weights[name]), output.shape[1] * queries_per_output
+        kv_rows, left_over = divmod(rows - q_rows, 2)
+        if kv_rows < 1 or left_over:
+            raise ValueError(f"{name} has {rows} rows, of which {q_rows} are queries")
+        counts = {"q": q_rows, "k": kv_rows, "v": kv_rows}
+        weights.split(name, {f"{block}attn_{part}.{suffix}": counts[part] for part in counts})
+
+
+def split_fused_qkv(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    """llama.cpp also reads Q, K and V as one `attn_qkv`, and some files have them so."""
+    _split_fused_qkv(weights, queries_per_output=1)
+
+
+def split_fused_gated_qkv(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    """The same for Qwen3.5, whose queries carry a gate of their own size."""
+    _split_fused_qkv(weights, queries_per_output=2)
+
+
+def join_vision_qkv(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    """The converter leaves Qwen3-VL's QKV fused, but llama.cpp reads it in three parts too."""
+    SplitVisionQKV().from_gguf(weights, hparams)
+
+
+def unswap_ffn(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    """Old projectors have `ffn_up` and `ffn_down` exchanged, as `clip_model_loader` knows too.
+
+    In such a file, the input of `ffn_down` has the tower's width.
+    """
+    for name, block, suffix in weights.layers("ffn_down"):
+        shape = weights[name].shape
+        if suffix == "weight" and shape[1] == len(weights[block + "ln1.weight"]) != shape[0]:
+            other: dict[str, str] = {}
+            for end in ("weight", "bias"):
+                up, down = f"{block}ffn_up.{end}", f"{block}ffn_down.{end}"
+                other |= {up: down, down: up}
+            weights.rename({old: new for old, new in other.items() if old in weights})
+
+
+def pad_gemma3_embeddings(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    """ComfyUI wants all the rows. `Gemma3Model.modify_tensors` can cut off those without tokens."""
+    if _GEMMA3_TOKENS <= len(weights["token_embd.weight"]) < _GEMMA3_ROWS:
+        weights.pad_rows("token_embd.weight", _GEMMA3_ROWS)

@@ -1,0 +1,91 @@
+"""A text encoder's file, and its projector's, as the state dict that ComfyUI expects."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..container import GGUFFile
+from ..dequant import dequantize_tensor
+from ..errors import GGUFError, brief, naming_lack_of_memory, some
+from ..families import names, original_names, validate
+from ..families.detect import IdentifiedFile
+from ..families.mmproj import Mmproj
+from ..families.schema import Family, Schema
+from ..quant.tensor import StateDict
+from ..vocab.tokenizer_files import TOKENIZER_KEYS
+from .fixups import fold_nvfp4_scales
+from .read import map_tensors
+from .weights import StoredWeights
+
+
+def read_text_encoder(encoder: IdentifiedFile, mmproj: Mmproj | None) -> StateDict:
+    """All that ComfyUI loads from one file: the language model, its tower and its tokenizer."""
+    file, family = encoder.file, encoder.family
+    if family is None:
+        return _read_original_names(encoder)
+    state_dict, width = read_language_model(family, file), names.embedding_length(file)
+    if mmproj:
+        tower = _undo_conversion(mmproj.projector, mmproj.file)
+    else:
+        shapes = family.mmproj_placeholders(width)
+        tower = {key: _placeholder(shape) for key, shape in shapes.items()}
+    state_dict.update({family.mmproj_prefix(width) + key: tower[key] for key in tower})
+    if family.tokenizer:
+        data = bytearray(family.tokenizer.rebuild(file))
+        state_dict[family.tokenizer.key] = torch.frombuffer(data, dtype=torch.uint8)
+    return state_dict
+
+
+def read_language_model(family: Family, file: GGUFFile) -> StateDict:
+    validate.check_tensors(family, file)
+    return _undo_conversion(family, file)
+
+
+def _undo_conversion(schema: Schema, file: GGUFFile) -> StateDict:
+    """A file's weights as they were before llama.cpp's converter, under ComfyUI's names."""
+    stored = map_tensors(file)
+    weights = StoredWeights({name: stored[name] for name in names.used_tensors(schema, file)})
+    try:
+        with naming_lack_of_memory(file.path):
+            for fixup in (fold_nvfp4_scales, *schema.read_fixups):
+                fixup(weights, file)
+            for step in reversed(schema.converter_steps):
+                step.from_gguf(weights, file)
+    except GGUFError:
+        raise
+    except KeyError as error:
+        found = f"this {schema.name} file is missing the weights {error}"
+        raise GGUFError(file.path, found) from error
+    except (ValueError, IndexError, TypeError, RuntimeError) as error:
+        # torch and NumPy refuse a wrong shape with any of these.
+        raise GGUFError(file.path, f"a weight is misshapen: {brief(error, 200)}") from error
+    keys = {name: names.comfyui_name(schema, name) for name in weights}
+    if unknown := [name for name, key in keys.items() if key is None]:
+        raise GGUFError(
+            file.path,
+            f"the tensors {some(unknown)} have no place in a {schema.name} model",
+            "Use a GGUF of the plain model, made by llama.cpp's converter.",
+        )
+    return {key: weights[name] for name, key in keys.items() if key}
+
+
+def _read_original_names(encoder: IdentifiedFile) -> StateDict:
+    """A file that did not go through llama.cpp's converter has nothing to undo."""
+    stored = map_tensors(encoder.file)
+    prefix = encoder.original.prefix if encoder.original else ""
+    keys = original_names.comfyui_names(stored, prefix)
+    state_dict = {key: stored[name] for name, key in keys.items()}
+    # Such writers store a tokenizer's bytes as numbers of any type.
+    for key in state_dict.keys() & TOKENIZER_KEYS:
+        state_dict[key] = dequantize_tensor(state_dict[key]).flatten().long().to(torch.uint8)
+    return state_dict
+
+
+def _placeholder(shape: tuple[int, ...]) -> Tensor:
+    """A tensor with a shape and no memory, which only steers ComfyUI's `detect_te_model`."""
+    return torch.zeros(()).expand(shape)
+
+
+def is_placeholder(weight: Tensor) -> bool:
+    return weight.numel() > 1 and not any(weight.stride())
