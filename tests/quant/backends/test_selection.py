@@ -11,7 +11,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from lazygguf.quant import dispatch
-from lazygguf.quant.backends import gpu_libraries, ranking, selection, torch_ops
+from lazygguf.quant.backends import gpu_libraries, ranking, selection, self_check, torch_ops
 from lazygguf.quant.backends.interface import Backend, NotInstalled
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
@@ -45,9 +45,16 @@ def one_wrong_weight(packed, fmt, out):
     out[-1, -1] += 1e-6
 
 
+def wrong_in_a_short_tile(packed, fmt, out):
+    torch_ops.dequantize(packed, fmt, out)
+    if len(packed) < self_check.TILE_ROWS:
+        out.zero_()
+
+
 FAULTY = {
     "weights differ": backend("first", dequantize=one_wrong_weight),
     "fused products differ": backend("first", matmul=lambda *a: right_product(*a) * 1.001),
+    "tiled products differ": backend("first", dequantize=wrong_in_a_short_tile),
     "RuntimeError: no compiler": backend("first", dequantize=raising(RuntimeError("no compiler"))),
     "OSError: no library": Backend("first", "cpu", raising(OSError("no library"))),
 }
@@ -104,6 +111,17 @@ def test_the_chosen_backend_does_the_work(monkeypatch):
         packed = torch.from_numpy(random_rows(Type.Q4_K, 3, 256))
         dispatch.linear(torch.ones(tokens, 256), packed, Type.Q4_K)
     assert calls == ["matmul", "dequantize"]
+
+
+@pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
+def test_with_llvmlite_the_cpu_runs_compiled_kernels(fmt, monkeypatch):
+    pytest.importorskip("llvmlite")
+    monkeypatch.delenv("LAZYGGUF_KERNELS", raising=False)
+    assert selection.choose(CPU, fmt, torch.float32).name == "llvm"
+    monkeypatch.setattr(torch_ops, "dequantize", None)
+    packed = random_rows(fmt.qtype, 3, 256)
+    found = dispatch.linear(torch.eye(256), torch.from_numpy(packed), fmt.qtype)
+    assert torch.equal(found.T, torch.from_numpy(gguf.dequantize(packed, fmt.qtype)))
 
 
 def test_the_order_on_a_card():
