@@ -1,0 +1,121 @@
+"""Which parts of the source may import which. docs/development.md draws the same layers."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+
+import pytest
+
+from support.pack import ROOT
+
+# From the bottom up. A part may import those of earlier layers, but not those beside it.
+LAYERS = [
+    ("errors",),
+    ("container", "quant"),
+    ("vocab", "dequant"),
+    ("families", "ops"),
+    ("convert",),
+    ("loader", "encode", "comfyui"),
+    ("nodes", "cli"),
+    ("__init__", "__main__"),
+]
+LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+
+# The families list the objects of these modules, which therefore must not load torch.
+STEPS = ("convert.steps", "convert.vision_steps", "convert.fixups")
+
+# `lazygguf inspect` and `tokenize` start at once because these load no torch.
+WITHOUT_TORCH = (
+    "errors",
+    "container",
+    "vocab",
+    "families",
+    *STEPS,
+    "convert.__init__",
+    "cli.__init__",
+)
+
+NEEDS_TORCH = {"torch", "comfy_kitchen", "transformers", "triton"}
+COMFYUI = {"comfy", "comfy_extras", "comfy_aimdo", "folder_paths", "nodes", "server", "execution"}
+
+SOURCE = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
+    for pattern in ("*.py", *(f"{part}/**/*.py" for part in LEVEL))
+    for path in ROOT.glob(pattern)
+}
+
+
+def within(module, *parts):
+    return any(f"{module}.".startswith(f"{part}.") for part in parts)
+
+
+def nodes_that_run(node):
+    """All but the code that is only there for mypy."""
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from nodes_that_run(child)
+
+
+def imports(module):
+    """Full dotted names, from imports inside functions too."""
+    package = f"lazygguf.{module}".rpartition(".")[0]
+    for node in nodes_that_run(SOURCE[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def own_imports(module):
+    return [name.removeprefix("lazygguf.") for name in imports(module) if within(name, "lazygguf")]
+
+
+def test_the_root_holds_only_the_entry_points_and_the_layers():
+    files = {path.stem for path in ROOT.glob("*.py")}
+    assert files == {"__init__", "nodes", "loader", "dequant", "ops", "__main__", "errors"}
+    assert files | {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(LEVEL)
+
+
+def test_imports_point_down():
+    upward = set()
+    for module in SOURCE:
+        part = module.partition(".")[0]
+        for name in own_imports(module):
+            other = name.partition(".")[0]
+            is_listed_step = part == "families" and within(name, *STEPS)
+            if other != part and LEVEL[other] >= LEVEL[part] and not is_listed_step:
+                upward.add((module, name))
+    # `ops.GGMLOps` is released under that name. It is imported only when it is asked for.
+    assert upward == {("ops", "comfyui.layers.GGMLOps")}
+
+
+@pytest.mark.parametrize("module", [module for module in SOURCE if within(module, *WITHOUT_TORCH)])
+def test_no_torch(module):
+    assert [name for name in imports(module) if within(name, *NEEDS_TORCH)] == []
+    assert [name for name in own_imports(module) if not within(name, *WITHOUT_TORCH)] == []
+
+
+def test_only_its_own_folder_and_the_nodes_import_comfyui():
+    importers = {m for m in SOURCE if any(within(name, *COMFYUI) for name in imports(m))}
+    assert {module.partition(".")[0] for module in importers} == {"comfyui", "nodes"}
+    ours = {m for m in SOURCE if any(within(name, "comfyui", "nodes") for name in own_imports(m))}
+    assert {module.partition(".")[0] for module in ours} == {"comfyui", "nodes", "ops", "__init__"}
+
+
+def test_only_the_tensors_module_touches_its_private_fields():
+    touching = {
+        module
+        for module, tree in SOURCE.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in ("_qdata", "_params")
+    }
+    assert touching == {"quant.tensor"}
+
+
+def test_transformers_can_be_imported_from_the_checkout():
+    subprocess.run(
+        [sys.executable, "-c", "from transformers import LlamaModel"], cwd=ROOT, check=True
+    )
