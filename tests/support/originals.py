@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -41,10 +42,25 @@ def write_original(name, folder):
 def original_model(name, folder):
     import transformers
 
-    model_class = getattr(transformers, manifest(name)["config"]["architectures"][0])
-    return model_class.from_pretrained(
-        write_original(name, folder / name), dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    config, folder = manifest(name)["config"], write_original(name, folder / name)
+    class_name, options = config["architectures"][0], {"dtype": torch.float32}
+    if not hasattr(transformers, class_name):
+        pytest.skip(f"this transformers has no {class_name}")
+    if transformers.__version__.startswith("4."):
+        (folder / "config.json").write_text(json.dumps(_for_transformers_4(config)))
+        options = {"torch_dtype": torch.float32}
+    model_class = getattr(transformers, class_name)
+    return model_class.from_pretrained(folder, attn_implementation="eager", **options).eval()
+
+
+def _for_transformers_4(config):
+    """transformers 5 wrote the configs. It nests a VL model's text part, and the RoPE settings."""
+    outer = dict(config)
+    flat = outer.pop("text_config", {}) | outer
+    rope = dict(flat.pop("rope_parameters", {}))
+    if rope:
+        flat |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    return flat
 
 
 def projector_of(name):
