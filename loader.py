@@ -35,7 +35,7 @@ def gguf_clip_loader(path: StrPath, mmproj: StrPath | None = AUTO) -> StateDict:
 def gguf_sd_loader(path: StrPath) -> tuple[StateDict, dict[str, Any]]:
     """Any GGUF's tensors under their stored names, and `{"metadata": ..., "arch_str": ...}`.
 
-    Arrays of numbers come as lists. Arrays of strings are sequences that decode when first read.
+    Arrays of numbers come as lists. Arrays of strings come as lazy sequences.
 
     >>> state_dict, extra = gguf_sd_loader("flux1-dev-Q4_K_S.gguf")
     >>> extra["arch_str"]

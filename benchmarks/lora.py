@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,8 @@ def main() -> None:
         for _ in range(4)
     ]
 
+    load_seconds: dict[str, float] = {}
+
     def layer(name: str, loras: int) -> Callable[[], Any]:
         pack, data, shape = (
             packs[name],
@@ -55,18 +58,24 @@ def main() -> None:
             patcher.add_patches(
                 {"0.weight": LoRAAdapter(set(), (up, down, None, None, None, None))}
             )
+        start = time.perf_counter()
         patcher.load(device, full_load=True)
+        torch.get_device_module(device).synchronize()
+        load_seconds[name] = time.perf_counter() - start
         return lambda: patcher.model(x)
 
+    # This compiles the kernel that patching uses, so that the timed load does not.
+    layer("lazygguf", 4)
     layers = {f"{name} {loras}": layer(name, loras) for name in packs for loras in (0, 4)}
     assert not any(torch.allclose(layers[f"{name} 0"](), layers[f"{name} 4"]()) for name in packs)
     times = race(layers, args.repeats, args.device)
     pairs = {name: (times[f"{name} 0"], times[f"{name} 4"]) for name in packs}
     rows = [
-        [name, 1e3 * plain, 1e3 * four, f"{four / plain - 1:.0%}"]
+        [name, 1e3 * plain, 1e3 * four, f"{four / plain - 1:.0%}", 1e3 * load_seconds[name]]
         for name, (plain, four) in pairs.items()
     ]
-    table(f"float32 on {args.device}", ["", "No LoRA, ms", "Four LoRAs, ms", "Added"], rows)
+    columns = ["", "No LoRA, ms", "Four LoRAs, ms", "Added", "Patching at load, ms"]
+    table(f"float32 on {args.device}", columns, rows)
 
 
 if __name__ == "__main__":

@@ -134,8 +134,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 matmul(const u8 *__restrict__ packed, const Words4 *__restrict__ x, void *__restrict__ out,
        u64 rows, u64 width, u64 tokens) {
     __shared__ float lane_sums[THREADS / LANES][MAX_TOKENS][LANES + 1];  // One more spreads banks.
-    const u32 lane = threadIdx.x % LANES, slot = threadIdx.x / LANES, pieces = width / 16;
-    const u64 row = (u64)blockIdx.x * (THREADS / LANES) + slot;
+    const u32 lane = threadIdx.x % LANES, local_row = threadIdx.x / LANES, pieces = width / 16;
+    const u64 row = (u64)blockIdx.x * (THREADS / LANES) + local_row;
 
     float sums[MAX_TOKENS] = {};
     if (row < rows) {
@@ -159,14 +159,14 @@ matmul(const u8 *__restrict__ packed, const Words4 *__restrict__ x, void *__rest
         }
     }
 #pragma unroll
-    for (u32 token = 0; token < MAX_TOKENS; token++) lane_sums[slot][token][lane] = sums[token];
+    for (u32 token = 0; token < MAX_TOKENS; token++) lane_sums[local_row][token][lane] = sums[token];
     __syncthreads();
 
     const u32 token = lane;
     if (row >= rows || token >= tokens) return;
     float total = 0;
 #pragma unroll
-    for (u32 i = 0; i < LANES; i++) total += lane_sums[slot][token][i];
+    for (u32 i = 0; i < LANES; i++) total += lane_sums[local_row][token][i];
 #if defined(FLOAT32)
     ((float *)out)[token * rows + row] = total;
 #else

@@ -110,15 +110,15 @@ def format_module(fmt: Format) -> ir.Module:
 def _driver(module: ir.Module, name: str) -> Iterator[tuple[ir.IRBuilder, SimpleNamespace]]:
     """The body runs once per claim, on the `job.count` rows from `job.first`."""
     b = _function(module, name, ir.FunctionType(ir.VoidType(), [PTR]))
-    slots = {field: address(b, b.function.args[0], i, I64) for i, field in enumerate(JOB)}
+    addresses = {field: address(b, b.function.args[0], i, I64) for i, field in enumerate(JOB)}
     job = SimpleNamespace(
-        **{f: b.load(slots[f], typ=PTR if f in _POINTERS else I64) for f in JOB[2:]}
+        **{f: b.load(addresses[f], typ=PTR if f in _POINTERS else I64) for f in JOB[2:]}
     )
-    job.thread = b.atomic_rmw("add", slots["next_thread"], I64(1), "monotonic")
+    job.thread = b.atomic_rmw("add", addresses["next_thread"], I64(1), "monotonic")
     claim, work, done = (b.append_basic_block() for _ in range(3))
     b.branch(claim)
     b.position_at_end(claim)
-    job.first = b.atomic_rmw("add", slots["next_row"], I64(ROWS), "monotonic")
+    job.first = b.atomic_rmw("add", addresses["next_row"], I64(ROWS), "monotonic")
     left = b.sub(job.rows, job.first)
     b.cbranch(b.icmp_signed(">", left, I64(0)), work, done)
     b.position_at_end(work)

@@ -105,7 +105,7 @@ def test_scaled_fp8_beside_a_gguf(style, encoders, monkeypatch):
     assert error(everything(ours), everything(stock_clip([rounded, clip_l.dense()], "flux"))) < 1e-4
 
 
-def test_three_and_four_slots(encoders, monkeypatch):
+def test_three_and_four_files(encoders, monkeypatch):
     clip_l, clip_g = (
         small_clip(monkeypatch, 3),
         Model.of(small_clip(monkeypatch, 31), "pig").quantized(),

@@ -182,7 +182,7 @@ def test_a_projector_in_the_folder_does_not_stop_gemma3_from_encoding(encoders, 
     assert torch.equal(conditioning(load("lumina2")), conditioning(load("lumina2", mmproj="none")))
 
 
-def test_a_projector_chosen_or_in_a_second_slot_joins_its_encoder(encoders, monkeypatch):
+def test_a_projector_chosen_or_as_a_second_file_joins_its_encoder(encoders, monkeypatch):
     CASES["qwen2.5-vl"].install(encoders, monkeypatch)
     expected = through_the_model(load("qwen_image"), with_image())
     (encoders / "eyes").mkdir()
