@@ -120,7 +120,8 @@ class WeightPatches:
 
 
 def patches_of(weight: Tensor) -> WeightPatches | None:
-    return cast(WeightPatches | None, params_of(weight).patches)
+    # The type is quoted because torch.compile in torch 2.5 cannot trace a union of classes.
+    return cast("WeightPatches | None", params_of(weight).patches)
 
 
 class _PendingPatches(WeightPatches):

@@ -351,5 +351,5 @@ def test_torch_compile_makes_one_graph_once(lora, backend, unets):
     torch.compiler.reset()
     compiled = torch.compile(mlp, backend=backend, fullgraph=True)
     assert error(compiled(x), mlp(x)) < 1e-5
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with torch._dynamo.config.patch(error_on_recompile=True):
         assert error(compiled(x * 2), mlp(x * 2)) < 1e-5

@@ -410,9 +410,10 @@ def small_clip(monkeypatch, layers):
 
 
 def stock_clip(state_dicts, type_name):
+    """As ComfyUI's CLIPLoader, whose list has types that are not members of `CLIPType`."""
     return comfy.sd.load_text_encoder_state_dicts(
         [dict(weights) for weights in state_dicts],
-        clip_type=comfy.sd.CLIPType[type_name.upper()],
+        clip_type=getattr(comfy.sd.CLIPType, type_name.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
         model_options={"dtype": torch.float32},
     )
 

@@ -8,7 +8,7 @@ POINTERS = {torch.uint8: "*u8", torch.int8: "*i8", torch.float32: "*fp32"}
 
 def compiled_by_triton(name, fmt, floats, target, count="i32", aligned=True):
     """By default as Triton's launcher finds a usual weight: under 2^31, and aligned to 16 bytes."""
-    triton = pytest.importorskip("triton")
+    triton = pytest.importorskip("triton", minversion="3.3")
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 

@@ -91,9 +91,7 @@ def test_smollm2s_own_tokenizer(built):
     ("rules", "class_name"), [("qwen2", "Qwen2Tokenizer"), ("qwen35", "Qwen3_5Tokenizer")]
 )
 def test_qwens_own_tokenizers(rules, class_name, built):
-    tokenizer_class = getattr(pytest.importorskip("transformers"), class_name, None) or pytest.skip(
-        "no such class"
-    )
+    tokenizer_class = getattr(pytest.importorskip("transformers", minversion="5"), class_name)
     folder = COMFYUI / "comfy/text_encoders/qwen25_tokenizer"
     vocab, merges = tokenizers.models.BPE.read_file(
         str(folder / "vocab.json"), str(folder / "merges.txt")

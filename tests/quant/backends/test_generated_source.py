@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from torch.torch_version import TorchVersion
 
 from lazygguf.quant.backends import c_source, gpu_libraries, metal_kernels
 from lazygguf.quant.backends.gpu_vendors import Amd, Nvidia
@@ -135,7 +136,8 @@ def nvidia():
 @each_format
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 def test_nvrtc_compiles_it(fmt, dtype, nvidia):
-    for capability in (75, 86, 120):
+    knows_blackwell = TorchVersion(torch.version.cuda) >= "12.8"
+    for capability in (75, 86, 120 if knows_blackwell else 90):
         cubin = nvidia.compile(
             c_source.source(fmt, dtype), f"--gpu-architecture=sm_{capability}", "CUBIN"
         )
