@@ -106,7 +106,7 @@ class GGMLLayer(torch.nn.Module):
             return super()._apply(fn, recurse)
         # torch would move it by assigning `.data`, which leaves the packed bytes where they were.
         moved = fn(weight)
-        self.register_parameter("weight", None)
+        self.weight = None  # type: ignore[assignment]
         try:
             return super()._apply(fn, recurse)
         finally:
