@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import runpy
 import sys
 
 import pytest
@@ -17,9 +18,11 @@ def read(path):
 
 
 def rows(path):
+    """The cells of a page's tables, with each link as its text."""
+    text = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", read(path))
     return [
         [cell.strip() for cell in line.strip("|").split("|")]
-        for line in read(path).splitlines()
+        for line in text.splitlines()
         if line.startswith("| ")
     ]
 
@@ -27,22 +30,18 @@ def rows(path):
 def test_the_models_table_is_the_family_table():
     def cells(use):
         types = ", ".join(f"`{name}`" for name in use.types) or "any"
+        loader = "dual" if use.node == DUAL_CLIP_LOADER else "single"
         projector = "for images" if use.family.projectors and use.uses_mmproj else "no"
-        return [
-            use.models,
-            use.encoder,
-            types + " (dual)" * (use.node == DUAL_CLIP_LOADER),
-            projector,
-        ]
+        return [use.models, use.encoder, types, loader, projector]
 
-    documented = rows("docs/models.md")[1:]
-    assert [row[:4] for row in documented if "original names" not in row[1]] == list(
-        map(cells, USES)
-    )
-    assert all(row[4] for row in documented)
-    assert {use.family.name for use in USES} == {
-        family.name for family in FAMILIES if family.te_model_prefixes
-    }
+    _heading, *documented = [row for row in rows("docs/models.md") if len(row) == 5]
+    assert documented == list(map(cells, USES))
+    assert {use.family for use in USES} == {f for f in FAMILIES if f.te_model_prefixes}
+
+
+def test_the_chart_is_drawn_from_the_table():
+    draw = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["draw"]
+    assert draw(read("docs/performance.md")) == read("docs/performance.svg")
 
 
 def test_every_limit_is_stated():
