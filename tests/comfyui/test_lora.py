@@ -338,6 +338,14 @@ def test_the_layers_alone_on_a_plain_patcher_are_right_too(flux, unets):
     assert torch.equal(subject.run(), base)
 
 
+@pytest.fixture
+def subnormals_restored():
+    """torch 2.5's Inductor links with -ffast-math, which has the thread flush them from then on."""
+    yield
+    torch.set_flush_denormal(False)
+
+
+@pytest.mark.usefixtures("subnormals_restored")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("lora", [False, True])
 def test_torch_compile_makes_one_graph_once(lora, backend, unets):
