@@ -261,10 +261,14 @@ def ignore_layers_past_the_cut(built: BuiltEncoder) -> None:
     model = getattr(built.root, "model", None)
     if model is not None and getattr(model, "norm", True) is None:
         built.ignore(r"(model\.)?norm\.")
-        for key in built.unexpected:
-            layer = re.match(r"model\.layers\.(\d+)\.", key)
-            if layer and int(layer[1]) >= len(model.layers):
-                built.ignore(re.escape(layer[0]))
+        built.unexpected = [
+            key for key in built.unexpected if not _is_past_layer(key, len(model.layers))
+        ]
+
+
+def _is_past_layer(key: str, layer_count: int) -> bool:
+    layer = re.match(r"model\.layers\.(\d+)\.", key)
+    return layer is not None and int(layer[1]) >= layer_count
 
 
 def mistral_advice(error: Exception) -> str | None:

@@ -132,8 +132,9 @@ def _best(encoder: GGUFFile, fitting: list[Mmproj]) -> Mmproj | None:
     """The closest name wins, and among copies of one model the most precise."""
     if len(fitting) < 2:
         return fitting[0] if fitting else None
-    best_rank = max(_rank(encoder, mmproj) for mmproj in fitting)
-    tied = [mmproj for mmproj in fitting if _rank(encoder, mmproj) == best_rank]
+    ranks = [_rank(encoder, mmproj) for mmproj in fitting]
+    best_rank = max(ranks)
+    tied = [mmproj for mmproj, rank in zip(fitting, ranks, strict=True) if rank == best_rank]
     if len(tied) > 1 and len({_fingerprint(mmproj.file) for mmproj in tied}) > 1:
         # ComfyUI would run none of these, so the doubt must not stop it from encoding text.
         if not any(mmproj.projector.in_comfyui for mmproj in tied):

@@ -6,6 +6,7 @@ import math
 import os
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import islice
 
 from ..container import GGUFFile, Strings, read_gguf
 from ..errors import GGUFError, StrPath, brief, printable, some
@@ -117,9 +118,8 @@ def _describe_family(report: Report, encoder: IdentifiedFile, family: Family) ->
     report.types = type_names(uses)
     report.uses = [ReportedUse(use.models, use.node, list(use.types)) for use in uses]
     report.missing = validate.missing(family, encoder.file)
-    report.notes = [f"Misshapen: {found}." for found in validate.misshapen(family, encoder.file)][
-        :3
-    ]
+    first_misshapen = islice(validate.misshapen(family, encoder.file), 3)
+    report.notes = [f"Misshapen: {found}." for found in first_misshapen]
     if uses:
         report.node = uses[0].node
     else:
