@@ -13,13 +13,31 @@ from comfy_kitchen.tensor.base import QuantizedLayout, register_layout_class
 from torch import Tensor
 
 from .quant import dispatch
-from .quant.tensor import LAYOUT, GGMLParams, is_quantized, packed_bytes, params_of, refuse_saving
+from .quant.tensor import LAYOUT, GGMLParams, GGMLTensor, is_quantized, packed_bytes, params_of
 
 __all__ = ["dequantize_tensor", "is_quantized"]
 
+# A value of the nodes' `dequant_dtype` or `patch_dtype`. Other packs give real dtypes too.
+DtypeOption = str | torch.dtype | None
 
-def dequantize_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+_OPTION_DTYPES: dict[DtypeOption, torch.dtype] = {
+    option: getattr(torch, name)
+    for name in ("float32", "float16", "bfloat16")
+    for option in (name, getattr(torch, name))
+}
+
+
+def option_dtype(option: DtypeOption) -> torch.dtype | None:
+    """None for any other, such as `default` and `target`: the dtype that the layer computes in."""
+    return _OPTION_DTYPES.get(option)
+
+
+def dequantize_tensor(
+    tensor: Tensor, dtype: torch.dtype | None = None, dequant_dtype: DtypeOption = None
+) -> Tensor:
     """A plain tensor on the same device. `dtype` defaults to the one that `tensor` reports.
+
+    A packed weight's values are first rounded to `dequant_dtype`, if that names a dtype.
 
     >>> state_dict, _ = gguf_sd_loader("flux1-dev-Q4_K_S.gguf")
     >>> dense = dequantize_tensor(state_dict["img_in.weight"], torch.float32)
@@ -27,8 +45,9 @@ def dequantize_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> Tenso
     dtype = dtype or tensor.dtype
     if not is_quantized(tensor):
         return tensor.to(dtype)
-    params = replace(params_of(tensor), orig_dtype=dtype)  # type: ignore[call-arg]
-    return GGMLLayout.dequantize(packed_bytes(tensor), params)
+    rounding = option_dtype(dequant_dtype) or dtype
+    params = replace(params_of(tensor), orig_dtype=rounding)  # type: ignore[call-arg]
+    return GGMLLayout.dequantize(packed_bytes(tensor), params).to(dtype)
 
 
 def dequantize_rows(data: Tensor, params: GGMLParams, dtype: torch.dtype) -> Tensor:
@@ -56,7 +75,7 @@ class GGMLLayout(QuantizedLayout):
     @classmethod
     def dequantize(cls, qdata: Tensor, params: GGMLParams) -> Tensor:
         dense = dequantize_rows(qdata, params, params.orig_dtype).view(params.orig_shape)
-        return dense if params.patches is None else params.patches(dense)
+        return dense if params.patches is None else params.patches.merge_into(dense)
 
     @classmethod
     def get_plain_tensors(cls, qtensor: Tensor) -> tuple[Tensor, ...]:
@@ -67,8 +86,9 @@ class GGMLLayout(QuantizedLayout):
         raise RuntimeError("GGUF weights are never requantized: that would round a LoRA away.")
 
     @classmethod
-    def state_dict_tensors(cls, qdata: Tensor, params: GGMLParams) -> NoReturn:
-        refuse_saving()
+    def state_dict_tensors(cls, qdata: Tensor, params: GGMLParams) -> dict[str, Tensor]:
+        """ComfyUI's save nodes ask which keys a weight has. It has one, and is saved dense."""
+        return {"": GGMLTensor(qdata, LAYOUT, params)}
 
 
 register_layout_class(LAYOUT, GGMLLayout)

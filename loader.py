@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .container import read_gguf
+from .convert.diffusion import strip_prefix
 from .convert.read import map_tensors
 from .convert.text_encoder import read_text_encoder
 from .errors import StrPath, naming_lack_of_memory
@@ -14,6 +15,13 @@ from .families.detect import identify, require_text_encoder
 from .families.mmproj import AUTO, choose_mmproj
 from .quant.mapped import writable
 from .quant.tensor import StateDict
+
+# The `general.architecture` values that ComfyUI-GGUF accepts of a diffusion model. Other packs read
+# and extend this. lazygguf does not: it lets ComfyUI detect the model from its weights.
+IMG_ARCH_LIST = {
+    *("sd1", "sdxl", "sd3", "flux", "aura", "hidream", "lumina2", "qwen_image"),
+    *("cosmos", "ltxv", "hyvid", "wan"),
+}
 
 
 def gguf_clip_loader(path: StrPath, mmproj: StrPath | None = AUTO) -> StateDict:
@@ -32,19 +40,28 @@ def gguf_clip_loader(path: StrPath, mmproj: StrPath | None = AUTO) -> StateDict:
         return writable(read_text_encoder(encoder, chosen))
 
 
-def gguf_sd_loader(path: StrPath) -> tuple[StateDict, dict[str, Any]]:
+def gguf_sd_loader(
+    path: StrPath, handle_prefix: str | None = None
+) -> tuple[StateDict, dict[str, Any]]:
     """Any GGUF's tensors under their stored names, and `{"metadata": ..., "arch_str": ...}`.
 
+    If some names begin with `handle_prefix`, only those tensors are given, without it.
     Arrays of numbers come as lists. Arrays of strings come as lazy sequences.
 
     >>> state_dict, extra = gguf_sd_loader("flux1-dev-Q4_K_S.gguf")
     >>> extra["arch_str"]
     'flux'
     """
+    with naming_lack_of_memory(path):
+        state_dict, extra = map_state_dict(path, handle_prefix)
+        return writable(state_dict), extra
+
+
+def map_state_dict(path: StrPath, handle_prefix: str | None) -> tuple[StateDict, dict[str, Any]]:
+    """The same, but the plain tensors are still in the read-only map."""
     file = read_gguf(path)
     metadata = {key: _arrays_as_lists(value) for key, value in file.metadata.items()}
-    with naming_lack_of_memory(path):
-        state_dict = writable(map_tensors(file))
+    state_dict = strip_prefix(map_tensors(file), handle_prefix or "")
     return state_dict, {"metadata": metadata, "arch_str": file.architecture or None}
 
 

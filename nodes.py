@@ -8,13 +8,23 @@ from comfy.model_patcher import ModelPatcher
 from comfy.sd import CLIP
 
 from .comfyui import diffusion_model, folders, text_encoder
-from .comfyui.other_packs import GGUFModelPatcher, TwoStepLoading
+from .comfyui.as_comfyui_gguf import GGUFModelPatcher, gguf_clip_loader, gguf_sd_loader
+from .comfyui.layers import GGMLOps
+from .comfyui.other_packs import TwoStepLoading
 from .container import read_gguf
 from .families import report
 from .families.mmproj import AUTO, NONE
 from .vocab import load_tokenizer
 
-__all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "GGUFModelPatcher"]
+# Other packs take all but the first two from ComfyUI-GGUF's `nodes`.
+__all__ = [
+    "NODE_CLASS_MAPPINGS",
+    "NODE_DISPLAY_NAME_MAPPINGS",
+    "GGMLOps",
+    "GGUFModelPatcher",
+    "gguf_clip_loader",
+    "gguf_sd_loader",
+]
 
 Inputs = dict[str, dict[str, Any]]
 
@@ -56,7 +66,7 @@ class UnetLoaderGGUF:
         patch_on_device: bool | None = None,
     ) -> tuple[ModelPatcher]:
         path = folders.resolve(folders.UNET, unet_name)
-        return (diffusion_model.load_unet(path, dequant_dtype, patch_dtype, patch_on_device),)
+        return (diffusion_model.load_unet(path, dequant_dtype, patch_dtype),)
 
 
 class UnetLoaderGGUFAdvanced(UnetLoaderGGUF):
@@ -79,7 +89,7 @@ class UnetLoaderGGUFAdvanced(UnetLoaderGGUF):
             ),
             "patch_on_device": _input(
                 "BOOLEAN",
-                "Keep plain LoRAs in GPU memory, instead of sending them for each step.",
+                "Has no effect: LoRAs are in GPU memory whenever their layer is.",
                 default=False,
             ),
         }

@@ -20,6 +20,7 @@ from .quant.tensor import (
     GGMLParams,
     GGMLTensor,
     has_plain_rows,
+    has_whole_rows,
     packed_bytes,
     params_of,
     with_params,
@@ -33,17 +34,45 @@ __all__ = ["GGMLOps", "GGMLTensor"]
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in the dtype of `x`, for a packed or a dense weight."""
-    if has_plain_rows(weight):
-        return unpatched_linear(x, packed_bytes(weight), params_of(weight), bias)
-    return functional.linear(x, dequantize_tensor(weight, x.dtype), bias)
+    if not stays_packed(weight) or len(params_of(weight).orig_shape) != 2:
+        return functional.linear(x, dequantize_tensor(weight, x.dtype), bias)
+    data, params = packed_bytes(weight), params_of(weight)
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        out = _LinearWithGradient.apply(x, data, params)
+        out = out if bias is None else out + bias
+    else:
+        out = _unpatched_linear(x, data, params, bias)
+    return out if params.patches is None else params.patches.add_to_linear(out, x)
 
 
-def unpatched_linear(x: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias` from a weight's packed bytes. Its patches are left to the caller."""
-    rows, width = params.orig_shape
-    # The kernels need whole rows, and autograd cannot see through them.
-    if data.shape[0] != rows or (x.requires_grad and torch.is_grad_enabled()):
-        return functional.linear(x, dequantize_rows(data, params, x.dtype).view(rows, width), bias)
+def stays_packed(weight: Tensor) -> bool:
+    """The kernels need whole rows, and any patch but a plain LoRA needs the dense weight.
+
+    So do plain LoRAs while torch.compile traces, because it cannot follow their tensors.
+    """
+    if not has_whole_rows(weight):
+        return False
+    patches = params_of(weight).patches
+    return patches is None or (
+        patches.are_low_rank and not dispatch.is_traced(packed_bytes(weight))
+    )
+
+
+class _LinearWithGradient(torch.autograd.Function):
+    """Autograd cannot see through the kernels, and would keep a dense weight for the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, data: Tensor, params: GGMLParams) -> Tensor:
+        # On a GPU the bytes may lie in the buffer that ComfyUI streams the next weight through.
+        ctx.data, ctx.params = data if data.is_cpu else data.clone(), params
+        return _unpatched_linear(x, data, params, None).clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ dequantize_rows(ctx.data, ctx.params, gradient.dtype), None, None
+
+
+def _unpatched_linear(x: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
     tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if params.column_groups:
         tokens = swap_column_groups(tokens, *params.column_groups)
@@ -53,16 +82,20 @@ def unpatched_linear(x: Tensor, data: Tensor, params: GGMLParams, bias: Tensor |
         # Until the factor is applied, the result can be beyond float16's range.
         out = dispatch.linear(tokens.float(), data, params.qtype) * params.factor
         out = (out if bias is None else out + bias).to(x.dtype)
-    return out.view(*x.shape[:-1], rows)
+    return out.view(*x.shape[:-1], params.orig_shape[0])
 
 
 def embedding(ids: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`F.embedding`. Only the rows asked for are moved to the device of `ids` and dequantized."""
     dtype = dtype or weight.dtype
-    if not has_plain_rows(weight):
-        return functional.embedding(ids, dequantize_tensor(weight, dtype))
-    rows = packed_bytes(weight).index_select(0, ids.flatten().to(weight.device)).to(ids.device)
-    return dequantize_rows(rows, params_of(weight), dtype).view(*ids.shape, weight.shape[-1])
+    if not stays_packed(weight):
+        return functional.embedding(ids, dequantize_tensor(weight.to(ids.device), dtype))
+    data, params = packed_bytes(weight), params_of(weight)
+    ids_at_table = ids.flatten().to(data.device)
+    out = dequantize_rows(data.index_select(0, ids_at_table).to(ids.device), params, dtype)
+    if params.patches is not None:
+        out = params.patches.add_to_embedding(out, ids_at_table)
+    return out.view(*ids.shape, params.orig_shape[-1])
 
 
 def expert(experts: Tensor, index: int) -> Tensor:

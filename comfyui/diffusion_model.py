@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import comfy.model_detection
 import comfy.sd
-import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from ..container import GGUFFile, read_gguf
 from ..convert import rows
-from ..convert.diffusion import restore_fifth_axis
+from ..convert.diffusion import pack_matrices, restore_fifth_axis, strip_prefix
 from ..convert.read import map_tensors
+from ..dequant import DtypeOption
 from ..errors import GGUFError, naming_lack_of_memory, some
 from ..families.detect import FileKind, identify, misplaced
-from ..quant.tensor import StateDict, pack_halves
+from ..quant.tensor import StateDict
 from .layers import GGMLOps
 from .load_hooks import LoadRecord, ShapeMismatch, record_loads
 from .loading import Progress, dynamic_option, explained, log_load, summary
-from .lora import DtypeOption
 from .memory import as_loaded_by_comfyui
 from .patcher import attach
 
@@ -56,17 +55,12 @@ def _from_diffusers(state_dict: StateDict) -> StateDict | None:
 
 def _read_state_dict(file: GGUFFile, metadata: dict[str, str]) -> StateDict:
     stored = map_tensors(file)
-    prefix = comfy.model_detection.unet_prefix_from_state_dict(stored)
-    weights = (
-        comfy.utils.state_dict_prefix_replace(stored, {prefix: ""}, filter_keys=True) or stored
-    )
+    weights = strip_prefix(stored, comfy.model_detection.unet_prefix_from_state_dict(stored))
     restore_fifth_axis(weights)
     may_be_diffusers = any(".to_q." in key for key in weights)
     if may_be_diffusers and comfy.model_detection.detect_unet_config(weights, "", metadata) is None:
         weights = _from_diffusers(weights) or weights
-    return {
-        key: pack_halves(weight) if weight.ndim == 2 else weight for key, weight in weights.items()
-    }
+    return pack_matrices(weights)
 
 
 def _check_nothing_is_missing(path: str, patcher: ModelPatcher, loads: list[LoadRecord]) -> None:
@@ -89,7 +83,6 @@ def load_unet(
     path: str,
     dequant_dtype: DtypeOption = None,
     patch_dtype: DtypeOption = None,
-    patch_on_device: bool | None = None,
     disable_dynamic: bool = False,
 ) -> ModelPatcher:
     progress, identified = Progress(3), identify(read_gguf(path))
@@ -121,8 +114,7 @@ def load_unet(
         if patcher is None:
             raise LookupError("it recognises no model by these tensors")
     _check_nothing_is_missing(path, patcher, loads)
-    patcher.patch_on_device = bool(patch_on_device)
-    patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype, patch_on_device))
+    patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype))
     log_load(file, type(patcher.model).__name__, patcher.load_device, _compute_dtype(patcher))
     progress.step()
     with naming_lack_of_memory(path):

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import comfy.float
 import comfy.ops
 import torch
 from torch import Tensor
@@ -14,39 +13,30 @@ from torch.nn import Parameter, functional
 from torch.types import Device
 
 from .. import ops
-from ..dequant import dequantize_rows, dequantize_tensor
-from ..quant.tensor import (
-    StateDict,
-    has_plain_rows,
-    is_quantized,
-    packed_bytes,
-    params_of,
-    with_params,
-)
-from .lora import PATCHES_PENDING, DtypeOption, option_dtype, patches_of
+from ..dequant import DtypeOption, dequantize_tensor, option_dtype
+from ..quant.tensor import StateDict, is_quantized, params_of, with_params
+from . import compiled
+from .patched_layer import PatchedLayer
 
 # A dense weight of more elements than this is not widened to the model's dtype.
 _LARGEST_WIDENED = 1 << 16
 
 
-class GGMLLayer(torch.nn.Module):
+class GGMLLayer(PatchedLayer):
     """What Linear, Embedding and MoEExperts share. It precedes ComfyUI's class in their bases."""
 
     # The weight is None until it is loaded, so that building a model takes no memory.
     weight: Tensor
     bias: Tensor | None
     weight_function: list[Callable[[Tensor], Tensor]]
-    weight_lowvram_function: Callable[[Tensor], Tensor] | None
 
     dequant_dtype: DtypeOption = None
-    patch_dtype: DtypeOption = None
-    # The weight's name in the patcher, once `patcher.attach` has made this layer's LoRAs lazy.
-    patch_key: str | None = None
 
     def _init_empty(
         self, shape: tuple[int, ...], bias: bool, device: Device, dtype: torch.dtype | None
     ) -> None:
         torch.nn.Module.__init__(self)
+        self._init_patches()
         self.weight_shape = shape
         self.factory_kwargs: dict[str, Any] = {
             "device": device,
@@ -60,6 +50,9 @@ class GGMLLayer(torch.nn.Module):
 
     def _cast_loaded(self, given: Tensor, share: bool) -> Tensor:
         dtype = self.factory_kwargs["dtype"]
+        if is_quantized(given) and params_of(given).patches is not None:
+            # It is from the state dict of a patched model, and the patches are a part of its value.
+            given = dequantize_tensor(given)
         if is_quantized(given):
             # fp8 is a storage dtype, so dequantize to bfloat16.
             return with_params(given, orig_dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
@@ -112,65 +105,32 @@ class GGMLLayer(torch.nn.Module):
         finally:
             self.weight = weight if moved is weight else Parameter(moved, requires_grad=False)
 
-    def convert_weight(self, weight: Tensor, inplace: bool = False, **kwargs: object) -> Tensor:
-        """`ModelPatcher.patch_weight_to_device` calls this for the weight to merge into."""
-        if not is_quantized(weight):
-            return weight
-        return dequantize_tensor(with_params(weight, patches=None))
-
-    def set_weight(
-        self,
-        weight: Tensor,
-        inplace_update: bool = False,
-        seed: int | None = None,
-        return_weight: bool = False,
-        **kwargs: object,
-    ) -> Tensor | None:
-        """Take the patcher's merged weight. A packed layer drops it, and patches as it runs."""
-        packed = is_quantized(self.weight)
-        if packed and inplace_update:
-            raise RuntimeError(
-                "Hook LoRAs change weights in place, which packed GGUF weights do not allow. "
-                "Use the Load LoRA node, or load this model from safetensors."
-            )
-        if packed and self.patch_key and weight.shape == self.weight.shape and not return_weight:
-            pending = with_params(self.weight.to(weight.device), patches=PATCHES_PENDING)
-            self.weight = Parameter(pending, requires_grad=False)
-            return None
-        weight = comfy.float.stochastic_rounding(weight, self.weight.dtype, seed=seed or 0)
-        if return_weight:
-            return weight
-        if inplace_update:
-            self.weight.data.copy_(weight)
-        else:
-            self.weight = Parameter(weight, requires_grad=False)
-        return None
-
+    @contextlib.contextmanager
     def _cast_bias_weight(
         self, device: torch.device, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None, object]:
-        """The weight, bias and stream. A packed weight stays packed if cast to its own dtype."""
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """The weight and bias for one call. A packed one stays packed if cast to its own dtype."""
         if self.weight is None:
             raise RuntimeError(
                 f"A layer of the shape {self.weight_shape} was given no weight by its file."
             )
         own = self.weight.dtype if is_quantized(self.weight) and not self.weight_function else dtype
-        return comfy.ops.cast_bias_weight(
+        weight, bias, offload = comfy.ops.cast_bias_weight(
             self, dtype=own, device=device, bias_dtype=dtype, offloadable=True
         )
+        try:
+            self._prepare_patches(device, stream=offload[0] if offload else None)
+            yield weight, bias
+        finally:
+            self.patch_copies.use_stream(None)
+            comfy.ops.uncast_bias_weight(self, weight, bias, offload)
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not is_quantized(weight):
-            return functional.linear(x, weight.to(x.dtype), bias)
-        patches, rounding = patches_of(self.weight), option_dtype(self.dequant_dtype)
-        data, params = packed_bytes(weight), params_of(weight)
-        dequant_dtype = x.dtype if rounding is None or rounding == torch.float32 else rounding
-        if dequant_dtype == x.dtype and (patches is None or patches.factors is not None):
-            out = ops.unpatched_linear(x, data, params, bias)
-            return out if patches is None else patches.add_to(out, x)
-        base = dequantize_rows(data, params, dequant_dtype)
-        base = base.view(weight.shape).to(x.dtype)
-        return functional.linear(x, base if patches is None else patches(base), bias)
+
+def _rounded(weight: Tensor, dequant_dtype: DtypeOption, dtype: torch.dtype) -> Tensor:
+    """The dense weight in `dtype`. It is rounded before its patches, so that they are not."""
+    patches = params_of(weight).patches
+    base = dequantize_tensor(with_params(weight, patches=None), dtype, dequant_dtype)
+    return base if patches is None else patches.merge_into(base)
 
 
 class GGMLOps(comfy.ops.manual_cast):
@@ -195,17 +155,34 @@ class GGMLOps(comfy.ops.manual_cast):
         ) -> None:
             self._init_empty((out_features, in_features), bias, device, dtype)
             self.in_features, self.out_features = in_features, out_features
+            self._handle = torch.tensor([compiled.handle_for(self)], device="cpu")
 
         def _switch_to_comfy_quant(self, operations: Any) -> None:
             arguments = (self.in_features, self.out_features, self.bias is not None)
             self.__class__ = operations.Linear
             operations.Linear.__init__(self, *arguments, **self.factory_kwargs)
 
+        def register_parameter(self, name: str, param: Any) -> None:
+            super().register_parameter(name, param)
+            if name == "weight":
+                self._is_packed = is_quantized(param)
+
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            super().__setstate__(state)
+            self._handle = torch.tensor([compiled.handle_for(self)], device="cpu")
+
         def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
-            weight, bias, stream = self._cast_bias_weight(input.device, input.dtype)
-            out = self._linear(input, weight, bias)
-            comfy.ops.uncast_bias_weight(self, weight, bias, stream)
-            return out
+            # This reads no weight, because torch.compile would then tie its graph to that one.
+            if torch.compiler.is_compiling() and self._is_packed and not torch.is_grad_enabled():
+                return compiled.run_layer(input, self._handle, self.out_features)
+            return self.run(input)
+
+        def run(self, x: Tensor) -> Tensor:
+            rounding = option_dtype(self.dequant_dtype)
+            with self._cast_bias_weight(x.device, x.dtype) as (weight, bias):
+                if is_quantized(weight) and rounding not in (None, torch.float32, x.dtype):
+                    return functional.linear(x, _rounded(weight, rounding, x.dtype), bias)
+                return ops.linear(x, weight, bias)
 
     class Embedding(GGMLLayer, comfy.ops.manual_cast.Embedding):
         max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
@@ -233,14 +210,12 @@ class GGMLOps(comfy.ops.manual_cast):
         ) -> Tensor:
             if self.weight is not None and not is_quantized(self.weight):
                 return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
-            if has_plain_rows(self.weight) and not self.weight_function:
+            if ops.stays_packed(self.weight) and not self.weight_function:
                 # Only the rows asked for are moved, so the table needs no cast.
                 return ops.embedding(input, self.weight, out_dtype)
             dtype = out_dtype or getattr(self.weight, "dtype", torch.float32)
-            weight, bias, stream = self._cast_bias_weight(input.device, dtype)
-            out = ops.embedding(input, weight, dtype)
-            comfy.ops.uncast_bias_weight(self, weight, bias, stream)
-            return out
+            with self._cast_bias_weight(input.device, dtype) as (weight, _):
+                return ops.embedding(input, weight, dtype)
 
         def host_rows(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
             """ComfyUI 0.42's own indexes the weight, which dequantizes all of it each time."""
@@ -273,15 +248,14 @@ class GGMLOps(comfy.ops.manual_cast):
         @contextlib.contextmanager
         def bank_resident(self, input: Tensor) -> Iterator[GGMLLayer]:
             comfy.ops.run_every_op()
-            weight, bias, stream = self._cast_bias_weight(input.device, input.dtype)
-            patched = is_quantized(weight) and patches_of(weight) is not None
-            bank = dequantize_tensor(weight, input.dtype) if patched else weight
-            self._resident = (bank, bias)
-            try:
-                yield self
-            finally:
-                self._resident = None
-                comfy.ops.uncast_bias_weight(self, weight, bias, stream)
+            with self._cast_bias_weight(input.device, input.dtype) as (weight, bias):
+                patched = is_quantized(weight) and params_of(weight).patches is not None
+                bank = dequantize_tensor(weight, input.dtype) if patched else weight
+                self._resident = (bank, bias)
+                try:
+                    yield self
+                finally:
+                    self._resident = None
 
         def expert_linear(self, input: Tensor, i: int) -> Tensor:
             if self._resident is None:

@@ -6,29 +6,23 @@ one writes hook LoRAs into dense weights, and pins offloaded weights where they 
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import itertools
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import comfy.model_management
 import comfy.utils
-import psutil
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
 from torch.nn import Parameter
 
 from ..quant import mapped
 from ..quant.tensor import StateDict, is_quantized, packed_bytes
-from .layers import GGMLOps
-
-# Pinning leaves this much RAM free, as the dynamic patcher's own pinning does.
-_SPARE_RAM = 2 << 30
+from .layers import GGMLLayer, GGMLOps
+from .patch_copies import has_room_to_pin, pin
 
 
 def _memory_management(name: str) -> Any:
@@ -82,44 +76,42 @@ def _give_dense_weights_own_memory(patcher: ModelPatcher) -> None:
             mapped.give_own_memory(weight)
 
 
-def _has_room_to_pin(nbytes: int) -> bool:
-    management = comfy.model_management
-    return (
-        management.TOTAL_PINNED_MEMORY + nbytes <= management.MAX_PINNED_MEMORY
-        and nbytes + _SPARE_RAM <= psutil.virtual_memory().available
-    )
+def prepare(patcher: ModelPatcher) -> None:
+    """For a model that is new to this kind of patcher."""
+    if is_dynamic(patcher):
+        _allow_reading_from_the_file(patcher)
+    else:
+        _give_dense_weights_own_memory(patcher)
 
 
-def _pin_weight_to_device(patcher: ModelPatcher, key: str) -> None:
-    """For the legacy patcher's method of this name. An unpinned weight streams from the map."""
-    weight = comfy.utils.get_attr(patcher.model, key)
-    if not is_quantized(weight):
-        patcher.__class__.pin_weight_to_device(patcher, key)
-        return
-    layer, data = patcher.model.get_submodule(key.rpartition(".")[0]), packed_bytes(weight)
+def pin_packed_weight(patcher: ModelPatcher, key: str) -> None:
+    """For the legacy patcher's `pin_weight_to_device`. An unpinned weight streams from the map."""
+    layer = comfy.utils.get_attr(patcher.model, key.rpartition(".")[0])
+    data = packed_bytes(comfy.utils.get_attr(patcher.model, key))
     # A table sends only the rows asked for, so pinning all of it would gain nothing.
-    if isinstance(layer, GGMLOps.Embedding) or not _has_room_to_pin(data.nbytes):
+    if isinstance(layer, GGMLOps.Embedding) or not has_room_to_pin(data.nbytes):
         return
     mapped.record_source(data, mapped.extent_of(data))
     mapped.give_own_memory(data)
-    # ComfyUI 0.8.0 pins a parameter, but not a plain tensor.
-    if comfy.model_management.pin_memory(Parameter(data, requires_grad=False)):
+    if pin(data):
         patcher.pinned.add(key)
 
 
-def _on_clone(parent: ModelPatcher | None, patcher: ModelPatcher) -> None:
-    if is_dynamic(patcher):
-        return
-    if parent is None or is_dynamic(parent):
-        _give_dense_weights_own_memory(patcher)
-    # Weakly, because ComfyUI counts on a patcher's being freed as soon as it is dropped.
-    patcher.pin_weight_to_device = functools.partial(_pin_weight_to_device, weakref.proxy(patcher))
+@contextlib.contextmanager
+def keeping_packed_weights_resident(patcher: ModelPatcher) -> Iterator[None]:
+    """Around the dynamic patcher's `load`, which marks every layer as stale if a patch changed.
 
+    It merges patches into what is resident. But that leaves packed bytes as they were, so only a
+    layer whose bias is or was patched has to be sent again.
+    """
 
-def attach(patcher: ModelPatcher) -> None:
-    """Prepare a freshly loaded patcher. Its clones inherit this."""
-    if is_dynamic(patcher):
-        _allow_reading_from_the_file(patcher)
-    _on_clone(None, patcher)
-    if not patcher.get_callbacks(CallbacksMP.ON_CLONE, "lazygguf"):
-        patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "lazygguf", _on_clone)
+    def is_pristine(layer: Any) -> bool:
+        has_bias_patch = getattr(layer, "bias_lowvram_function", None) is not None
+        return hasattr(layer, "_v") and is_quantized(layer.weight) and not has_bias_patch
+
+    layers = [module for module in patcher.model.modules() if isinstance(module, GGMLLayer)]
+    signatures = {layer: layer._v_signature for layer in layers if is_pristine(layer)}
+    yield
+    for layer, signature in signatures.items():
+        if is_pristine(layer):
+            layer._v_signature = signature

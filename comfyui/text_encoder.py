@@ -16,6 +16,7 @@ from comfy.model_patcher import ModelPatcher
 from ..errors import GGUFError, brief, naming_lack_of_memory
 from ..families.mmproj import AUTO
 from . import model_fixes, validate
+from .clip import CLIP
 from .layers import GGMLOps
 from .load_hooks import LoadRecord, ShapeMismatch, record_loads
 from .loading import dynamic_option, explained, log_load, summary
@@ -110,6 +111,7 @@ def build_clip(
     _fix_and_check(request, clip, loads)
     with naming_lack_of_memory(path):
         attach(clip.patcher)
+    clip.__class__ = CLIP
     for state_dict in request.state_dicts:
         _log(state_dict, clip.patcher.load_device)
     return clip

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..container import GGUFFile, TensorInfo, limits
 from ..dequant import dequantize_tensor
 from ..errors import GGUFError, brief
-from ..quant.tensor import StateDict, is_quantized, with_params
+from ..quant.tensor import StateDict, is_quantized, pack_halves, with_params
 
 # ComfyUI's `detect_unet_config` reads these weights' last axes, before any model can say what
 # shape it wants.
@@ -29,6 +29,17 @@ def original_shape(file: GGUFFile, info: TensorInfo) -> tuple[int, ...]:
         if min(shape) > 0 and math.prod(shape) == math.prod(info.shape):
             return shape
     raise GGUFError(file.path, f"{brief(key)} is {brief(noted)}, which does not fit {info.shape}")
+
+
+def strip_prefix(state_dict: StateDict, prefix: str) -> StateDict:
+    """A checkpoint's part that has this prefix. If it has none, it is that part already."""
+    part = {key.removeprefix(prefix): w for key, w in state_dict.items() if key.startswith(prefix)}
+    return part or state_dict
+
+
+def pack_matrices(state_dict: StateDict) -> StateDict:
+    """Treat the F16 and BF16 weights of Linears as packed, but not those of convolutions."""
+    return {key: pack_halves(w) if w.ndim == 2 else w for key, w in state_dict.items()}
 
 
 def restore_fifth_axis(state_dict: StateDict) -> None:

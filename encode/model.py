@@ -81,7 +81,6 @@ def load_model(encoder: IdentifiedFile, device: torch.device) -> transformers.Pr
     return model
 
 
-# Only in this mode does a Linear reach the packed weight as one operation.
 @torch.inference_mode()
 def hidden_states(model: transformers.PreTrainedModel, ids: list[int], layer: int = -1) -> Tensor:
     """[tokens, width]. Layer 0 is the embeddings, and only the last is normalized."""

@@ -55,20 +55,23 @@ def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tenso
 
 # To torch.compile these are two opaque operators. Their namespace follows the module's name,
 # because a process can hold the pack twice: as a node pack and as an installed package.
-_NAMESPACE = f"lazygguf_{zlib.crc32(__name__.encode(errors='replace')):x}"
-_dequantize_op = torch.library.custom_op(f"{_NAMESPACE}::dequantize", _dequantize, mutates_args=())
+NAMESPACE = f"lazygguf_{zlib.crc32(__name__.encode(errors='replace')):x}"
+_dequantize_op = torch.library.custom_op(f"{NAMESPACE}::dequantize", _dequantize, mutates_args=())
 _dequantize_op.register_fake(_dense_like)
-_linear_op = torch.library.custom_op(f"{_NAMESPACE}::linear", _linear, mutates_args=())
+_linear_op = torch.library.custom_op(f"{NAMESPACE}::linear", _linear, mutates_args=())
 _linear_op.register_fake(lambda x, packed, qtype, bias: x.new_empty(x.shape[0], packed.shape[0]))
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether torch.compile is at work. Older releases show that only by the tensor's class."""
+    return torch.compiler.is_compiling() or type(tensor) is not Tensor
 
 
 def dequantize(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
     """[rows, bytes] to a fresh [rows, width]."""
-    return (_dequantize_op if torch.compiler.is_compiling() else _dequantize)(
-        packed, int(qtype), dtype
-    )
+    return (_dequantize_op if is_traced(packed) else _dequantize)(packed, int(qtype), dtype)
 
 
 def linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for a 2-D `x`, without ever holding a large weight dense."""
-    return (_linear_op if torch.compiler.is_compiling() else _linear)(x, packed, int(qtype), bias)
+    return (_linear_op if is_traced(packed) else _linear)(x, packed, int(qtype), bias)

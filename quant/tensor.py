@@ -9,18 +9,21 @@ other modules use the functions here and not methods. Only this module touches t
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn, cast
+from typing import Any, Protocol, cast
 
 import torch
 from comfy_kitchen.tensor.base import BaseLayoutParams, QuantizedTensor
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
+from torch.nn import Parameter, functional
 
 from . import mapped
 from .backends.torch_ops import HALF_DTYPES
+from .dispatch import is_traced
 from .formats import FORMATS
 
 # The name of our layout in comfy-kitchen's registry.
@@ -32,6 +35,22 @@ aten = torch.ops.aten
 
 _SPELLINGS_OF_TO = (aten.to.device, aten.to.dtype_layout, aten._to_copy.default)
 
+# The shapes of the packed weights that torch.compile has seen an operation on.
+_TRACED_SHAPES: set[tuple[int, ...]] = set()
+
+
+class Patches(Protocol):
+    """A layer's LoRAs and other patches. `comfyui/lora.py` has the real class."""
+
+    # Whether all are plain LoRAs, whose share can be added to the output of the unpatched weight.
+    are_low_rank: bool
+
+    def merge_into(self, weight: Tensor) -> Tensor: ...
+
+    def add_to_linear(self, out: Tensor, x: Tensor) -> Tensor: ...
+
+    def add_to_embedding(self, out: Tensor, ids: Tensor) -> Tensor: ...
+
 
 @dataclasses.dataclass(frozen=True)
 class GGMLParams(BaseLayoutParams):
@@ -40,7 +59,8 @@ class GGMLParams(BaseLayoutParams):
     qtype: the GGML type's number.
     factor: multiplies every value. NVFP4 has such a scale for the whole tensor.
     column_groups: `(a, b)` if the columns are stored as [b, a, n] and meant as [a, b, n].
-    patches: applies LoRAs and ComfyUI's other patches to the dequantized weight.
+    patches: those of the layer that holds this weight. The layer keeps this up to date, so that
+        code which reads `layer.weight` gets the values that the layer computes with.
 
     The base class adds `orig_shape` and `orig_dtype`, which are those of the weight.
     """
@@ -48,7 +68,7 @@ class GGMLParams(BaseLayoutParams):
     qtype: int
     factor: float = 1.0
     column_groups: tuple[int, int] | None = None
-    patches: Callable[[Tensor], Tensor] | None = None
+    patches: Patches | None = None
 
     def _tensor_fields(self) -> list[str]:
         """The base class would move a `scale` tensor with the bytes. Our scales are inside them."""
@@ -77,16 +97,14 @@ def with_params(weight: Tensor, data: Tensor | None = None, **changes: object) -
 
 def has_plain_rows(weight: Tensor) -> bool:
     """Whether the weight is packed, and each row of its bytes is one finished row of values."""
-    if not is_quantized(weight) or params_of(weight).patches is not None:
+    return has_whole_rows(weight) and params_of(weight).patches is None
+
+
+def has_whole_rows(weight: Tensor) -> bool:
+    """The same, but the rows may still need their patches."""
+    if not is_quantized(weight):
         return False
-    return packed_bytes(weight).shape[0] == math.prod(weight.shape[:-1])
-
-
-def refuse_saving() -> NoReturn:
-    raise RuntimeError(
-        "Weights loaded from GGUF are packed and cannot be saved as safetensors. "
-        "Load the model from a safetensors file to save or export it."
-    )
+    return packed_bytes(weight).shape[0] == math.prod(params_of(weight).orig_shape[:-1])
 
 
 class GGMLTensor(QuantizedTensor):
@@ -127,18 +145,58 @@ class GGMLTensor(QuantizedTensor):
     def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> GGMLTensor:
         return GGMLTensor(inner["_qdata"], LAYOUT, GGMLParams(**context["non_tensor_fields"]))
 
-    def data_ptr(self) -> int:
-        """Only a layer's parameter has one, by which ComfyUI's `unpin_memory` finds it.
+    @classmethod
+    def __metadata_guard__(cls, compiled_for: Any, context: Any) -> bool:
+        """Whether torch.compile may reuse a graph for this weight.
 
-        safetensors would read the dense size from the address of a state-dict entry.
+        Code that only looks at a weight's type, as `comfy.ops.linear_input_act` does, is right for
+        any patches. Only a graph that computes with a weight has its patches built in.
         """
-        if not isinstance(self, torch.nn.Parameter):
-            refuse_saving()
-        return self._qdata.data_ptr()
+        old, new = compiled_for["non_tensor_fields"], context["non_tensor_fields"]
+        if new["orig_shape"] in _TRACED_SHAPES:
+            return old == new
+        return old | {"patches": None} == new | {"patches": None}
+
+    def data_ptr(self) -> int:
+        return self._addressed.data_ptr()
+
+    def storage(self) -> torch.TypedStorage:
+        return self._addressed.storage()
+
+    @property
+    def _addressed(self) -> Tensor:
+        """What code gets that asks for this tensor's address.
+
+        ComfyUI's `unpin_memory` finds a layer's parameter by the address of its packed bytes.
+        safetensors reads dense values from the address of a state-dict entry, which ComfyUI may
+        have wrapped in a parameter that is not frozen.
+        """
+        is_frozen_parameter = isinstance(self, Parameter) and not self.requires_grad
+        return self._qdata if is_frozen_parameter else self._dense
+
+    @functools.cached_property
+    def _dense(self) -> Tensor:
+        return with_params(self, orig_dtype=torch.float32).dequantize().to(self.dtype)
+
+    def share_memory_(self) -> GGMLTensor:
+        mapped.give_own_memory(self._qdata)
+        self._qdata.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._qdata.is_shared()
+
+    def __copy__(self) -> Tensor:
+        return _rebuild(self._qdata, self._params, isinstance(self, Parameter))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = self.clone()
-        return torch.nn.Parameter(copy, False) if isinstance(self, torch.nn.Parameter) else copy
+        return _rebuild(self._qdata.clone(), self._params, isinstance(self, Parameter))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Patches hold functions and other models, so a patched weight is pickled dense."""
+        if self._params.patches is not None:
+            return copy.copy(self)._dense.__reduce_ex__(protocol)
+        return _rebuild, (self._qdata, self._params, isinstance(self, Parameter))
 
     def __repr__(self) -> str:
         return (
@@ -146,13 +204,29 @@ class GGMLTensor(QuantizedTensor):
         )
 
     @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Outside inference mode, torch would split this into a transpose and a product.
+        if func is functional.linear:
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+            if is_quantized(given["weight"]):
+                operands = (given["input"], given["weight"], given.get("bias"))
+                return cls.__torch_dispatch__(aten.linear.default, types, operands)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for operand in (*args, *(kwargs or {}).values()):
+            for weight in operand if isinstance(operand, list | tuple) else (operand,):
+                if is_quantized(weight) and is_traced(weight._qdata):
+                    _TRACED_SHAPES.add(weight._params.orig_shape)
         if func is aten.copy_.default and is_quantized(args[1]):
             target, source = args[:2]
             if not isinstance(target, QuantizedTensor):
                 return target.copy_(with_params(source, orig_dtype=torch.float32).dequantize())
             if target._qdata is source._qdata:
                 return target
+            vars(target).pop("_dense", None)
             mapped.give_own_memory(target._qdata)
             mapped.record_source(target._qdata, None)
         elif func in _SPELLINGS_OF_TO:
@@ -180,6 +254,11 @@ class GGMLTensor(QuantizedTensor):
         if extent:
             mapped.record_source(moved._qdata, extent)
         return moved
+
+
+def _rebuild(data: Tensor, params: GGMLParams, is_parameter: bool) -> Tensor:
+    weight = GGMLTensor(data, LAYOUT, params)
+    return Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
 def _writes_to_first_argument(func: torch._ops.OpOverload) -> bool:

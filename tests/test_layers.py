@@ -16,7 +16,8 @@ LAYERS = [
     ("vocab", "dequant"),
     ("families", "ops"),
     ("convert",),
-    ("loader", "encode", "comfyui"),
+    ("loader",),
+    ("encode", "comfyui"),
     ("nodes", "cli"),
     ("__init__", "__main__"),
 ]

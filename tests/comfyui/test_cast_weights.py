@@ -39,7 +39,7 @@ def test_each_cast_is_ended_once_with_what_it_gave(run_layer, monkeypatch):
 
     def cast_on_a_stream(layer, *args, **kwargs):
         weight, bias, _ = cast(layer, *args, **kwargs)
-        casts.append((layer, weight, bias, object()))
+        casts.append((layer, weight, bias, (object(), None, None)))
         return casts[-1][1:]
 
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", cast_on_a_stream)

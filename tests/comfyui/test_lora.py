@@ -5,111 +5,45 @@ import gc
 import itertools
 import types
 
-import comfy.hooks
+import comfy.controlnet
 import comfy.lora
 import comfy.model_management
 import comfy.model_patcher
+import comfy.ops
 import comfy.sd
 import comfy.utils
-import folder_paths
+import gguf
 import psutil
 import pytest
 import torch
+from comfy.cldm.cldm import ControlNet
+from comfy.weight_adapter import LoRAAdapter
 from comfy_extras import nodes_model_merging as merging
 from gguf import GGMLQuantizationType as Type
+from torch.nn import functional
 
 from lazygguf.dequant import is_quantized
-from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
-from lazygguf.nodes import CLIPLoaderGGUF, UnetLoaderGGUFAdvanced
-from lazygguf.ops import GGMLOps
-from lazygguf.quant.tensor import packed_bytes
+from lazygguf.loader import gguf_sd_loader
+from lazygguf.nodes import GGUFModelPatcher, UnetLoaderGGUFAdvanced
+from lazygguf.ops import GGMLOps, GGMLTensor
+from lazygguf.quant.samples import random_rows
+from lazygguf.quant.tensor import pack_halves, packed_bytes
 from support.diffusion import (
-    MODELS,
+    BUILD,
+    SDXL,
     forward,
     lora_for,
+    prompt,
     run,
+    sample,
     stock_model,
     weights_of,
 )
-from support.files import Model, densified, error
+from support.files import Model, error
 from support.originals import seeded
-from support.shrunk import CASES, conditioning, fitted, stock_clip
+from support.twins import Subject
 
 CPU = torch.device("cpu")
-
-
-def pair(name, unets, qtype=Type.Q8_0, *options):
-    model = Model.of(weights_of(name), name).quantized(qtype)
-    model.write(unets / "m.gguf")
-    return UnetLoaderGGUFAdvanced().load_unet("m.gguf", *options)[0], stock_model(model.dense())
-
-
-class Subject:
-    """Our patcher and its dense twin, with the same things done to both."""
-
-    def __init__(self, name, both):
-        self.name, self.both = name, both
-
-    def lora(self, seed):
-        if self.name == "t5":
-            return lora_for(self.both[1].cond_stage_model.state_dict(), seed, "text_encoders.")
-        lora = lora_for(weights_of(self.name), seed)
-        biases = [key for key in weights_of(self.name) if key.endswith(".bias")]
-        return lora | {
-            f"diffusion_model.{k[:-5]}.diff_b": seeded(f"{seed}{k}", weights_of(self.name)[k].shape)
-            / 9
-            for k in biases
-        }
-
-    def patched(self, lora, strength):
-        load_lora = comfy.sd.load_lora_for_models
-        if self.name == "t5":
-            both = [load_lora(None, clip, lora, 0, strength)[1] for clip in self.both]
-        else:
-            both = [load_lora(model, None, lora, strength, 0)[0] for model in self.both]
-        return Subject(self.name, both)
-
-    @property
-    def patcher(self):
-        return self.both[0].patcher if self.name == "t5" else self.both[0]
-
-    def as_loaded(self):
-        if self.name == "t5":
-            return self.both[0].cond_stage_model.encode_token_weights(
-                fitted(self.both[0].tokenize("a red fox"))
-            )[0]
-        return forward(self.both[0], self.name)
-
-    def run(self, which=0):
-        model = self.both[which]
-        return (
-            conditioning(model, fitted(model.tokenize("a red fox")))
-            if self.name == "t5"
-            else run(model, self.name)
-        )
-
-    def check(self):
-        found = self.run()
-        assert error(found, self.run(1)) < 1e-5
-        return found
-
-
-@pytest.fixture(params=[*MODELS, "t5"])
-def subject(request, unets, encoders, monkeypatch):
-    if request.param != "t5":
-        return Subject(request.param, pair(request.param, unets))
-    CASES["t5-base"].shrink_comfyui(monkeypatch)
-    model = CASES["t5-base"].model()
-    for name in [name for name in model.tensors if "attn_q" in name]:
-        model.tensors[name] /= 4  # T5 leaves scaling its queries to the weights.
-    path = model.quantized().write(encoders / "model.gguf")
-    stock = stock_clip([densified(gguf_clip_loader(path))], "stable_audio")
-    return Subject("t5", (CLIPLoaderGGUF().load_clip("model.gguf", "stable_audio")[0], stock))
-
-
-@pytest.fixture
-def flux(unets):
-    return Subject("flux", pair("flux", unets))
 
 
 def test_one_lora_two_another_strength_and_none(subject):
@@ -155,20 +89,23 @@ def test_loaded_partly_after_a_full_load(share, forced, subject):
 
 
 @pytest.mark.parametrize("share", [1e-9, 2])
-def test_a_plain_lora_never_dequantizes_or_merges_as_it_runs(share, flux, monkeypatch):
+def test_a_plain_lora_is_never_merged_and_dequantizes_nothing(share, flux, monkeypatch):
     patched = flux.patched(lora_for(weights_of("flux"), 1), 1.0).patched(
         lora_for(weights_of("flux"), 2), 1.0
     )
     expected = patched.run(1)
-    patched.patcher.partially_load(CPU, patched.patcher.model_size() * share)
     monkeypatch.setattr(comfy.lora, "calculate_weight", None)
     monkeypatch.setattr("lazygguf.quant.dispatch.dequantize", None)
+    size = patched.patcher.model_size()
+    patched.patcher.partially_load(CPU, size * share)
+    assert error(patched.as_loaded(), expected) < 1e-5
+    patched.patcher.partially_unload(CPU, size // 2)
     assert error(patched.as_loaded(), expected) < 1e-5
 
 
 @pytest.mark.parametrize("qtype", [Type.F16, Type.Q4_K], ids=lambda qtype: qtype.name)
 def test_a_faint_lora_is_not_rounded_away(qtype, unets):
-    subject = Subject("flux", pair("flux", unets, qtype, "default", "float32", True))
+    subject = Subject.of_model("flux", unets, qtype, "default", "float32", True)
     faint = subject.patched(lora_for(weights_of("flux"), 1), 0.002)
     assert error(faint.run() - subject.run(), faint.run(1) - subject.run(1)) < 1e-2
 
@@ -254,35 +191,6 @@ def test_merging_two_models_one_with_a_lora(flux, unets):
     assert error(Subject("flux", merged).check(), flux.run()) > 1e-2
 
 
-@pytest.mark.parametrize("resident", [True, False])
-def test_saving_is_refused_and_writes_nothing(subject, resident, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path / "output"))
-    if not resident:
-        monkeypatch.setattr(comfy.model_management, "load_models_gpu", lambda *_, **__: None)
-    node = merging.CLIPSave() if subject.name == "t5" else merging.ModelSave()
-    with pytest.raises(RuntimeError, match="cannot be saved"):
-        node.save(subject.both[0], "out")
-    assert not list(tmp_path.rglob("*.safetensors"))
-
-
-def test_hook_loras_are_refused_and_the_model_stays_usable(flux):
-    base, patcher, hooks = (
-        flux.run(),
-        flux.patcher.clone(),
-        comfy.hooks.create_hook_lora(lora_for(weights_of("flux"), 1), 1, 1),
-    )
-    patcher.register_all_hook_patches(
-        hooks,
-        comfy.hooks.create_target_dict(comfy.hooks.EnumWeightTarget.Model),
-        {},
-        comfy.hooks.HookGroup(),
-    )
-    with pytest.raises(RuntimeError, match="Hook LoRAs"):
-        patcher.patch_hooks(hooks)
-    patcher.unpatch_hooks()
-    assert torch.equal(flux.run(), base)
-
-
 def test_deep_clones_and_copies(subject):
     patched = subject.patched(subject.lora(1), 1.0)
     expected = patched.run()
@@ -317,7 +225,7 @@ def test_moving_a_layer_moves_its_bytes(flux):
 
 
 def test_unloading_releases_the_file(unets):
-    subject = Subject("flux", pair("flux", unets))
+    subject = Subject.of_model("flux", unets)
     before = (unets / "m.gguf").read_bytes()
     subject.patched(subject.lora(1), 1.0).run()
     subject.run()
@@ -338,26 +246,111 @@ def test_the_layers_alone_on_a_plain_patcher_are_right_too(flux, unets):
     assert torch.equal(subject.run(), base)
 
 
-@pytest.fixture
-def subnormals_restored():
-    """torch 2.5's Inductor links with -ffast-math, which has the thread flush them from then on."""
-    yield
-    torch.set_flush_denormal(False)
+def test_a_copied_layer_keeps_its_lora_when_the_model_loses_it(flux):
+    flux.patched(flux.lora(1), 1.0).run()
+    layer, x = flux.patcher.model.diffusion_model.img_in, seeded("x", (3, 64))
+    expected, twin = layer(x), copy.deepcopy(layer)
+    flux.run()
+    assert torch.equal(twin(x), expected) and error(layer(x), expected) > 1e-2
 
 
-@pytest.mark.usefixtures("subnormals_restored")
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("lora", [False, True])
-def test_torch_compile_makes_one_graph_once(lora, backend, unets):
-    subject = Subject("flux", pair("flux", unets, Type.Q4_K))
-    subject = subject.patched(lora_for(weights_of("flux"), 1), 1.0) if lora else subject
-    subject.run()
-    mlp, x = (
-        subject.patcher.model.diffusion_model.double_blocks[0].img_mlp,
-        seeded("x", (2, 3, 256)),
+def test_a_shallow_copy_of_the_patcher_has_patches_of_its_own(flux):
+    patched = flux.patched(flux.lora(1), 1.0)
+    shallow = copy.copy(flux.patcher)
+    shallow.patches, shallow.patches_uuid = patched.patcher.patches, patched.patcher.patches_uuid
+    assert error(run(shallow, "flux"), patched.run(1)) < 1e-5
+
+
+def test_code_that_reads_the_weight_gets_the_patched_values(flux):
+    """As `BaseGenerate.logits`, a Control-LoRA and CLIP's position embedding do."""
+    patched = flux.patched(flux.lora(1), 1.0)
+    patched.check()
+    ours, stock = (patcher.model.diffusion_model.img_in for patcher in patched.both)
+    x = seeded("x", (3, 64))
+    cast, bias = comfy.ops.cast_bias_weight(ours, x)
+    assert error(functional.linear(x, cast, bias), stock(x)) < 1e-5
+    assert error(ours.weight[:5], stock.weight[:5]) < 1e-5
+    fresh = GGMLOps.Linear(64, 256)
+    fresh.load_state_dict(ours.state_dict())
+    flux.run()
+    assert error(fresh(x), stock(x)) < 1e-5 and error(ours(x), stock(x)) > 1e-2
+
+
+def patched_layer(layer, weight, patches):
+    model = torch.nn.Sequential(layer)
+    model.load_state_dict({"0.weight": weight})
+    patcher = GGUFModelPatcher.clone(comfy.model_patcher.ModelPatcher(model, CPU, CPU))
+    patcher.add_patches(patches)
+    patcher.load(CPU, full_load=True)
+    return patcher
+
+
+def adapter(up, down):
+    return LoRAAdapter(set(), (up, down, None, None, None, None))
+
+
+@pytest.mark.parametrize(
+    "offset", [None, (0, 8, 16), (1, 32, 32)], ids=["whole", "rows", "columns"]
+)
+@pytest.mark.parametrize("kind", ["Linear", "Embedding"])
+def test_a_lora_on_a_part_of_a_weight_leaves_it_packed(kind, offset, monkeypatch):
+    data, shape = random_rows(Type.Q8_0, 40, 64), [40, 64]
+    if offset:
+        shape[offset[0]] = offset[2]
+    lora = adapter(seeded("up", (shape[0], 4)), seeded("down", (4, shape[1])))
+    dense = torch.from_numpy(gguf.dequantize(data, Type.Q8_0))
+    merged = comfy.lora.calculate_weight([(1.0, lora, 1.0, offset, None)], dense, "")
+    layer = GGMLOps.Linear(64, 40, bias=False) if kind == "Linear" else GGMLOps.Embedding(40, 64)
+    weight = GGMLTensor.pack(torch.tensor(data), Type.Q8_0, (40, 64))
+    patcher = patched_layer(layer, weight, {("0.weight", offset): lora})
+    monkeypatch.setattr(comfy.lora, "calculate_weight", None)
+    if kind == "Linear":
+        assert error(patcher.model(torch.eye(64)), merged.T) < 1e-6
+    else:
+        assert error(patcher.model(torch.arange(40).view(5, 8)), merged.view(5, 8, 64)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "patch_dtype", "size"),
+    [(torch.float16, None, 3e3), (torch.float16, None, 1e-2), (torch.float32, "float16", 1e6)],
+)
+def test_float16_neither_overflows_nor_loses_a_lora(dtype, patch_dtype, size):
+    """`down` sums 256 like values, which a small `up` then scales back."""
+    up, down = seeded("up", (32, 4)) * 1e-3, seeded("down", (4, 256)).abs() + 1
+    layer = GGMLOps(patch_dtype=patch_dtype).Linear(256, 32, bias=False)
+    zeros = pack_halves(torch.zeros(32, 256, dtype=torch.float16))
+    patcher = patched_layer(layer, zeros, {"0.weight": adapter(up.half(), down.half())})
+    x = torch.full((2, 256), size)
+    assert error(patcher.model(x.to(dtype)), x @ (up @ down).T) < 2e-3
+
+
+def test_gradients_pass_through_a_patched_layer():
+    with torch.inference_mode(False):
+        data, up, down = random_rows(Type.Q8_0, 40, 64), torch.ones(40, 4), seeded("d", (4, 64))
+        weight = GGMLTensor.pack(torch.tensor(data), Type.Q8_0, (40, 64))
+        layer = GGMLOps.Linear(64, 40, bias=False)
+        patcher = patched_layer(layer, weight, {"0.weight": adapter(up, down)})
+        x = torch.ones(2, 3, 64, requires_grad=True)
+        patcher.model(x).sum().backward()
+    merged = torch.from_numpy(gguf.dequantize(data, Type.Q8_0)) + up @ down
+    assert error(x.grad[0, 0], merged.sum(0)) < 1e-5
+
+
+def test_a_control_lora_borrows_packed_weights_with_their_lora(unets):
+    sdxl = Subject.of_model("sdxl", unets)
+    patched = sdxl.patched(lora_for(weights_of("sdxl"), 1), 1.0)
+    config = {key: value for key, value in SDXL.items() if key != "out_channels"}
+    shapes = ControlNet(**config, hint_channels=3, **BUILD).state_dict()
+    own = {
+        key: seeded(key, tuple(w.shape))
+        for key, w in shapes.items()
+        if key not in weights_of("sdxl")
+    }
+    for key in [key for key in shapes if key.endswith("to_q.weight")]:
+        own[key.replace("weight", "up")] = seeded(f"up{key}", (len(shapes[key]), 4))
+        own[key.replace("weight", "down")] = seeded(f"down{key}", (4, shapes[key].shape[1]))
+    control = comfy.controlnet.ControlLora(own).set_cond_hint(seeded("hint", (1, 3, 64, 64)) * 20)
+    ours, stock = (
+        sample(model, "sdxl", [prompt("sdxl", control=control)]) for model in patched.both
     )
-    torch.compiler.reset()
-    compiled = torch.compile(mlp, backend=backend, fullgraph=True)
-    assert error(compiled(x), mlp(x)) < 1e-5
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        assert error(compiled(x * 2), mlp(x * 2)) < 1e-5
+    assert error(ours, stock) < 1e-5 < error(sample(patched.both[1], "sdxl"), stock) / 100

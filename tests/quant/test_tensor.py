@@ -1,17 +1,22 @@
 import copy
+import io
+import pickle
 
 import gguf
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from lazygguf import dequant, ops
+from lazygguf.loader import gguf_sd_loader
 from lazygguf.ops import GGMLTensor
 from lazygguf.quant import dispatch
 from lazygguf.quant.samples import random_rows
 from lazygguf.quant.tensor import pack_halves, packed_bytes, with_params
-from support.files import error
+from support.files import Model, error
+from support.originals import seeded
 
 BYTES = random_rows(Type.Q6_K, 12, 512)
 DENSE = torch.from_numpy(gguf.dequantize(BYTES, Type.Q6_K))
@@ -70,12 +75,68 @@ def test_writing_in_place_is_refused(weight, mode):
         weight.copy_(DENSE)
 
 
-def test_safetensors_refuses_it_instead_of_reading_past_its_bytes(weight, tmp_path):
-    from safetensors.torch import save_file
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_safetensors_saves_its_values(dtype, weight, tmp_path):
+    labelled = weight.to(dtype)
+    save_file({"a": labelled, "tied to a": labelled.detach()}, tmp_path / "out.safetensors")
+    saved = load_file(tmp_path / "out.safetensors")
+    assert len(saved) == 2 and all(torch.equal(w, DENSE.to(dtype)) for w in saved.values())
 
-    with pytest.raises(RuntimeError, match="cannot be saved"):
-        save_file({"weight": weight}, tmp_path / "out.safetensors")
-    assert not list(tmp_path.iterdir())
+
+def through_torch_save(weight):
+    torch.save(weight, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def through_pickle(weight):
+    return pickle.loads(pickle.dumps(weight))
+
+
+@pytest.fixture(params=["tensor", "parameter"])
+def mapped_weight(request, tmp_path):
+    path = Model("flux", {}, {"w": (BYTES, Type.Q6_K)}).write(tmp_path / "m.gguf")
+    weight = gguf_sd_loader(path)[0]["w"]
+    return torch.nn.Parameter(weight, False) if request.param == "parameter" else weight
+
+
+@pytest.mark.parametrize("copied", [copy.copy, through_pickle, through_torch_save])
+def test_it_is_copied_and_pickled_packed(copied, mapped_weight, mode):
+    twin = copied(mapped_weight)
+    assert isinstance(twin, GGMLTensor) and twin.nbytes == BYTES.nbytes
+    assert isinstance(twin, torch.nn.Parameter) == isinstance(mapped_weight, torch.nn.Parameter)
+    assert torch.equal(twin.dequantize(), DENSE)
+
+
+def test_its_bytes_go_to_shared_memory(mapped_weight, mode):
+    assert not mapped_weight.is_shared() and mapped_weight.share_memory_() is mapped_weight
+    assert mapped_weight.is_shared() and torch.equal(mapped_weight.dequantize(), DENSE)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("needs_gradient", ["nothing", "x", "bias"])
+def test_f_linear_stays_packed(mode, needs_gradient, weight, monkeypatch):
+    x = seeded("x", (2, 3, 512)).transpose(0, 1).requires_grad_(needs_gradient == "x")
+    bias = seeded("bias", (12,)).requires_grad_(needs_gradient == "bias")
+    with mode(), monkeypatch.context() as patch:
+        patch.setattr(dispatch, "dequantize", None)
+        found = functional.linear(x, weight, bias=bias)
+    with mode():
+        expected = functional.linear(x, DENSE, bias)
+    assert error(found.detach(), expected.detach()) < 1e-6
+    assert found.requires_grad == expected.requires_grad
+    if found.requires_grad:
+        leaf = x if needs_gradient == "x" else bias
+        gradients = [torch.autograd.grad(out.square().sum(), leaf)[0] for out in (found, expected)]
+        assert error(*gradients) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("dequant_dtype", "expected"),
+    [(None, DENSE), ("target", DENSE), (torch.float16, DENSE.half().float())],
+    ids=["none", "target", "float16"],
+)
+def test_the_third_argument_rounds(dequant_dtype, expected, weight):
+    assert torch.equal(dequant.dequantize_tensor(weight, torch.float32, dequant_dtype), expected)
 
 
 def test_a_lookup_dequantizes_only_its_rows(weight, monkeypatch):
@@ -108,9 +169,3 @@ def test_bfloat16_is_viewed_in_place():
     dense = DENSE.bfloat16()
     assert packed_bytes(pack_halves(dense)).data_ptr() == dense.data_ptr()
     assert torch.equal(dequant.dequantize_tensor(pack_halves(dense), torch.float32), dense.float())
-
-
-def test_gradients_reach_the_input(weight):
-    x = torch.ones(2, 512, requires_grad=True)
-    ops.linear(x, weight).sum().backward()
-    assert error(x.grad[0], DENSE.sum(0)) < 1e-6

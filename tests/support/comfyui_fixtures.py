@@ -8,7 +8,8 @@ import folder_paths
 import pytest
 import torch
 
-from .diffusion import accept_small_models
+from .diffusion import MODELS, accept_small_models
+from .twins import Subject
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +41,15 @@ def encoders(tmp_path, monkeypatch):
 def unets(tmp_path, monkeypatch):
     """An empty models/diffusion_models."""
     return _folder("diffusion_models", "unet_gguf", tmp_path, monkeypatch)
+
+
+@pytest.fixture(params=[*MODELS, "t5"])
+def subject(request, unets, encoders, monkeypatch):
+    if request.param == "t5":
+        return Subject.of_t5(encoders, monkeypatch)
+    return Subject.of_model(request.param, unets)
+
+
+@pytest.fixture
+def flux(unets):
+    return Subject.of_model("flux", unets)

@@ -5,6 +5,7 @@ import functools
 import comfy.model_detection
 import comfy.model_management
 import comfy.ops
+import comfy.sample
 import comfy.sd
 import comfy.supported_models
 import torch
@@ -100,6 +101,21 @@ def step(patcher, name):
 def run(patcher, name):
     comfy.model_management.load_models_gpu([patcher], force_full_load=True)
     return forward(patcher, name)
+
+
+def prompt(name, seed=0, **extras):
+    """One entry of a conditioning."""
+    pooled = torch.ones(1, 1280 if name == "sdxl" else 768)
+    return [seeded(f"prompt{seed}", (1, 5, CONTEXT[name])) * 20, {"pooled_output": pooled} | extras]
+
+
+def sample(patcher, name, positive=None):
+    """What three steps of ComfyUI's sampler make of some noise."""
+    noise, positive = seeded("noise", LATENTS[name]) * 3, positive or [prompt(name)]
+    latent = torch.zeros_like(noise)
+    return comfy.sample.sample(
+        patcher, noise, 3, 1.0, "euler", "simple", positive, positive, latent, disable_pbar=True
+    )
 
 
 def lora_for(shapes, seed, prefix="diffusion_model.", rank=4):

@@ -19,11 +19,7 @@ from support.diffusion import forward, run, step, stock_model, weights_of, with_
 from support.files import Model, error
 from support.shrunk import CASES, comfy_encoder, conditioning, generated, override, wide
 from support.simulated.device import DEVICE, STATE, counting
-from support.simulated.machine import DYNAMIC_MODES, LEGACY_MODES
-
-
-def in_modes(*modes):
-    return pytest.mark.parametrize("mode", modes)
+from support.simulated.machine import DYNAMIC_MODES, LEGACY_MODES, in_modes
 
 
 @pytest.fixture

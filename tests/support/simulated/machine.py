@@ -20,7 +20,12 @@ from .device import DEVICE, STATE, over, under
 LEGACY_MODES = ("full", "highvram", "partial", "novram")
 DYNAMIC_MODES = ("dynamic", "dynamic-evicted", "dynamic-fast-disk")
 MODES = (*LEGACY_MODES, *DYNAMIC_MODES)
+RESIDENT_MODES = ("full", "highvram", "dynamic", "dynamic-fast-disk")
 PLENTY = 1 << 40
+
+
+def in_modes(*modes):
+    return pytest.mark.parametrize("mode", modes)
 
 
 class Stream(contextlib.nullcontext):
@@ -175,7 +180,7 @@ class Machine:
 
     @property
     def keeps_weights(self):
-        return self.mode in ("full", "highvram", "dynamic", "dynamic-fast-disk")
+        return self.mode in RESIDENT_MODES
 
     def fit(self, patcher):
         """In the partial mode, leave room for about half of this model."""
@@ -204,7 +209,8 @@ class Machine:
         def free_memory(dev=None, torch_free_too=False):
             if dev is not None and dev.type == "cpu":
                 return free_ram(dev, torch_free_too)
-            return (self.vram - self.held, 0) if torch_free_too else self.vram - self.held
+            # Attention asks for both, and sizes its chunks by them. That would change its rounding.
+            return (PLENTY, 0) if torch_free_too else self.vram - self.held
 
         states = {"novram": "NO_VRAM", "highvram": "HIGH_VRAM"}
         self._set(

@@ -1,0 +1,69 @@
+"""What a pack gets that looks for ComfyUI-GGUF.
+
+Our `nodes`, `ops` and `dequant` serve as they are. But the released `loader.gguf_sd_loader` keeps a
+prefix that ComfyUI-GGUF's strips, so under that pack's name this module is the `loader`.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+import folder_paths
+from comfy.model_patcher import ModelPatcher
+
+from ..convert.diffusion import pack_matrices, restore_fifth_axis
+from ..errors import StrPath, naming_lack_of_memory
+from ..loader import IMG_ARCH_LIST, gguf_clip_loader, map_state_dict
+from ..quant.mapped import writable
+from ..quant.tensor import StateDict
+from .memory import is_dynamic
+from .patcher import attach
+
+__all__ = ["IMG_ARCH_LIST", "GGUFModelPatcher", "gguf_clip_loader", "gguf_sd_loader"]
+
+NAME = "ComfyUI-GGUF"
+
+
+def gguf_sd_loader(
+    path: StrPath, handle_prefix: str | None = "model.diffusion_model.", is_text_model: bool = False
+) -> tuple[StateDict, dict[str, Any]]:
+    """With that pack's defaults. F16 and BF16 matrices are packed too, as in our own nodes.
+
+    There, `is_text_model` chooses the architectures to accept. Here, all are accepted.
+    """
+    with naming_lack_of_memory(path):
+        state_dict, extra = map_state_dict(path, handle_prefix)
+        restore_fifth_axis(state_dict)
+        return writable(pack_matrices(state_dict)), extra
+
+
+class GGUFModelPatcher:
+    """KJNodes and Lora-Manager call `GGUFModelPatcher.clone(patcher)` on a model of their own."""
+
+    @staticmethod
+    def clone(patcher: ModelPatcher, *args: object, **options: object) -> ModelPatcher:
+        """A legacy patcher, as ComfyUI-GGUF's is, unless ComfyUI can load this model again.
+
+        For hooks and torch.compile, ComfyUI swaps a dynamic patcher for a legacy one by doing that.
+        """
+        if is_dynamic(patcher) and patcher.cached_patcher_init is None and not args:
+            same_model = patcher.get_clone_model_override()
+            options |= {"disable_dynamic": True, "model_override": same_model}
+        return attach(patcher.clone(*args, **options))
+
+
+def answer_to_its_name(package: ModuleType) -> None:
+    """Enter the package in `sys.modules` under the names by which packs look for ComfyUI-GGUF."""
+    this_module = sys.modules[__name__]
+    if package.__name__.lower().endswith(NAME.lower()):  # Our folder has that name.
+        sys.modules[f"{package.__name__}.loader"] = vars(package)["loader"] = this_module
+    alias = ModuleType(NAME)
+    vars(alias).update(vars(package), loader=this_module)
+    # KJNodes takes any name that ends like this. Lora-Manager wants the one that ComfyUI would
+    # give to a folder beside its own.
+    sys.modules.setdefault(f"lazygguf/{NAME}", alias)
+    for root in folder_paths.get_folder_paths("custom_nodes"):
+        sys.modules.setdefault(os.path.join(os.path.abspath(root), NAME).replace(".", "_x_"), alias)
