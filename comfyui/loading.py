@@ -12,6 +12,7 @@ from typing import Any
 import comfy.model_management
 import comfy.utils
 import torch
+from comfy.model_patcher import ModelPatcher
 
 from ..container import GGUFFile
 from ..errors import GGUFError, brief, naming_lack_of_memory, printable
@@ -25,7 +26,10 @@ logger = logging.getLogger("lazygguf")
 def dynamic_option(comfy_loader: Callable[..., Any], disable_dynamic: bool) -> dict[str, bool]:
     """A ComfyUI from before dynamic VRAM does not take the argument."""
     known = "disable_dynamic" in inspect.signature(comfy_loader).parameters
-    return {"disable_dynamic": True} if known and disable_dynamic else {}
+    # MultiGPU's DisTorch nodes set this before they call ours. They can split a model only if it
+    # has the legacy patcher, as ComfyUI-GGUF's always do.
+    distorch_is_in_use = hasattr(ModelPatcher, "_distorch_patched")
+    return {"disable_dynamic": True} if known and (disable_dynamic or distorch_is_in_use) else {}
 
 
 class Progress:

@@ -12,18 +12,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from lazygguf.cli.devices import default_device
-from support.files import Model, sizes
-from support.server import node, serving
-
-DIFFERENCE = """
-class Difference:
-    INPUT_TYPES = classmethod(lambda cls: {"required": dict.fromkeys("ab", ("CONDITIONING",))})
-    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
-    def run(self, a, b):
-        found, expected = a[0][0].cpu(), b[0][0].cpu()
-        return {"ui": {"error": [float((found - expected).norm() / expected.norm())]}}
-NODE_CLASS_MAPPINGS = {"Difference": Difference}
-"""
+from support.files import random_t5_base
+from support.server import DIFFERENCE, node, serving
 
 HAS_GPU = default_device() != "cpu"
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
@@ -34,10 +24,7 @@ GENERATED = "hiprtc" if torch.version.hip else "nvrtc" if torch.cuda.is_availabl
 def t5_base(tmp_path_factory):
     if "LAZYGGUF_T5_BASE" in os.environ:
         return os.environ["LAZYGGUF_T5_BASE"]
-    model = Model.fixture("t5-v1.0").with_blocks(12).set(embedding_length=768)
-    model.set(attention__head_count=12).resized(sizes(768, queries=768, keys=768, mlp=3072))
-    model.resized({"token_embd": lambda _: (32128, 768), "attn_rel_b": lambda _: (32, 12)})
-    return model.quantized(Type.Q4_K).write(tmp_path_factory.mktemp("t5") / "t5.gguf")
+    return random_t5_base().quantized(Type.Q4_K).write(tmp_path_factory.mktemp("t5") / "t5.gguf")
 
 
 @pytest.mark.parametrize(

@@ -156,3 +156,10 @@ def error(found, expected):
     """Relative L2."""
     assert found.shape == expected.shape and expected.isfinite().all() and expected.norm() > 0
     return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
+def random_t5_base():
+    """A server cannot be given a shrunken config, and this is the smallest that it knows."""
+    model = Model.fixture("t5-v1.0").with_blocks(12).set(embedding_length=768)
+    model.set(attention__head_count=12).resized(sizes(768, queries=768, keys=768, mlp=3072))
+    return model.resized({"token_embd": lambda _: (32128, 768), "attn_rel_b": lambda _: (32, 12)})

@@ -1,4 +1,4 @@
-"""What the tests use if it is there: ComfyUI, the shared vocabularies, and models on the hub."""
+"""What the tests use if it is there: ComfyUI, other packs, vocabularies and models on the hub."""
 
 import os
 from pathlib import Path
@@ -19,6 +19,14 @@ def _find_comfyui():
 
 COMFYUI = _find_comfyui()
 VOCABULARIES = ROOT.parent / "shared/vocab"
+
+
+def other_pack(name):
+    """A checkout in the folder that COMFYUI_PACKS_PATH names."""
+    folder = os.environ.get("COMFYUI_PACKS_PATH")
+    if not folder or not Path(folder, name, "__init__.py").is_file():
+        pytest.skip(f"set COMFYUI_PACKS_PATH to a folder that holds {name}")
+    return Path(folder, name)
 
 
 def from_hub(repository, *files):

@@ -17,6 +17,17 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PACK_FOLDER = "ComfyUI-lazy.gguf"
 TEMPLATES = sorted(path.stem for path in (ROOT / "example_workflows").glob("*.json"))
 
+# A node for the tests alone: the relative error of a conditioning.
+DIFFERENCE = """
+class Difference:
+    INPUT_TYPES = classmethod(lambda cls: {"required": dict.fromkeys("ab", ("CONDITIONING",))})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    def run(self, a, b):
+        found, expected = a[0][0].cpu(), b[0][0].cpu()
+        return {"ui": {"error": [float((found - expected).norm() / expected.norm())]}}
+NODE_CLASS_MAPPINGS = {"Difference": Difference}
+"""
+
 
 def node(class_type, **inputs):
     return {"class_type": class_type, "inputs": inputs}
@@ -71,9 +82,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(base, options=("--cpu",)):
+def serving(base, options=("--cpu",), pack_folder=PACK_FOLDER):
     unshipped = shutil.ignore_patterns(".*", "tests", "benchmarks", "build", "dist", "__pycache__")
-    shutil.copytree(ROOT, base / "custom_nodes" / PACK_FOLDER, ignore=unshipped)
+    shutil.copytree(ROOT, base / "custom_nodes" / pack_folder, ignore=unshipped)
     for folder in (
         "models/text_encoders",
         "models/diffusion_models",
