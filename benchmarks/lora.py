@@ -1,16 +1,76 @@
-"""What four rank-32 LoRAs add to a 3072 x 3072 Q4_K Linear at 1024 tokens, through the patcher."""
+"""What four rank-32 LoRAs cost on Q4_K Linears of 3072 x 3072: in a pass, at load and to change."""
 
 from __future__ import annotations
 
 import argparse
-import time
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from common import ROOT, find_comfyui, import_folder, race, start_comfyui, table
 
-WIDTH, RANK, TOKENS = 3072, 32, 1024
+LAYERS, WIDTH, LORAS, RANK, TOKENS = 4, 3072, 4, 32, 1024
+COLUMNS = ("Pass, no LoRA", "Pass, four LoRAs", "Load with them", "Change their strength")
+
+
+def build(pack: Any, device: Any) -> Any:
+    """A patcher over a stack of the pack's layers."""
+    import comfy.model_patcher
+    import torch
+    from gguf import GGMLQuantizationType as Type
+    from lazygguf.quant.samples import random_rows
+
+    model, shape = torch.nn.Sequential(), torch.Size((WIDTH, WIDTH))
+    for _ in range(LAYERS):
+        data = torch.from_numpy(random_rows(Type.Q4_K, WIDTH, WIDTH))
+        if pack.__name__ == "lazygguf":
+            weight = pack.ops.GGMLTensor.pack(data, Type.Q4_K, shape)
+        else:
+            weight = pack.ops.GGMLTensor(data, tensor_type=Type.Q4_K, tensor_shape=shape)
+        model.append(pack.ops.GGMLOps().Linear(WIDTH, WIDTH, bias=False))
+        model[-1].load_state_dict({"weight": weight}, strict=False)
+    plain = comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu"))
+    return pack.nodes.GGUFModelPatcher.clone(plain)
+
+
+def random_lora() -> dict[str, Any]:
+    import torch
+    from comfy.weight_adapter import LoRAAdapter
+
+    def adapter() -> Any:
+        up, down = (torch.randn(shape).half() / 50 for shape in ((WIDTH, RANK), (RANK, WIDTH)))
+        return LoRAAdapter(set(), (up, down, None, None, None, None))
+
+    return {f"{layer}.weight": adapter() for layer in range(LAYERS)}
+
+
+def contenders(pack: Any, loras: list[Any], x: Any, repeats: int) -> list[Callable[[], object]]:
+    """One for each of the columns."""
+    from comfy.model_management import load_models_gpu
+
+    loaded = []  # ComfyUI unloads a patcher that nothing else holds.
+
+    def load(base: Any, strength: float | None) -> Any:
+        """What LoRA loaders and then a sampler do."""
+        patcher = base
+        for lora in loras if strength else ():
+            patcher = patcher.clone()
+            patcher.add_patches(lora, strength)
+        load_models_gpu([patcher], force_full_load=True)
+        loaded.append(patcher)
+        return patcher
+
+    plain, patched, changing = (load(build(pack, x.device), s) for s in (None, 1.0, None))
+    assert not plain.model[0](x).allclose(patched.model[0](x))
+    unloaded = [build(pack, x.device) for _ in range(repeats + 1)]
+    strengths = itertools.cycle((0.5, 1.0))
+    return [
+        lambda: [layer(x) for layer in plain.model],
+        lambda: [layer(x) for layer in patched.model],
+        lambda: load(unloaded.pop(), 1.0),
+        lambda: load(changing, next(strengths)),
+    ]
 
 
 def main() -> None:
@@ -18,64 +78,27 @@ def main() -> None:
     parser.add_argument("--comfyui", type=Path, default=find_comfyui())
     parser.add_argument("--peer", type=Path, help="a checkout of ComfyUI-GGUF")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=31)
+    parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
     start_comfyui(args.comfyui, args.device)
-    import comfy.model_patcher
     import torch
-    from comfy.weight_adapter import LoRAAdapter
-    from gguf import GGMLQuantizationType as Type
 
     packs = {"lazygguf": import_folder("lazygguf", ROOT)}
     packs |= {"ComfyUI-GGUF": import_folder("peer", args.peer)} if args.peer else {}
-    from lazygguf.quant.samples import random_rows
-
     torch.set_grad_enabled(False)
-    device, x = torch.device(args.device), torch.randn(TOKENS, WIDTH, device=args.device)
-    factors = [
-        (torch.randn(WIDTH, RANK).half() / 50, torch.randn(RANK, WIDTH).half() / 50)
-        for _ in range(4)
-    ]
-
-    load_seconds: dict[str, float] = {}
-
-    def layer(name: str, loras: int) -> Callable[[], Any]:
-        pack, data, shape = (
-            packs[name],
-            torch.from_numpy(random_rows(Type.Q4_K, WIDTH, WIDTH)),
-            torch.Size((WIDTH, WIDTH)),
-        )
-        if name == "lazygguf":
-            weight = pack.ops.GGMLTensor.pack(data, Type.Q4_K, shape)
-        else:
-            weight = pack.ops.GGMLTensor(data, tensor_type=Type.Q4_K, tensor_shape=shape)
-        model = torch.nn.Sequential(pack.ops.GGMLOps().Linear(WIDTH, WIDTH, bias=False))
-        model.load_state_dict({"0.weight": weight}, strict=False)
-        patcher = pack.nodes.GGUFModelPatcher.clone(
-            comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu"))
-        )
-        for up, down in factors[:loras]:
-            patcher.add_patches(
-                {"0.weight": LoRAAdapter(set(), (up, down, None, None, None, None))}
-            )
-        start = time.perf_counter()
-        patcher.load(device, full_load=True)
-        torch.get_device_module(device).synchronize()
-        load_seconds[name] = time.perf_counter() - start
-        return lambda: patcher.model(x)
-
-    # This compiles the kernel that patching uses, so that the timed load does not.
-    layer("lazygguf", 4)
-    layers = {f"{name} {loras}": layer(name, loras) for name in packs for loras in (0, 4)}
-    assert not any(torch.allclose(layers[f"{name} 0"](), layers[f"{name} 4"]()) for name in packs)
-    times = race(layers, args.repeats, args.device)
-    pairs = {name: (times[f"{name} 0"], times[f"{name} 4"]) for name in packs}
-    rows = [
-        [name, 1e3 * plain, 1e3 * four, f"{four / plain - 1:.0%}", 1e3 * load_seconds[name]]
-        for name, (plain, four) in pairs.items()
-    ]
-    columns = ["", "No LoRA, ms", "Four LoRAs, ms", "Added", "Patching at load, ms"]
-    table(f"float32 on {args.device}", columns, rows)
+    x, loras = torch.randn(TOKENS, WIDTH, device=args.device), [random_lora() for _ in range(LORAS)]
+    timed = {
+        f"{name}: {column}": contender
+        for name, pack in packs.items()
+        for column, contender in zip(COLUMNS, contenders(pack, loras, x, args.repeats), strict=True)
+    }
+    times = race(timed, args.repeats, args.device, calls=1)
+    rows = []
+    for name in packs:
+        seconds = [times[f"{name}: {column}"] for column in COLUMNS]
+        rows.append([name, *(1e3 * each for each in seconds), f"{seconds[3] / seconds[1]:.1%}"])
+    title = f"{LAYERS} layers, {TOKENS} tokens, float32 on {args.device}, in milliseconds"
+    table(title, ["", *COLUMNS, "Change / pass"], rows)
 
 
 if __name__ == "__main__":
