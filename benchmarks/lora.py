@@ -19,6 +19,7 @@ def build(pack: Any, device: Any) -> Any:
     import comfy.model_patcher
     import torch
     from gguf import GGMLQuantizationType as Type
+
     from lazygguf.quant.samples import random_rows
 
     model, shape = torch.nn.Sequential(), torch.Size((WIDTH, WIDTH))

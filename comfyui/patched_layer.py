@@ -74,13 +74,13 @@ class PatchedLayer(torch.nn.Module):
 
     def _move_patches_to_weight(self) -> None:
         # With dynamic VRAM, whether the weight is resident is known only as the layer runs.
-        if is_quantized(self.weight) and not hasattr(self, "_v"):
+        if is_quantized(self.weight) and "_v" not in vars(self):
             self.patch_copies.move_to(self.weight.device)
 
     def _prepare_patches(self, device: torch.device, stream: object) -> None:
         """For one call on `device`, whose weight ComfyUI has just fetched."""
         self.patch_copies.use_stream(stream)
-        if hasattr(self, "_v"):
+        if "_v" in vars(self):
             is_resident = getattr(self, "_v_signature", None) is not None
             self.patch_copies.move_to(device if is_resident else self.weight.device)
 

@@ -182,7 +182,7 @@ def test_kjnodes_loader(server):
 
 def test_lora_managers_loaders(server):
     name = "Unet Loader (LoraManager)"
-    server.until(lambda: "wan.gguf" in str(server.call(f"/object_info")[name]))
+    server.until(lambda: "wan.gguf" in str(server.call("/object_info")[name]))
     unet = node(name, unet_name="wan.gguf", weight_dtype="default", base_model="Any")
     rows = [
         {"name": name.removesuffix(".safetensors"), "strength": strength, "active": True}
