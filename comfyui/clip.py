@@ -15,8 +15,10 @@ class CLIP(comfy.sd.CLIP):
     """Other packs know an encoder by this class name."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "patcher" and value.model is not getattr(self, "patcher", value).model:
-            self.cond_stage_model = value.model
+        if name == "patcher":  # Some packs set it to None, to free the model.
+            old, new = (getattr(each, "model", None) for each in (vars(self).get(name), value))
+            if new is not None and new is not old:
+                self.cond_stage_model = new
         super().__setattr__(name, value)
 
     def clone(self, *args: Any, **options: Any) -> comfy.sd.CLIP:

@@ -48,10 +48,8 @@ class PatchedLayer(torch.nn.Module):
             self._combine_patches()
 
     def _combine_patches(self) -> None:
-        patches, dtype = (
-            (*self._loaded_patches, *self._hook_patches),
-            option_dtype(self.patch_dtype),
-        )
+        patches = (*self._loaded_patches, *self._hook_patches)
+        dtype = option_dtype(self.patch_dtype)
         self._patches = (
             WeightPatches(self.patch_key, patches, self.weight.shape, dtype, self.patch_copies)
             if patches

@@ -1,5 +1,6 @@
 """Living beside other node packs."""
 
+import copy
 import sys
 
 import comfy.sd
@@ -89,6 +90,15 @@ def test_as_multigpu_calls_us(encoders, monkeypatch):
     clip = node.load_patcher(paths, comfy.sd.CLIPType.LUMINA2, node.load_data(paths))
     clip.patcher.load(force_patch_weights=True)
     assert torch.equal(conditioning(clip), conditioning(node.load_clip("model.gguf", "lumina2")[0]))
+
+
+def test_a_pack_may_copy_an_encoder_or_take_its_patcher_away(encoders, monkeypatch):
+    CASES["gemma2"].install(encoders, monkeypatch)
+    (clip,) = nodes.CLIPLoaderGGUF().load_clip("model.gguf", "lumina2")
+    copied, emptied = copy.copy(clip), clip.clone()
+    emptied.patcher = None
+    assert type(emptied).__name__ == "CLIP" and emptied.cond_stage_model is clip.patcher.model
+    assert torch.equal(conditioning(copied), conditioning(clip))
 
 
 def test_another_pack_with_our_ids_is_named(custom_nodes, caplog):
