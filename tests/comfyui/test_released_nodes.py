@@ -13,6 +13,7 @@ import torch
 
 import lazygguf
 from lazygguf import nodes
+from support.files import Model
 
 CLIP_OPTIONS = ["device", "mmproj"]
 INPUTS = {
@@ -77,9 +78,11 @@ def test_the_folder_keys():
     assert {"unet_gguf", "clip_gguf"} <= folder_paths.folder_names_and_paths.keys()
 
 
-def test_the_names_that_other_packs_call():
-    (pack,) = [module for name, module in sys.modules.items() if name.endswith("ComfyUI-GGUF")]
-    assert pack.loader.gguf_sd_loader is lazygguf.loader.gguf_sd_loader
+def test_the_names_that_other_packs_call(tmp_path):
+    pack = next(module for name, module in sys.modules.items() if name.endswith("ComfyUI-GGUF"))
+    path = Model.of({"a.bias": torch.ones(2)}, "wan").write(tmp_path / "m.gguf")
+    weights, extra = pack.loader.gguf_sd_loader(path)
+    assert weights["a.bias"].tolist() == [1, 1] and extra == lazygguf.loader.gguf_sd_loader(path)[1]
     assert issubclass(pack.ops.GGMLOps().Linear, torch.nn.Linear)
     cpu = torch.device("cpu")
     model = comfy.model_patcher.ModelPatcher(torch.nn.Linear(1, 1), cpu, cpu)
