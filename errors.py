@@ -9,7 +9,10 @@ from collections.abc import Iterable, Iterator
 
 StrPath = str | os.PathLike[str]
 
+# The first is only for a file that shows signs of a bad download. A file whose header is in order
+# was published as it is, and would be the same the next time.
 DOWNLOAD_AGAIN = "Download the file again."
+ANOTHER_CONVERSION = "The file was made this way, so use another conversion of the model."
 
 
 def printable(text: str) -> str:
@@ -33,7 +36,7 @@ def some(names: Iterable[str], limit: int = 3) -> str:
 class GGUFError(ValueError):
     """Names the file, what was found and what to do."""
 
-    def __init__(self, path: StrPath, found: str, remedy: str = DOWNLOAD_AGAIN) -> None:
+    def __init__(self, path: StrPath, found: str, remedy: str = ANOTHER_CONVERSION) -> None:
         super().__init__(path, found, remedy)
         self.path, self.found, self.remedy = os.fspath(path), found, remedy
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..container import is_gguf_name, read_gguf
 from ..convert.text_encoder import read_text_encoder
-from ..errors import GGUFError, brief, naming_lack_of_memory
+from ..errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory
 from ..families.clip_types import type_names, uses_of
 from ..families.detect import (
     FileKind,
@@ -85,7 +85,7 @@ def type_advice(state_dicts: Sequence[EncoderStateDict]) -> str:
 
 def _read_safetensors(path: str) -> EncoderStateDict:
     def explain(error: Exception) -> GGUFError:
-        return GGUFError(path, f"ComfyUI cannot read this file ({brief(error)})")
+        return GGUFError(path, f"ComfyUI cannot read this file ({brief(error)})", DOWNLOAD_AGAIN)
 
     with explained(path, explain):
         weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)

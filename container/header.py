@@ -16,9 +16,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf import GGUFValueType
 
-from ..errors import GGUFError, brief, naming_lack_of_memory
+from ..errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory
+from ..ggml_types import BLOCK_SIZES, QuantType, quant_type
 from . import limits
 from .signature import check_signature
 
@@ -36,7 +37,10 @@ _CODES = {
     GGUFValueType.BOOL: "<?",
 }
 _LENGTH = struct.Struct("<Q").unpack_from
-_DAMAGED = "The file is damaged: download it again."
+_DAMAGED = (
+    "The file is damaged: download it again. If its SHA-256 is that of the download page, it was "
+    "published so, and you need another conversion."
+)
 
 
 class Strings(Sequence[str]):
@@ -77,7 +81,7 @@ class TensorInfo:
     """`shape` is in torch's order, and `offset` counts from the start of the file at `path`."""
 
     name: str
-    qtype: GGMLQuantizationType
+    qtype: QuantType
     shape: tuple[int, ...]
     path: str
     offset: int
@@ -112,6 +116,7 @@ class _Parser:
                 self.path,
                 f"the file is cut short in its header: expected at least {end} bytes, "
                 f"found {len(self.data)}",
+                DOWNLOAD_AGAIN,
             )
 
     def take(self, count: int) -> bytes:
@@ -162,18 +167,18 @@ class _Parser:
             raise self.damaged(f"the key {brief(key)} has the unknown value type {kind}")
         return _CODES[kind]
 
-    def tensor_info(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int, int]:
+    def tensor_info(self) -> tuple[str, QuantType, tuple[int, ...], int, int]:
         """A tensor's name, type, shape, offset within the data, and size."""
         name = self.string(limits.NAME_BYTES, "a tensor name's length")
         rank = self.within_limit(
             self.number("<I"), limits.DIMENSIONS, "a tensor's number of dimensions"
         )
         *sizes, number, offset = struct.unpack(f"<{rank}QIQ", self.take(8 * rank + 12))
-        if number not in GGML_QUANT_SIZES:
+        if number not in BLOCK_SIZES:
             found = f"the tensor {brief(name)} has the unknown quant type {number}"
             raise GGUFError(self.path, found, "Download another quantization, such as Q4_K_M.")
-        qtype = GGMLQuantizationType(number)
-        size, nbytes = GGML_QUANT_SIZES[qtype]
+        qtype = quant_type(number)
+        size, nbytes = BLOCK_SIZES[qtype]
         if (row := sizes[0] if sizes else 1) % size:
             raise self.damaged(
                 f"the tensor {brief(name)} has rows of {row} weights, "
@@ -215,7 +220,7 @@ class _Parser:
             end, previous = tensor.offset + tensor.nbytes, tensor.name
         if stored and end > size:
             found = f"the file is cut short in its weights: expected {end} bytes, found {size}"
-            raise GGUFError(self.path, found)
+            raise GGUFError(self.path, found, DOWNLOAD_AGAIN)
 
     def tensor_count(self) -> int:
         return self.within_limit(self.number("<Q"), limits.TENSORS, "the number of tensors")

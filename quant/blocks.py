@@ -42,6 +42,8 @@ class Struct:
 
 # `d` is the scale, `m` and `dmin` set the minimum, and `qs` holds the quants. Where a quant is
 # split, `ql` has its low bits, and `qh` or `hmask` its high bits.
+Q1_0 = Struct(d=half, qs=u8(16))
+Q2_0 = Struct(d=half, qs=u8(16))
 Q4_0 = Struct(d=half, qs=u8(16))
 Q4_1 = Struct(d=half, m=half, qs=u8(16))
 Q5_0 = Struct(d=half, qh=u8(4), qs=u8(16))

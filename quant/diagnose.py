@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import gguf
+import numpy as np
 import torch
 
 from . import dispatch
-from .backends import selection
+from .backends import selection, torch_ops
 from .backends.interface import FLOAT_DTYPES
 from .formats import Format
 from .samples import random_rows
@@ -19,7 +20,7 @@ class Diagnosis(NamedTuple):
 
     backend: the one that dequantizes to float32.
     fused: whether it also multiplies straight from the packed bytes.
-    agrees: whether its results match gguf-py's.
+    agrees: whether its results match gguf-py's, or torch's on the CPU for a type that it lacks.
     failed: whether they do not, or no backend of the device passed its self-check.
     notes: other dtypes' backends, and why better backends were passed over.
     """
@@ -35,16 +36,25 @@ def diagnose(fmt: Format, device: torch.device) -> Diagnosis:
     # A CPU multiplies in float32 whatever the model's dtype is.
     dtypes = (torch.float32,) if device.type == "cpu" else FLOAT_DTYPES
     choices = {dtype: selection.choose(device, fmt, dtype) for dtype in dtypes}
-    main, agrees = choices[torch.float32], _matches_gguf_py(fmt, device)
+    main, agrees = choices[torch.float32], _matches_reference(fmt, device)
     failed = not agrees or any(choice.name == "cpu" for choice in choices.values())
     notes = _notes(choices, fmt, device)
     return Diagnosis(main.name, bool(main.kernels.FUSED_TOKENS), agrees, failed, notes)
 
 
-def _matches_gguf_py(fmt: Format, device: torch.device) -> bool:
-    """Weights must equal gguf-py's, and matmuls with few and with many tokens must be close."""
+def _reference(packed: np.ndarray, fmt: Format) -> torch.Tensor:
+    try:
+        return torch.from_numpy(gguf.dequantize(packed, gguf.GGMLQuantizationType(fmt.qtype)))
+    except (ValueError, NotImplementedError):  # gguf-py 0.19 has no Q2_0, and cannot read Q1_0.
+        weight = torch.empty(len(packed), fmt.width(packed.shape[1]))
+        torch_ops.dequantize(torch.from_numpy(packed), fmt, weight)
+        return weight
+
+
+def _matches_reference(fmt: Format, device: torch.device) -> bool:
+    """Weights must be equal, and matmuls with few and with many tokens must be close."""
     packed = random_rows(fmt.qtype, 37, 768, seed=1)
-    weight = torch.from_numpy(gguf.dequantize(packed, fmt.qtype))
+    weight = _reference(packed, fmt)
     on_device = torch.from_numpy(packed).to(device)
     if not torch.equal(dispatch.dequantize(on_device, fmt.qtype, torch.float32).cpu(), weight):
         return False

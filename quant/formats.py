@@ -15,9 +15,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
+from ..ggml_types import BLOCK_SIZES, NewerType, QuantType
 from . import blocks
 
 # A backend's vector: bytes (whose arithmetic wraps), 32-bit integers or floats.
@@ -80,6 +80,14 @@ class Block:
 def _unpack(r: Reader, data: Vector, bits: int, span: int = 1) -> Vector:
     """Cut bytes into values of `bits` bits. Each run of `span` bytes gives its low bits first."""
     return r.fields(data, bits, range(0, 8, bits), span)
+
+
+def q1_0(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(r.lookup("bits", x.qs) * 2 - 1, x.d)
+
+
+def q2_0(r: Reader, x: Block) -> BlockValues:
+    return BlockValues(_unpack(r, x.qs, 2) - 1, x.d)
 
 
 def q4_0(r: Reader, x: Block) -> BlockValues:
@@ -237,7 +245,7 @@ def iq1_m(r: Reader, x: Block) -> BlockValues:
 class Format:
     """A block has `size` weights in `nbytes` bytes. F16 and BF16 have no `struct` and no `read`."""
 
-    qtype: Type
+    qtype: QuantType
     size: int
     nbytes: int
     struct: blocks.Struct | None = None
@@ -253,17 +261,19 @@ class Format:
 
 
 def _block_format(
-    qtype: Type, struct: blocks.Struct, function: Callable[[Reader, Block], BlockValues]
+    qtype: QuantType, struct: blocks.Struct, function: Callable[[Reader, Block], BlockValues]
 ) -> Format:
     def read(reader: Reader) -> BlockValues:
         return function(reader, Block(reader, struct))
 
-    return Format(qtype, *GGML_QUANT_SIZES[qtype], struct, read)
+    return Format(qtype, *BLOCK_SIZES[qtype], struct, read)
 
 
 _ALL = (
     Format(Type.F16, size=1, nbytes=2),
     Format(Type.BF16, size=1, nbytes=2),
+    _block_format(Type.Q1_0, blocks.Q1_0, q1_0),
+    _block_format(NewerType.Q2_0, blocks.Q2_0, q2_0),
     _block_format(Type.Q4_0, blocks.Q4_0, q4_0),
     _block_format(Type.Q4_1, blocks.Q4_1, q4_1),
     _block_format(Type.Q5_0, blocks.Q5_0, q5_0),

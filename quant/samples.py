@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
+from ..ggml_types import BLOCK_SIZES, NewerType, QuantType
 from .blocks import half
 from .formats import FORMATS
 
 # About how large the integers are that each type's float16 scales multiply.
 _TYPICAL_QUANT = {
+    Type.Q1_0: 1,
+    NewerType.Q2_0: 1,
     Type.Q4_0: 5,
     Type.Q4_1: 9,
     Type.Q5_0: 9,
@@ -35,10 +37,10 @@ _TYPICAL_QUANT = {
 }
 
 
-def random_rows(qtype: Type, rows: int, width: int, seed: int = 0) -> np.ndarray:
+def random_rows(qtype: QuantType, rows: int, width: int, seed: int = 0) -> np.ndarray:
     """[rows, bytes] that dequantize to finite weights with a spread of roughly 0.02."""
     rng = np.random.default_rng(seed)
-    size, nbytes = GGML_QUANT_SIZES[qtype]
+    size, nbytes = BLOCK_SIZES[qtype]
     count = rows * width // size
     if size == 1:
         values = rng.standard_normal((rows, width), np.float32) * np.float32(0.02)

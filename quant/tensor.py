@@ -17,10 +17,10 @@ from typing import Any, Protocol, cast
 
 import torch
 from comfy_kitchen.tensor.base import BaseLayoutParams, QuantizedTensor
-from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from torch.nn import Parameter, functional
 
+from ..ggml_types import QuantType, quant_type
 from . import mapped
 from .backends.torch_ops import HALF_DTYPES
 from .dispatch import is_traced
@@ -125,8 +125,8 @@ class GGMLTensor(QuantizedTensor):
         return cls(qdata, LAYOUT, GGMLParams(None, dtype, tuple(shape), int(qtype)))
 
     @property
-    def tensor_type(self) -> Type:
-        return Type(self._params.qtype)
+    def tensor_type(self) -> QuantType:
+        return quant_type(self._params.qtype)
 
     @property
     def tensor_shape(self) -> torch.Size:

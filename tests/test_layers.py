@@ -11,7 +11,7 @@ from support.pack import ROOT
 
 # From the bottom up. A part may import those of earlier layers, but not those beside it.
 LAYERS = [
-    ("errors",),
+    ("errors", "ggml_types"),
     ("container", "quant"),
     ("vocab", "dequant"),
     ("families", "ops"),
@@ -29,6 +29,7 @@ STEPS = ("convert.steps", "convert.vision_steps", "convert.fixups")
 # `lazygguf inspect` and `tokenize` start at once because these load no torch.
 WITHOUT_TORCH = (
     "errors",
+    "ggml_types",
     "container",
     "vocab",
     "families",

@@ -11,6 +11,8 @@ import triton.language as tl
 from gguf import GGMLQuantizationType as Type
 from triton.language import tensor
 
+from ...ggml_types import NewerType
+
 # Kernels name the offsets through their module, because Triton refuses most other globals.
 from .. import blocks
 
@@ -72,6 +74,16 @@ def f16(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
 @triton.jit
 def bf16(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
     return (_u16(p + 2 * j) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def q1_0(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
+    return _half(p + blocks.Q1_0.d) * ((_u16(p + blocks.Q1_0.qs + 2 * g) >> j & 1) * 2 - 1)
+
+
+@triton.jit
+def q2_0(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
+    return _half(p + blocks.Q2_0.d) * ((_u32(p + blocks.Q2_0.qs + 4 * g) >> 2 * j & 3) - 1)
 
 
 @triton.jit
@@ -278,6 +290,8 @@ def iq1_m(p: tensor, g: tensor, j: tensor, t: tensor, u: tensor) -> tensor:
 FUNCTIONS: dict[int, tuple[Any, ...]] = {
     Type.F16: (f16,),
     Type.BF16: (bf16,),
+    Type.Q1_0: (q1_0,),
+    NewerType.Q2_0: (q2_0,),
     Type.Q4_0: (q4_0,),
     Type.Q4_1: (q4_1,),
     Type.Q5_0: (q5_0,),

@@ -5,7 +5,6 @@ import os
 import sys
 import types
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -17,6 +16,7 @@ from lazygguf.quant.backends.interface import FLOAT_DTYPES
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support.files import error
+from support.ggml import reference_values
 from support.simulated.device import DEVICE, STATE, counting
 
 pytestmark = pytest.mark.usefixtures("fresh_choices")
@@ -51,7 +51,7 @@ def test_the_simulated_faults_are_real(monkeypatch):
 def test_arbitrary_bytes_dequantize_to_gguf_pys_values(fmt, dtype, faults):
     packed = np.random.default_rng(1).integers(0, 256, (33, 768 // fmt.size * fmt.nbytes), np.uint8)
     with np.errstate(all="ignore"):
-        expected = torch.from_numpy(gguf.dequantize(packed, fmt.qtype)).to(dtype)
+        expected = torch.from_numpy(reference_values(packed, fmt.qtype)).to(dtype)
     found = dispatch.dequantize(torch.from_numpy(packed).to(DEVICE), fmt.qtype, dtype).cpu()
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     assert selection.choose(DEVICE, fmt, dtype).name == "torch"
@@ -62,7 +62,7 @@ def test_a_product_of_several_tiles(biased, faults, monkeypatch):
     monkeypatch.setattr(tiles, "GPU_TILE_BYTES", 16 * 512 * 4)
     packed = random_rows(Type.Q2_K, 53, 512)
     x, bias = torch.arange(5 * 512.0).sin().view(5, 512), torch.arange(53.0) / 53
-    weight = torch.from_numpy(gguf.dequantize(packed, Type.Q2_K))
+    weight = torch.from_numpy(reference_values(packed, Type.Q2_K))
     found = dispatch.linear(
         x.to(DEVICE),
         torch.from_numpy(packed).to(DEVICE),
@@ -91,7 +91,7 @@ def test_where_torch_itself_is_wrong_the_cpu_takes_over(break_torch, monkeypatch
     reason = break_torch(monkeypatch)
     monkeypatch.setattr(tiles, "GPU_TILE_BYTES", 16 * 256 * 4)
     packed = random_rows(Type.Q4_K, 40, 256)
-    weight, x = torch.from_numpy(gguf.dequantize(packed, Type.Q4_K)), torch.ones(30, 256)
+    weight, x = torch.from_numpy(reference_values(packed, Type.Q4_K)), torch.ones(30, 256)
     packed = torch.from_numpy(packed).to(DEVICE)
     assert torch.equal(dispatch.dequantize(packed, Type.Q4_K, torch.float32).cpu(), weight)
     assert error(dispatch.linear(x.to(DEVICE), packed, Type.Q4_K).cpu(), x @ weight.T) < 1e-5

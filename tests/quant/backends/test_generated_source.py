@@ -6,7 +6,6 @@ import subprocess
 import types
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -21,6 +20,7 @@ from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support import gpu_on_cpu
 from support.files import error
+from support.ggml import reference_values
 from support.triton_targets import compiled_by_triton
 
 each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
@@ -65,7 +65,7 @@ def arbitrary_blocks(fmt, dtype):
         shape = (rows, blocks * size // fmt.size * fmt.nbytes)
         packed = np.random.default_rng(rows).integers(0, 256, shape, np.uint8)
         with np.errstate(all="ignore"):
-            expected = torch.from_numpy(gguf.dequantize(packed, fmt.qtype)).to(dtype)
+            expected = torch.from_numpy(reference_values(packed, fmt.qtype)).to(dtype)
         yield torch.tensor(packed), expected
 
 
@@ -92,7 +92,7 @@ def test_equals_gguf_py_under_sanitizers(fmt, dtype, tmp_path):
         x = torch.randn(tokens, width, generator=generator).to(dtype)
         vendor.sizes = (packed.nbytes, x.nbytes, tokens * rows * dtype.itemsize)
         found = kernels.matmul(x, torch.tensor(packed), fmt)
-        expected = x.double() @ torch.from_numpy(gguf.dequantize(packed, fmt.qtype)).double().T
+        expected = x.double() @ torch.from_numpy(reference_values(packed, fmt.qtype)).double().T
         assert found.dtype == dtype and error(found, expected) < max(1e-5, torch.finfo(dtype).eps)
 
 

@@ -18,6 +18,7 @@ from lazygguf.quant.backends.interface import FLOAT_DTYPES, NotInstalled
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support.files import error
+from support.ggml import BEYOND_GGUF_PY, reference_values
 from support.pack import ROOT
 
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
@@ -62,19 +63,19 @@ def device(request, monkeypatch):
 
 def sample(fmt, rows, width):
     packed = random_rows(fmt.qtype, rows, width)
-    return torch.from_numpy(packed), torch.from_numpy(gguf.dequantize(packed, fmt.qtype))
+    return torch.from_numpy(packed), torch.from_numpy(reference_values(packed, fmt.qtype))
 
 
-def test_the_formats_are_all_that_gguf_py_dequantizes():
-    assert set(FORMATS) - {Type.F16} == set(gguf.quants._type_traits)
-    assert len(FORMATS) == 24 + 1
+def test_the_formats_are_all_that_gguf_py_dequantizes_and_two_newer():
+    assert set(FORMATS) - {Type.F16} == {*gguf.quants._type_traits, *BEYOND_GGUF_PY}
+    assert len(FORMATS) == 26 + 1
 
 
 @each_format
 def test_arbitrary_bytes_dequantize_to_gguf_pys_bits(fmt, device):
     packed = np.random.default_rng(1).integers(0, 256, (33, 768 // fmt.size * fmt.nbytes), np.uint8)
     with np.errstate(all="ignore"):
-        expected = torch.from_numpy(gguf.dequantize(packed, fmt.qtype))
+        expected = torch.from_numpy(reference_values(packed, fmt.qtype))
         found = dispatch.dequantize(
             torch.from_numpy(packed).to(device), fmt.qtype, torch.float32
         ).cpu()

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import types
 
-import gguf
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -16,6 +15,7 @@ from lazygguf.quant.backends.interface import Backend, NotInstalled
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support import pack
+from support.ggml import reference_values
 
 pytestmark = pytest.mark.usefixtures("fresh_choices")
 
@@ -67,7 +67,7 @@ def test_a_faulty_backend_warns_once_and_gives_way_to_the_next(reason, monkeypat
         for qtype in (Type.Q4_K, Type.Q6_K, Type.Q4_K):
             packed = random_rows(qtype, 3, 256)
             found = dispatch.dequantize(torch.from_numpy(packed), qtype, torch.float32)
-            assert torch.equal(found, torch.from_numpy(gguf.dequantize(packed, qtype)))
+            assert torch.equal(found, torch.from_numpy(reference_values(packed, qtype)))
     (warning,) = caplog.messages
     assert "using second in place of the first kernel on cpu" in warning and reason in warning
 
@@ -121,7 +121,7 @@ def test_with_llvmlite_the_cpu_runs_compiled_kernels(fmt, monkeypatch):
     monkeypatch.setattr(torch_ops, "dequantize", None)
     packed = random_rows(fmt.qtype, 3, 256)
     found = dispatch.linear(torch.eye(256), torch.from_numpy(packed), fmt.qtype)
-    assert torch.equal(found.T, torch.from_numpy(gguf.dequantize(packed, fmt.qtype)))
+    assert torch.equal(found.T, torch.from_numpy(reference_values(packed, fmt.qtype)))
 
 
 def test_the_order_on_a_card():
@@ -161,7 +161,7 @@ def first_use(qtype):
     packed = random_rows(qtype, 512, 2048)
     together.wait()
     found = [dispatch.dequantize(torch.from_numpy(packed), qtype, torch.float32) for _ in range(9)]
-    expected = torch.from_numpy(gguf.dequantize(packed, qtype))
+    expected = torch.from_numpy(reference_values(packed, qtype))
     return all(torch.equal(values, expected) for values in found)
 
 together = threading.Barrier(4)
