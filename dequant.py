@@ -11,9 +11,11 @@ from typing import NoReturn
 import torch
 from comfy_kitchen.tensor.base import QuantizedLayout, register_layout_class
 from torch import Tensor
+from torch.nn import functional
 
 from .quant import dispatch
-from .quant.tensor import LAYOUT, GGMLParams, GGMLTensor, is_quantized, packed_bytes, params_of
+from .quant.params import GGMLParams, RowGroups
+from .quant.tensor import LAYOUT, GGMLTensor, is_quantized, packed_bytes, params_of
 
 __all__ = ["dequantize_tensor", "is_quantized"]
 
@@ -50,16 +52,47 @@ def dequantize_tensor(
     return GGMLLayout.dequantize(packed_bytes(tensor), params).to(dtype)
 
 
+def dequantize_unpatched(data: Tensor, params: GGMLParams, dtype: torch.dtype) -> Tensor:
+    """The values of a whole weight, without its patches."""
+    params.check_all()
+    if params.parts:
+        parts = [dequantize_unpatched(p.bytes_in(data), p.params, dtype) for p in params.parts]
+        dense = torch.cat(parts, dim=-2)
+    else:
+        dense = dequantize_rows(data, params, dtype)
+    if params.row_groups:
+        dense = swap_row_groups(dense, params.row_groups, axis=-2)
+    if params.zero_rows:
+        dense = functional.pad(dense, (0, 0, 0, params.zero_rows))
+    return dense.view(params.orig_shape)
+
+
 def dequantize_rows(data: Tensor, params: GGMLParams, dtype: torch.dtype) -> Tensor:
-    """The values of any rows of a weight's packed bytes, without its patches."""
-    if params.factor == 1:
+    """The values of rows of packed bytes. Any may be given if `params.rows_stand_alone`."""
+    factors = factors_of(params, data.device)
+    if factors is None:
         dense = dispatch.dequantize(data, params.qtype, dtype)
     else:
         dense = dispatch.dequantize(data, params.qtype, torch.float32)
-        dense = dense.mul_(params.factor).to(dtype)
+        dense = dense.T.mul_(factors).T.to(dtype)
     if params.column_groups:
         dense = swap_column_groups(dense, *reversed(params.column_groups))
     return dense
+
+
+def factors_of(params: GGMLParams, device: torch.device) -> Tensor | float | None:
+    """What multiplies the stored values: one number, one for each row, or nothing."""
+    if params.row_factors:
+        return torch.frombuffer(bytearray(params.row_factors), dtype=torch.float32).to(device)
+    return None if params.factor == 1 else params.factor
+
+
+def swap_row_groups(x: Tensor, groups: RowGroups, axis: int) -> Tensor:
+    """Put the axis that stands for a weight's rows from the stored order into the meant one."""
+    axis, (outer, a, b, kept) = axis % x.ndim, groups
+    rest = x.narrow(axis, kept, x.shape[axis] - kept).unflatten(axis, (outer, a, b, -1))
+    rest = rest.transpose(axis + 1, axis + 2).flatten(axis, axis + 3)
+    return torch.cat([x.narrow(axis, 0, kept), rest], axis) if kept else rest
 
 
 def swap_column_groups(x: Tensor, a: int, b: int) -> Tensor:
@@ -74,7 +107,7 @@ class GGMLLayout(QuantizedLayout):
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: GGMLParams) -> Tensor:
-        dense = dequantize_rows(qdata, params, params.orig_dtype).view(params.orig_shape)
+        dense = dequantize_unpatched(qdata, params, params.orig_dtype)
         return dense if params.patches is None else params.patches.merge_into(dense)
 
     @classmethod

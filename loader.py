@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .container import read_gguf
+from .container import GGUFFile, read_gguf
 from .convert.diffusion import strip_prefix
-from .convert.read import map_tensors
-from .convert.text_encoder import read_text_encoder
+from .convert.read import check_plain_tensors, map_tensors
+from .convert.text_encoder import read_text_encoder, read_tower
 from .errors import StrPath, naming_lack_of_memory
 from .families.detect import identify, require_text_encoder
 from .families.mmproj import AUTO, choose_mmproj
@@ -37,7 +37,7 @@ def gguf_clip_loader(path: StrPath, mmproj: StrPath | None = AUTO) -> StateDict:
     require_text_encoder(encoder)
     chosen = choose_mmproj(encoder, mmproj)
     with naming_lack_of_memory(path):
-        return writable(read_text_encoder(encoder, chosen))
+        return writable(read_text_encoder(encoder, read_tower(chosen)))
 
 
 def gguf_sd_loader(
@@ -47,22 +47,22 @@ def gguf_sd_loader(
 
     If some names begin with `handle_prefix`, only those tensors are given, without it.
     Arrays of numbers come as lists. Arrays of strings come as lazy sequences.
+    Nothing is undone or scaled, and damage is a warning, so that any file can be looked into.
 
     >>> state_dict, extra = gguf_sd_loader("flux1-dev-Q4_K_S.gguf")
     >>> extra["arch_str"]
     'flux'
     """
-    with naming_lack_of_memory(path):
-        state_dict, extra = map_state_dict(path, handle_prefix)
-        return writable(state_dict), extra
-
-
-def map_state_dict(path: StrPath, handle_prefix: str | None) -> tuple[StateDict, dict[str, Any]]:
-    """The same, but the plain tensors are still in the read-only map."""
     file = read_gguf(path)
+    with naming_lack_of_memory(path):
+        state_dict = strip_prefix(map_tensors(file, refuses_damage=False), handle_prefix or "")
+        check_plain_tensors(state_dict)
+        return writable(state_dict), extra_of(file)
+
+
+def extra_of(file: GGUFFile) -> dict[str, Any]:
     metadata = {key: _arrays_as_lists(value) for key, value in file.metadata.items()}
-    state_dict = strip_prefix(map_tensors(file), handle_prefix or "")
-    return state_dict, {"metadata": metadata, "arch_str": file.architecture or None}
+    return {"metadata": metadata, "arch_str": file.architecture or None}
 
 
 def _arrays_as_lists(value: object) -> object:

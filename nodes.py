@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher
 from comfy.sd import CLIP
 
-from .comfyui import diffusion_model, folders, text_encoder
+from .comfyui import changes, diffusion_model, folders, text_encoder
 from .comfyui.as_comfyui_gguf import GGUFModelPatcher, gguf_clip_loader, gguf_sd_loader
 from .comfyui.layers import GGMLOps
 from .comfyui.other_packs import TwoStepLoading
@@ -56,7 +57,7 @@ class UnetLoaderGGUF:
 
     @classmethod
     def IS_CHANGED(cls, unet_name: str | None = None, **options: Any) -> str:
-        return folders.fingerprint(folders.UNET, unet_name or "")
+        return changes.DIFFUSION_MODELS.fingerprint(folders.UNET, unet_name)
 
     def load_unet(
         self,
@@ -65,7 +66,7 @@ class UnetLoaderGGUF:
         patch_dtype: str | None = None,
         patch_on_device: bool | None = None,
     ) -> tuple[ModelPatcher]:
-        path = folders.resolve(folders.UNET, unet_name)
+        path = changes.DIFFUSION_MODELS.resolve(folders.UNET, unet_name)
         return (diffusion_model.load_unet(path, dequant_dtype, patch_dtype),)
 
 
@@ -133,15 +134,14 @@ class _CLIPLoader(TwoStepLoading):
 
     @classmethod
     def IS_CHANGED(cls, mmproj: str | None = AUTO, **inputs: Any) -> str:
-        names = [*(inputs.get(name) for name in cls.FILE_INPUTS), mmproj]
-        return "".join(
-            folders.fingerprint(folders.CLIP, name or "", mmproj == AUTO) for name in names
-        )
+        stamp = functools.partial(changes.ENCODERS.fingerprint, folders.CLIP)
+        encoders = [stamp(inputs.get(name), mmproj == AUTO) for name in cls.FILE_INPUTS]
+        return "".join(encoders) + ("" if mmproj in (AUTO, NONE) else stamp(mmproj))
 
     def _load(self, names: tuple[str, ...], type: str, device: str, mmproj: str) -> tuple[CLIP]:
-        paths = [folders.resolve(folders.CLIP, name) for name in names]
+        paths = [changes.ENCODERS.resolve(folders.CLIP, name, mmproj == AUTO) for name in names]
         if mmproj not in (AUTO, NONE):
-            mmproj = folders.resolve(folders.CLIP, mmproj)
+            mmproj = changes.ENCODERS.resolve(folders.CLIP, mmproj)
         return (text_encoder.load_clip(paths, type, device, mmproj),)
 
 
@@ -234,11 +234,13 @@ class _HeaderReader:
 
     @classmethod
     def IS_CHANGED(cls, gguf_name: str | None = None, **inputs: Any) -> str:
-        name = gguf_name or ""
-        return folders.fingerprint(folders.key_holding(name), name, with_neighbours=True)
+        key = folders.key_holding(gguf_name or "")
+        return changes.HEADERS.fingerprint(key, gguf_name, with_projector=True)
 
     def _path(self, gguf_name: str) -> str:
-        return folders.resolve(folders.key_holding(gguf_name), gguf_name)
+        return changes.HEADERS.resolve(
+            folders.key_holding(gguf_name), gguf_name, with_projector=True
+        )
 
 
 class InspectGGUF(_HeaderReader):

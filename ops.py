@@ -7,6 +7,7 @@ This module also gives `GGMLTensor`, and `GGMLOps`: the layers to pass to ComfyU
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,13 +15,22 @@ from comfy_kitchen.tensor.base import register_layout_op
 from torch import Tensor
 from torch.nn import functional
 
-from .dequant import GGMLLayout, dequantize_rows, dequantize_tensor, swap_column_groups
+from .dequant import (
+    GGMLLayout,
+    dequantize_rows,
+    dequantize_tensor,
+    dequantize_unpatched,
+    factors_of,
+    swap_column_groups,
+    swap_row_groups,
+)
 from .quant import dispatch
+from .quant.params import GGMLParams, Part
 from .quant.tensor import (
-    GGMLParams,
     GGMLTensor,
     has_plain_rows,
     has_whole_rows,
+    is_quantized,
     packed_bytes,
     params_of,
     with_params,
@@ -69,30 +79,55 @@ class _LinearWithGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ dequantize_rows(ctx.data, ctx.params, gradient.dtype), None, None
+        return gradient @ dequantize_unpatched(ctx.data, ctx.params, gradient.dtype), None, None
 
 
 def _unpatched_linear(x: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
     tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if params.column_groups:
-        tokens = swap_column_groups(tokens, *params.column_groups)
-    if params.factor == 1:
-        out = dispatch.linear(tokens, data, params.qtype, bias)
+    if params.rows_stand_alone and params.factor == 1 and not params.zero_rows:
+        out = _product(tokens, data, params, bias)
     else:
-        # Until the factor is applied, the result can be beyond float16's range.
-        out = dispatch.linear(tokens.float(), data, params.qtype) * params.factor
+        out = _rearranged_product(tokens, data, params)
         out = (out if bias is None else out + bias).to(x.dtype)
     return out.view(*x.shape[:-1], params.orig_shape[0])
+
+
+def _product(tokens: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
+    """With the rows as they are stored."""
+    params.check_all()
+    if params.column_groups:
+        tokens = swap_column_groups(tokens, *params.column_groups)
+    return dispatch.linear(tokens, data, params.qtype, bias)
+
+
+def _rearranged_product(tokens: Tensor, data: Tensor, params: GGMLParams) -> Tensor:
+    """What would be done to the rows of the weight is done to the columns of the product."""
+    if params.parts:
+        parts = [_rearranged_product(tokens, p.bytes_in(data), p.params) for p in params.parts]
+        out = torch.cat(parts, dim=1)
+    elif (factors := factors_of(params, tokens.device)) is not None:
+        # Until the factor is applied, the result can be beyond float16's range.
+        wide = tokens.float() if tokens.dtype == torch.float16 else tokens
+        out = _product(wide, data, params, None).float() * factors
+    else:
+        out = _product(tokens, data, params, None)
+    if params.row_groups:
+        out = swap_row_groups(out, params.row_groups, axis=1)
+    return functional.pad(out, (0, params.zero_rows)) if params.zero_rows else out
 
 
 def embedding(ids: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`F.embedding`. Only the rows asked for are moved to the device of `ids` and dequantized."""
     dtype = dtype or weight.dtype
-    if not stays_packed(weight):
+    if not stays_packed(weight) or not params_of(weight).rows_stand_alone:
         return functional.embedding(ids, dequantize_tensor(weight.to(ids.device), dtype))
     data, params = packed_bytes(weight), params_of(weight)
+    params.check_for_lookup()
     ids_at_table = ids.flatten().to(data.device)
-    out = dequantize_rows(data.index_select(0, ids_at_table).to(ids.device), params, dtype)
+    stored_ids = ids_at_table.clamp(max=len(data) - 1) if params.zero_rows else ids_at_table
+    out = dequantize_rows(data.index_select(0, stored_ids).to(ids.device), params, dtype)
+    if params.zero_rows:
+        out = out.masked_fill(ids.reshape(-1, 1) >= len(data), 0)
     if params.patches is not None:
         out = params.patches.add_to_embedding(out, ids_at_table)
     return out.view(*ids.shape, params.orig_shape[-1])
@@ -100,11 +135,21 @@ def embedding(ids: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> 
 
 def expert(experts: Tensor, index: int) -> Tensor:
     """One matrix of an [experts, rows, width] weight. It is still packed if the whole is."""
+    _, rows, width = experts.shape
+    parts = params_of(experts).parts if is_quantized(experts) else ()
+    if parts and params_of(experts).patches is None:
+        of_expert = tuple(_part_of_expert(part, index) for part in parts)
+        return with_params(experts, orig_shape=(rows, width), parts=of_expert)
     if not has_plain_rows(experts):
         return experts[index]
-    _, rows, width = experts.shape
     data = packed_bytes(experts)[index * rows : (index + 1) * rows]
     return with_params(experts, data, orig_shape=(rows, width))
+
+
+def _part_of_expert(part: Part, index: int) -> Part:
+    _, rows, width = part.params.orig_shape
+    params = replace(part.params, orig_shape=(rows, width))  # type: ignore[call-arg]
+    return Part(part.start + index * rows * part.row_bytes, part.row_bytes, params)
 
 
 # Through these two, torch's own `F.linear` and `F.embedding` keep a weight packed. For any other

@@ -57,7 +57,7 @@ def _detokenize(args: argparse.Namespace) -> None:
 
 
 def _in_module(name: str) -> Callable[[argparse.Namespace], int | None]:
-    """The `run` of a module that imports torch, which is loaded only when it is called."""
+    """The `run` of a module with slow imports, such as torch. It is loaded only when called."""
     return lambda args: importlib.import_module(f".{name}", __name__).run(args)
 
 
@@ -78,6 +78,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     add = command("inspect", _inspect, "say what a file is, where it goes and what it lacks")
     add("--json", action="store_true", help="print JSON")
+
+    command("verify", _in_module("verify"), "read all of a file for damage, and print its SHA-256")
 
     add = command("tokenize", _tokenize, "show the ids and pieces of texts")
     add("text", metavar="TEXT", nargs="+", type=_text, help="put -- before one that starts with -")

@@ -14,11 +14,15 @@ from typing import Any
 import folder_paths
 from comfy.model_patcher import ModelPatcher
 
-from ..convert.diffusion import pack_matrices, restore_fifth_axis
+from ..container import read_gguf
+from ..convert.diffusion import read_diffusion_weights
+from ..convert.ltx_config import missing_metadata
+from ..convert.read import map_tensors
 from ..errors import StrPath, naming_lack_of_memory
-from ..loader import IMG_ARCH_LIST, gguf_clip_loader, map_state_dict
+from ..loader import IMG_ARCH_LIST, extra_of, gguf_clip_loader
 from ..quant.mapped import writable
 from ..quant.tensor import StateDict
+from .comfy_quants import require_formats
 from .memory import is_dynamic
 from .patcher import attach
 
@@ -34,10 +38,13 @@ def gguf_sd_loader(
 
     There, `is_text_model` chooses the architectures to accept. Here, all are accepted.
     """
+    file = read_gguf(path)
     with naming_lack_of_memory(path):
-        state_dict, extra = map_state_dict(path, handle_prefix)
-        restore_fifth_axis(state_dict)
-        return writable(pack_matrices(state_dict)), extra
+        weights = read_diffusion_weights(file, map_tensors(file), handle_prefix or "")
+        require_formats(file.path, weights)
+        extra = extra_of(file)
+        extra["metadata"] |= missing_metadata(file, weights)
+        return writable(weights), extra
 
 
 class GGUFModelPatcher:

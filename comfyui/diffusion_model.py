@@ -10,17 +10,22 @@ from torch import Tensor
 
 from ..container import GGUFFile, read_gguf
 from ..convert import rows
-from ..convert.diffusion import pack_matrices, restore_fifth_axis, strip_prefix
+from ..convert.diffusion import read_diffusion_weights
+from ..convert.ltx_config import missing_metadata
 from ..convert.read import map_tensors
 from ..dequant import DtypeOption
-from ..errors import GGUFError, naming_lack_of_memory, some
+from ..errors import GGUFError, naming_lack_of_memory
 from ..families.detect import FileKind, identify, misplaced
 from ..quant.tensor import StateDict
+from .comfy_quants import require_formats
 from .layers import GGMLOps
-from .load_hooks import LoadRecord, ShapeMismatch, record_loads
+from .leftovers import check_missing, check_unused
+from .load_hooks import ShapeMismatch, record_loads
 from .loading import Progress, dynamic_option, explained, log_load, summary
 from .memory import as_loaded_by_comfyui
 from .patcher import attach
+
+_UPDATE_OR_CONVERT = "Update ComfyUI if the model is new, or else use another conversion of it."
 
 
 def _row_labels(number: int, weight: Tensor) -> Tensor:
@@ -40,37 +45,33 @@ def _gather_rows(labels: Tensor, weights: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else rows.cat(parts)
 
 
-def _from_diffusers(state_dict: StateDict) -> StateDict | None:
-    """`convert_diffusers_mmdit` would fuse Q, K and V into dense weights.
+def _from_diffusers(state_dict: StateDict) -> tuple[StateDict, list[str]]:
+    """The weights under ComfyUI's names, and the keys that are left over.
 
-    So it is given stand-ins, which show where each row goes, and the real rows follow as bytes.
+    `convert_diffusers_mmdit` would fuse Q, K and V into dense weights. So it is given stand-ins,
+    which show where each row goes, and the real rows follow as bytes.
     """
     weights = list(state_dict.values())
     stand_ins = {key: _row_labels(number, weights[number]) for number, key in enumerate(state_dict)}
     converted = comfy.model_detection.convert_diffusers_mmdit(stand_ins, "")
     if converted is None:
-        return None
-    return {key: _gather_rows(labels, weights) for key, labels in converted.items()}
+        return state_dict, []
+    return {key: _gather_rows(labels, weights) for key, labels in converted.items()}, [*stand_ins]
 
 
-def _read_state_dict(file: GGUFFile, metadata: dict[str, str]) -> StateDict:
+def _read_state_dict(file: GGUFFile, metadata: dict[str, str]) -> tuple[StateDict, list[str]]:
+    """The model's weights, and the names of the file's tensors that are not among them."""
     stored = map_tensors(file)
-    weights = strip_prefix(stored, comfy.model_detection.unet_prefix_from_state_dict(stored))
-    restore_fifth_axis(weights)
+    prefix = comfy.model_detection.unet_prefix_from_state_dict(stored)
+    outside = [name for name in stored if not name.startswith(prefix)]
+    unused = outside if len(outside) < len(stored) else []
+    weights = read_diffusion_weights(file, stored, prefix)
+    require_formats(file.path, weights)
     may_be_diffusers = any(".to_q." in key for key in weights)
     if may_be_diffusers and comfy.model_detection.detect_unet_config(weights, "", metadata) is None:
-        weights = _from_diffusers(weights) or weights
-    return pack_matrices(weights)
-
-
-def _check_nothing_is_missing(path: str, patcher: ModelPatcher, loads: list[LoadRecord]) -> None:
-    model = patcher.model.diffusion_model
-    missing = {key for load in loads if load.root is model for key in load.missing}
-    # A buffer has a value of the model's own, but a parameter has only what was in memory.
-    missing -= dict(model.named_buffers()).keys()
-    if missing:
-        name = type(patcher.model).__name__
-        raise GGUFError(path, f"this {name} file is missing the weights {some(sorted(missing))}")
+        weights, left_over = _from_diffusers(weights)
+        unused += left_over
+    return weights, unused
 
 
 def _compute_dtype(patcher: ModelPatcher) -> torch.dtype:
@@ -94,26 +95,33 @@ def load_unet(
 
     def explain(error: Exception) -> GGUFError:
         if isinstance(error, ShapeMismatch):
-            return GGUFError(path, f"a weight is misshapen: {error}")
+            return GGUFError(path, f"a weight is misshapen: {error}", _UPDATE_OR_CONVERT)
         # These two kinds are guessed from tensor names, so ComfyUI gets to try the file first.
         if kind in (FileKind.ENCODER, FileKind.VAE):
             return misplaced(path, kind, FileKind.DIFFUSION)
         found = f"ComfyUI could not build a diffusion model from it ({summary(error)})"
-        return GGUFError(path, found, "Check that the file is whole, and update ComfyUI.")
+        return GGUFError(path, found, _UPDATE_OR_CONVERT)
 
     comfy_loader = comfy.sd.load_diffusion_model_state_dict
     with explained(path, explain), record_loads() as loads:
-        state_dict = as_loaded_by_comfyui(_read_state_dict(file, metadata), path)
+        weights, unused = _read_state_dict(file, metadata)
+        metadata |= missing_metadata(file, weights)
+        state_dict = as_loaded_by_comfyui(weights, path)
+        operations = GGMLOps(dequant_dtype, patch_dtype)
+        operations.Linear.full_precision_mm = False
         progress.step()
         patcher = comfy_loader(
             state_dict,
-            model_options={"custom_operations": GGMLOps(dequant_dtype, patch_dtype)},
+            model_options={"custom_operations": operations},
             metadata=metadata,
             **dynamic_option(comfy_loader, disable_dynamic),
         )
         if patcher is None:
             raise LookupError("it recognises no model by these tensors")
-    _check_nothing_is_missing(path, patcher, loads)
+    loads = [load for load in loads if load.root is patcher.model.diffusion_model]
+    # ComfyUI has taken the keys that it used out of the state dict.
+    check_unused(path, [*unused, *state_dict, *(key for load in loads for key in load.unexpected)])
+    check_missing(path, patcher, {key for load in loads for key in load.missing})
     patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype))
     log_load(file, type(patcher.model).__name__, patcher.load_device, _compute_dtype(patcher))
     progress.step()

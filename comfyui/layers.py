@@ -14,12 +14,27 @@ from torch.types import Device
 
 from .. import ops
 from ..dequant import DtypeOption, dequantize_tensor, option_dtype
+from ..errors import GGUFError
 from ..quant.tensor import StateDict, is_quantized, params_of, with_params
 from . import compiled
 from .patched_layer import PatchedLayer
 
 # A dense weight of more elements than this is not widened to the model's dtype.
 _LARGEST_WIDENED = 1 << 16
+
+
+# The keys of the weights that have a row for each token.
+_TOKEN_ROWS = ("embed_tokens.weight", "lm_head.weight")
+
+
+def _unpacked_dtype(dtype: torch.dtype) -> torch.dtype:
+    """fp8 is a storage dtype, so dequantize to bfloat16."""
+    return dtype if dtype.itemsize > 1 else torch.bfloat16
+
+
+def is_about(rows: int, declared: int) -> bool:
+    """Whether a table differs only by padding, or by a few added tokens."""
+    return abs(rows - declared) <= 0.02 * declared
 
 
 class GGMLLayer(PatchedLayer):
@@ -31,6 +46,8 @@ class GGMLLayer(PatchedLayer):
     weight_function: list[Callable[[Tensor], Tensor]]
 
     dequant_dtype: DtypeOption = None
+    # For ComfyUI's own quant formats: it dequantizes them for encoders, but not for diffusion.
+    full_precision_mm = True
 
     def _init_empty(
         self, shape: tuple[int, ...], bias: bool, device: Device, dtype: torch.dtype | None
@@ -48,14 +65,22 @@ class GGMLLayer(PatchedLayer):
             empty = torch.empty(shape[:-1], device=device, dtype=dtype)
             self.bias = Parameter(empty, requires_grad=False)
 
+    def fit_to_vocabulary(self, key: str, given: Tensor) -> None:
+        """Take the number of tokens from the file. T5's is all that tells it from UMT5."""
+        if given.ndim == 2 and given.shape[1:] == self.weight_shape[1:]:
+            is_t5s = key.endswith("shared.weight") and is_about(len(given), self.weight_shape[0])
+            if is_t5s or key.endswith(_TOKEN_ROWS):
+                self.weight_shape = tuple(given.shape)
+                name = "out_features" if hasattr(self, "out_features") else "num_embeddings"
+                setattr(self, name, len(given))
+
     def _cast_loaded(self, given: Tensor, share: bool) -> Tensor:
         dtype = self.factory_kwargs["dtype"]
         if is_quantized(given) and params_of(given).patches is not None:
             # It is from the state dict of a patched model, and the patches are a part of its value.
             given = dequantize_tensor(given)
         if is_quantized(given):
-            # fp8 is a storage dtype, so dequantize to bfloat16.
-            return with_params(given, orig_dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
+            return with_params(given, orig_dtype=_unpacked_dtype(dtype))
         if given.numel() > _LARGEST_WIDENED and given.element_size() < dtype.itemsize:
             dtype = given.dtype
         return given.to(dtype, copy=not share)
@@ -74,10 +99,12 @@ class GGMLLayer(PatchedLayer):
         _strict, missing_keys, _unexpected_keys, errors = report
         key = prefix + "weight"
         given = state_dict.get(key)
+        if given is not None:
+            self.fit_to_vocabulary(key, given)
         if prefix + "comfy_quant" in state_dict and not hasattr(self, "uses_comfy_quant"):
-            dtype = self.factory_kwargs["dtype"]
+            dtype = _unpacked_dtype(self.factory_kwargs["dtype"])
             self._switch_to_comfy_quant(
-                comfy.ops.mixed_precision_ops({}, dtype, full_precision_mm=True)
+                comfy.ops.mixed_precision_ops({}, dtype, full_precision_mm=self.full_precision_mm)
             )
             self.uses_comfy_quant = True
             return self._load_from_state_dict(state_dict, prefix, metadata, *report)
@@ -88,6 +115,8 @@ class GGMLLayer(PatchedLayer):
             errors.append(f"size mismatch for {key}: {tuple(given.shape)}, not {self.weight_shape}")
             del state_dict[key]
         elif not hasattr(self, "uses_comfy_quant"):
+            if not given.is_floating_point():
+                errors.append(f"{key} holds integers, and has no comfy_quant to say what they mean")
             share = metadata.get("assign_to_params_buffers", False)
             self.weight = Parameter(self._cast_loaded(given, share), requires_grad=False)
             state_dict[key] = self.weight
@@ -186,6 +215,7 @@ class GGMLOps(comfy.ops.manual_cast):
 
     class Embedding(GGMLLayer, comfy.ops.manual_cast.Embedding):
         max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
+        _short_table: tuple[str, int] | None = None
 
         def __init__(
             self,
@@ -197,7 +227,26 @@ class GGMLOps(comfy.ops.manual_cast):
         ) -> None:
             self._init_empty((num_embeddings, embedding_dim), False, device, dtype)
             self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-            self.padding_idx = padding_idx
+            self.padding_idx, self.declared_rows = padding_idx, num_embeddings
+
+        def refuse_ids_beyond_table(self, path: str) -> int:
+            """Returns the number of rows that the file at `path` has."""
+            padding = params_of(self.weight).zero_rows if is_quantized(self.weight) else 0
+            rows = self.num_embeddings - padding
+            # Looking at the ids makes a GPU wait, so a table of the usual length is spared that.
+            if rows < self.declared_rows:
+                self._short_table = (path, rows)
+            return rows
+
+        def _check_ids(self, ids: Tensor) -> None:
+            if self._short_table and ids.numel() and not torch.compiler.is_compiling():
+                (path, rows), largest = self._short_table, int(ids.max())
+                if largest >= rows:
+                    raise GGUFError(
+                        path,
+                        f"the prompt has the token {largest}, but the table has only {rows} rows",
+                        "Take any special token out of the prompt, or use the model's own encoder.",
+                    )
 
         def _switch_to_comfy_quant(self, operations: Any) -> None:
             # Mixed in, not replaced: Gemma's subclass scales the output.
@@ -208,6 +257,7 @@ class GGMLOps(comfy.ops.manual_cast):
         def forward_comfy_cast_weights(
             self, input: Tensor, out_dtype: torch.dtype | None = None
         ) -> Tensor:
+            self._check_ids(input)
             if self.weight is not None and not is_quantized(self.weight):
                 return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
             if ops.stays_packed(self.weight) and not self.weight_function:
@@ -221,6 +271,7 @@ class GGMLOps(comfy.ops.manual_cast):
             """ComfyUI 0.42's own indexes the weight, which dequantizes all of it each time."""
             if is_quantized(self.weight):
                 return self.forward_comfy_cast_weights(input, out_dtype)
+            self._check_ids(input)
             return super().host_rows(input, out_dtype=out_dtype)
 
     class MoEExperts(GGMLLayer, comfy.ops.CastWeightBiasOp):

@@ -46,16 +46,19 @@ class ShapeMismatch(Exception):
         self.load = load
 
 
-def _declared_shapes(root: Module) -> dict[str, tuple[int, ...]]:
+def _declared_shapes(root: Module, state_dict: StateDict) -> dict[str, tuple[int, ...]]:
     shapes = {key: tuple(value.shape) for key, value in root.state_dict(keep_vars=True).items()}
     for path, module in root.named_modules():
         if isinstance(module, GGMLLayer):
-            shapes[f"{path}.weight".lstrip(".")] = module.weight_shape
+            key = f"{path}.weight".lstrip(".")
+            if key in state_dict:
+                module.fit_to_vocabulary(key, state_dict[key])
+            shapes[key] = module.weight_shape
     return shapes
 
 
 def _fit_to_model(load: LoadRecord, state_dict: StateDict) -> None:
-    for key, shape in _declared_shapes(load.root).items():
+    for key, shape in _declared_shapes(load.root, state_dict).items():
         if (weight := state_dict.get(key)) is None:
             continue
         # ComfyUI's own quantized formats store their weights in shapes of their own.

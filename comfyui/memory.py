@@ -16,6 +16,7 @@ from typing import Any
 
 import comfy.utils
 from comfy.model_patcher import ModelPatcher
+from comfy_kitchen.tensor.base import QuantizedTensor
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -47,9 +48,8 @@ def is_dynamic(patcher: ModelPatcher) -> bool:
 
 
 def _weights(patcher: ModelPatcher) -> Iterator[Tensor]:
-    """All but those in ComfyUI's own quantized formats, which never come from our map."""
     for weight in itertools.chain(patcher.model.parameters(), patcher.model.buffers()):
-        if is_quantized(weight) or type(weight) in (Tensor, Parameter):
+        if isinstance(weight, QuantizedTensor) or type(weight) in (Tensor, Parameter):
             yield weight
 
 
@@ -59,7 +59,7 @@ def _allow_reading_from_the_file(patcher: ModelPatcher) -> None:
     if file_slice is None:
         return
     for weight in _weights(patcher):
-        data = packed_bytes(weight) if is_quantized(weight) else weight
+        data = packed_bytes(weight) if isinstance(weight, QuantizedTensor) else weight
         if mapped.is_mapped(data) and (extent := mapped.extent_of(data)):
             if data.untyped_storage().nbytes() != data.nbytes:  # Such as the K of a fused QKV.
                 mapped.replace_storage(data, extent.tensor_like(data))
@@ -72,7 +72,7 @@ def _allow_reading_from_the_file(patcher: ModelPatcher) -> None:
 def _give_dense_weights_own_memory(patcher: ModelPatcher) -> None:
     """A legacy patcher mostly has copies, but not of GPT-OSS, nor if a dynamic one made it."""
     for weight in _weights(patcher):
-        if not is_quantized(weight):
+        if not isinstance(weight, QuantizedTensor):
             mapped.give_own_memory(weight)
 
 

@@ -22,12 +22,16 @@ import torch
 from torch.nn import Parameter
 
 from ..convert import rows
+from ..convert.text_encoder import is_placeholder
 from ..convert.vision_steps import CLIP_LIMIT_SUFFIXES
 from ..errors import GGUFError, printable
+from ..families.names import embedding_length
 from ..families.original_names import LTX_PROJECTION
+from ..families.qwen import QWEN3, QWEN3_VL
 from ..quant.tensor import is_quantized, with_params
 from ..vocab.tokenizer_files import SPIECE_MODEL
-from .layers import GGMLOps
+from . import captioning
+from .layers import GGMLOps, is_about
 from .memory import is_dynamic
 from .state_dicts import EncoderStateDict, type_advice
 from .stubs import Stub, move_only_to_generate, set_outside_module_tree
@@ -135,6 +139,18 @@ def stub_missing_output_head(built: BuiltEncoder) -> None:
         found = "generating text needs the output head, which this file does not have"
         stub = Stub(built.state_dict.path, found, "Use a GGUF of the whole model.")
         built.leave_out("model.lm_head", stub)
+
+
+@after_build
+def guard_tables_of_another_length(built: BuiltEncoder) -> None:
+    """Language models: a table may end at its last token, and a fine-tune may add tokens."""
+    path = built.state_dict.path
+    for layer in built.root.modules():
+        if isinstance(layer, GGMLOps.Embedding) and layer.weight is not None:
+            rows = layer.refuse_ids_beyond_table(path)
+            if not is_about(rows, layer.declared_rows):
+                message = "lazygguf: %s has %d tokens, but ComfyUI's tokenizer for it has %d."
+                logger.warning(message, printable(path), rows, layer.declared_rows)
 
 
 def _generates_text(root: object) -> bool:
@@ -280,6 +296,51 @@ def mistral_advice(error: Exception) -> str | None:
     )
 
 
+# Qwen.
+
+_QWEN3_4B_WIDTH = 2560
+
+
+@before_build
+def z_image_take_qwen3_vl_for_qwen3(request: BuildRequest) -> None:
+    """Z-Image: its users give it the text part of Qwen3-VL 4B, which ComfyUI takes for Qwen3.
+
+    With a tower, ComfyUI sets the same file up to generate text, and so workflows do that too.
+    """
+    for state_dict in request.state_dicts:
+        encoder = state_dict.encoder
+        if request.type_name != "lumina2" or not encoder or state_dict.family is not QWEN3_VL:
+            continue
+        if not state_dict.mmproj and embedding_length(encoder.file) == _QWEN3_4B_WIDTH:
+            for key in [key for key, weight in state_dict.items() if is_placeholder(weight)]:
+                del state_dict[key]
+            state_dict.take_for(QWEN3)
+
+
+@after_build
+def qwen3_vl_warn_of_type(built: BuiltEncoder) -> None:
+    """Qwen3-VL: under a type that has no use for it, ComfyUI-GGUF's is Z-Image's or Klein's."""
+    classes = [each.__name__ for each in type(built.clip.cond_stage_model).__mro__]
+    if built.state_dict.family is QWEN3_VL and "Qwen3VLTEModel" in classes:
+        logger.warning(
+            "lazygguf: under the type %s, %s is set up to generate text. For Z-Image, choose "
+            "lumina2 and set mmproj to none. For Flux.2 Klein, choose flux2.",
+            built.request.type_name,
+            printable(built.state_dict.path),
+        )
+
+
+@after_build
+def qwen25_vl_generate_text(built: BuiltEncoder) -> None:
+    """Qwen2.5-VL: ComfyUI gives it `generate`, but no stop tokens and no way to see an image."""
+    if built.state_dict.te_model != "QWEN25_7B" or not _generates_text(built.root):
+        return
+    if not hasattr(built.root.model.config, "stop_tokens") and captioning.is_possible():
+        built.root.model.config.stop_tokens = captioning.STOP_TOKENS
+        captioning.tokenize_for_generation_too(built.clip.tokenizer)
+        captioning.generate_with_image_positions(built.clip.cond_stage_model.qwen25_7b)
+
+
 # Gemma 3, and LTX-2, which is built on it.
 
 
@@ -351,6 +412,9 @@ def gemma4_allow_no_clip_limits(built: BuiltEncoder) -> None:
 
 
 @after_build
-def gemma4_ignore_standardization(built: BuiltEncoder) -> None:
+def gemma4_warn_of_standardization(built: BuiltEncoder) -> None:
     """Gemma 4: ComfyUI's tower has no `std_bias` and `std_scale`, for safetensors files either."""
-    built.ignore(r"(model\.)?vision_model\.std_")
+    if any("vision_model.std_" in key for key in built.unexpected):
+        built.ignore(r"(model\.)?vision_model\.std_")
+        message = "lazygguf: ComfyUI does not apply the std_bias and std_scale of %s's projector."
+        logger.warning(message + " Images may be misread.", printable(built.state_dict.path))

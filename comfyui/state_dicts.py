@@ -11,7 +11,7 @@ import comfy.utils
 from torch import Tensor
 
 from ..container import is_gguf_name, read_gguf
-from ..convert.text_encoder import read_text_encoder
+from ..convert.text_encoder import read_text_encoder, read_tower
 from ..errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory
 from ..families.clip_types import type_names, uses_of
 from ..families.detect import (
@@ -23,8 +23,10 @@ from ..families.detect import (
     require_text_encoder,
 )
 from ..families.mmproj import AUTO, NONE, Mmproj, choose_mmproj, read_projector
-from ..quant.tensor import StateDict, pack_halves
+from ..families.schema import Family
+from ..quant.tensor import StateDict
 from ..vocab.tokenizer_files import TokenizerFile
+from .comfy_quants import require_formats
 from .loading import Progress, explained
 from .memory import as_loaded_by_comfyui
 
@@ -54,6 +56,11 @@ class EncoderStateDict(dict[str, Tensor]):
         detected = comfy.sd.detect_te_model(self)
         return detected.name if detected else ""
 
+    def take_for(self, family: Family) -> None:
+        """For a fix that has changed the keys by which ComfyUI knows the model."""
+        self.family = family
+        vars(self).pop("te_model", None)
+
     @property
     def fitting_types(self) -> list[str]:
         """The values of a loader's `type` that are known to go with it."""
@@ -75,6 +82,11 @@ def describe(state_dicts: Sequence[EncoderStateDict]) -> str:
     return " + ".join(state_dict.describe() for state_dict in state_dicts)
 
 
+def paths_of(state_dicts: Sequence[EncoderStateDict]) -> list[str]:
+    projectors = [each.mmproj.file.path for each in state_dicts if each.mmproj]
+    return list(dict.fromkeys([*(each.path for each in state_dicts), *projectors]))
+
+
 def type_advice(state_dicts: Sequence[EncoderStateDict]) -> str:
     advice = ""
     for state_dict in state_dicts:
@@ -94,11 +106,14 @@ def _read_safetensors(path: str) -> EncoderStateDict:
     return EncoderStateDict(path, weights)
 
 
-def _read_gguf(path: str, encoder: IdentifiedFile, mmproj: Mmproj | None) -> EncoderStateDict:
-    runnable = mmproj if mmproj and mmproj.projector.in_comfyui else None
+def read_encoder(path: str, encoder: IdentifiedFile, mmproj: Mmproj | None) -> EncoderStateDict:
     with naming_lack_of_memory(path):
-        weights = read_text_encoder(encoder, runnable)
-        weights = {key: pack_halves(weight) for key, weight in weights.items()}
+        tower = None
+        if mmproj and mmproj.projector.in_comfyui:
+            tower = read_tower(mmproj, pack=True)
+            mmproj = mmproj if tower else None
+        weights = read_text_encoder(encoder, tower, pack=True)
+        require_formats(path, weights)
         return EncoderStateDict(path, as_loaded_by_comfyui(weights, path), encoder, mmproj)
 
 
@@ -120,7 +135,7 @@ def read_state_dicts(paths: Sequence[str], mmproj: str = AUTO) -> list[EncoderSt
                 chosen = choose_mmproj(encoder, unclaimed.pop(0))
             else:
                 chosen = choose_mmproj(encoder, AUTO if mmproj == AUTO else NONE)
-            state_dicts.append(_read_gguf(path, encoder, chosen))
+            state_dicts.append(read_encoder(path, encoder, chosen))
         progress.step()
     if unclaimed:
         path = unclaimed[0].file.path

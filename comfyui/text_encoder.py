@@ -14,7 +14,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from ..errors import GGUFError, brief, naming_lack_of_memory
-from ..families.mmproj import AUTO
+from ..families.mmproj import AUTO, warn_of_leaving_out
 from . import model_fixes, validate
 from .clip import CLIP
 from .layers import GGMLOps
@@ -22,7 +22,14 @@ from .load_hooks import LoadRecord, ShapeMismatch, record_loads
 from .loading import dynamic_option, explained, log_load, summary
 from .model_fixes import BuildRequest
 from .patcher import attach
-from .state_dicts import EncoderStateDict, describe, read_state_dicts, type_advice
+from .state_dicts import (
+    EncoderStateDict,
+    describe,
+    paths_of,
+    read_encoder,
+    read_state_dicts,
+    type_advice,
+)
 
 
 def stock_clip_types(loader: str) -> list[str]:
@@ -93,12 +100,32 @@ def build_clip(
     device: str = "default",
     disable_dynamic: bool = False,
 ) -> comfy.sd.CLIP:
+    """A projector that was only found in the folder is left out if the model builds without it."""
+    try:
+        return _build_clip(state_dicts, type_name, device, disable_dynamic)
+    except GGUFError as error:
+        without, left_out = list(state_dicts), []
+        for at, each in enumerate(state_dicts):
+            if each.encoder and each.mmproj and each.mmproj.is_automatic:
+                without[at] = read_encoder(each.path, each.encoder, None)
+                left_out.append(each.mmproj.file)
+        if not left_out:
+            raise
+        clip = _build_clip(without, type_name, device, disable_dynamic)
+        for file in left_out:
+            warn_of_leaving_out(file, error)
+        return clip
+
+
+def _build_clip(
+    state_dicts: Sequence[EncoderStateDict], type_name: str, device: str, disable_dynamic: bool
+) -> comfy.sd.CLIP:
     clip_type = _clip_type(type_name, state_dicts[0].path)
-    for state_dict in state_dicts:
-        validate.check_state_dict(state_dict)
     request = BuildRequest(list(state_dicts), type_name, _model_options(state_dicts, device))
     for fix in model_fixes.BEFORE_BUILD:
         fix(request)
+    for state_dict in state_dicts:
+        validate.check_state_dict(state_dict)
     path, comfy_loader = request.state_dicts[0].path, comfy.sd.load_text_encoder_state_dicts
     with explained(path, lambda error: _explain(request, error)), record_loads() as loads:
         clip = comfy_loader(
@@ -112,6 +139,7 @@ def build_clip(
     with naming_lack_of_memory(path):
         attach(clip.patcher)
     clip.__class__ = CLIP
+    clip.cond_stage_model.lazygguf_paths = paths_of(state_dicts)
     for state_dict in request.state_dicts:
         _log(state_dict, clip.patcher.load_device)
     return clip

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 
 import comfy.sd
 
@@ -16,6 +17,7 @@ from ..families.detect import FileKind, kind_by_names, misplaced
 from ..families.names import embedding_length
 from ..vocab.tokenizer_files import TOKENIZER_KEYS
 from .layers import GGMLLayer
+from .leftovers import check_unused
 from .load_hooks import LoadRecord
 from .model_fixes import BuildRequest, BuiltEncoder, is_ltx_projection
 from .state_dicts import EncoderStateDict, describe, type_advice
@@ -24,6 +26,12 @@ logger = logging.getLogger("lazygguf")
 
 # Each of these keys of a file should agree with a field of ComfyUI's config for the model.
 _HYPERPARAMETERS = {"rope.freq_base": "rope_theta", "attention.head_count": "num_attention_heads"}
+
+# What a file with original names may have from the rest of its model.
+_NOT_ENCODER = re.compile(
+    r"^(model\.)?(decoder|vision_model|visual_projection)\.|^encoder\.embed_tokens\."
+    r"|(position_ids|logit_scale|rotary_emb\.inv_freq)$"
+)
 
 _USE_A_KNOWN_SIZE = "Use a size that docs/models.md lists, or update ComfyUI."
 
@@ -96,10 +104,12 @@ def check_keys(built: BuiltEncoder) -> None:
         keys = some(built.unexpected)
         found = f"ComfyUI has no model of this size: its {model} has no place for {keys}"
         raise GGUFError(state_dict.path, found, _USE_A_KNOWN_SIZE)
+    if state_dict.encoder:
+        check_unused(state_dict.path, [k for k in built.unexpected if not _NOT_ENCODER.search(k)])
     if built.missing:
         keys = some(sorted(built.missing))
         found = f"the file is missing the weights {keys}, which ComfyUI's {model} needs"
-        remedy = "Check the file and the loader's type. " + type_advice([state_dict])
+        remedy = "Check the loader's type. " + type_advice([state_dict])
         raise GGUFError(state_dict.path, found, remedy)
 
 

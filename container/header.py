@@ -19,9 +19,9 @@ import numpy as np
 from gguf import GGUFValueType
 
 from ..errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory
-from ..ggml_types import BLOCK_SIZES, QuantType, quant_type
 from . import limits
 from .signature import check_signature
+from .types import BLOCK_SIZES, QuantType, quant_type
 
 _CODES = {
     GGUFValueType.UINT8: "<B",

@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import math
+import re
 
-import numpy as np
 from torch import Tensor
 
-from ..container import GGUFFile, TensorInfo, limits
+from ..container import GGUFFile
 from ..dequant import dequantize_tensor
-from ..errors import GGUFError, brief
 from ..quant.tensor import StateDict, is_quantized, pack_halves, with_params
+from .read import check_plain_tensors
+from .scales import apply_scales
 
-# ComfyUI's `detect_unet_config` reads these weights' last axes, before any model can say what
-# shape it wants.
-_FIVE_AXES = ("patch_embedding.weight", "img_in.proj.weight")
+# ComfyUI's `detect_unet_config` reads the second axis of these, whose first has the size 1. No bias
+# says so. Each is given with its number of axes.
+_FIRST_AXIS_IS_ONE = {
+    "pos_embed": 3,  # SD3 and PixArt
+    "pos_embed.pos_embed": 3,  # The same under diffusers' names
+    "positional_encoding": 3,  # AuraFlow
+    "img_emb.emb_pos": 3,  # Wan FLF2V
+    "txtfusion.projector.weight": 2,  # Krea 2
+}
 
-
-def original_shape(file: GGUFFile, info: TensorInfo) -> tuple[int, ...]:
-    """ComfyUI-GGUF's converter reshapes some tensors into whole blocks, and notes the old shape."""
-    key = f"comfy.gguf.orig_shape.{info.name}"
-    noted = file.metadata.get(key)
-    if noted is None:
-        return info.shape
-    is_integers = isinstance(noted, np.ndarray) and noted.dtype.kind in "iu"
-    if is_integers and 0 < len(noted) <= limits.DIMENSIONS:
-        shape = tuple(noted.tolist())
-        if min(shape) > 0 and math.prod(shape) == math.prod(info.shape):
-            return shape
-    raise GGUFError(file.path, f"{brief(key)} is {brief(noted)}, which does not fit {info.shape}")
+_UNET_PROJECTION = re.compile(r"(\w+_blocks\.\d+|middle_block)\.1\.proj_(in|out)\.weight")
+_SD1_CONTEXT_WIDTH = 768
 
 
 def strip_prefix(state_dict: StateDict, prefix: str) -> StateDict:
@@ -37,20 +32,50 @@ def strip_prefix(state_dict: StateDict, prefix: str) -> StateDict:
     return part or state_dict
 
 
-def pack_matrices(state_dict: StateDict) -> StateDict:
-    """Treat the F16 and BF16 weights of Linears as packed, but not those of convolutions."""
-    return {key: pack_halves(w) if w.ndim == 2 else w for key, w in state_dict.items()}
+def read_diffusion_weights(file: GGUFFile, stored: StateDict, prefix: str) -> StateDict:
+    """The model among a file's tensors, ready for ComfyUI's detection."""
+    weights = strip_prefix(stored, prefix)
+    weights = {key: _with_first_axes(key, weights) for key in weights}
+    _flatten_unet_projections(weights)
+    # The F16 and BF16 weights of Linears count as packed, but not those of convolutions.
+    weights = {key: pack_halves(w) if w.ndim == 2 else w for key, w in weights.items()}
+    check_plain_tensors(weights)
+    return apply_scales(file, weights, prefix)
 
 
-def restore_fifth_axis(state_dict: StateDict) -> None:
-    """ggml has four axes, so stable-diffusion.cpp merges the first two of a Conv3d's five.
+def _with_first_axes(key: str, weights: StateDict) -> Tensor:
+    """ggml has four axes, and does not count leading ones of size 1.
 
-    The bias tells how long the first one was.
+    So its writers merge the first two of a Conv3d's five, and drop a first axis of 1. Detection
+    reads shapes before any model can say what it wants, but a bias tells how long that axis was.
     """
-    for key in state_dict.keys() & _FIVE_AXES:
-        weight, bias = state_dict[key], state_dict.get(key.removesuffix("weight") + "bias")
-        if weight.ndim == 4 and bias is not None and len(weight) > len(bias):
-            state_dict[key] = dequantize_tensor(weight).unflatten(0, (len(bias), -1))
+    weight, shape = weights[key], tuple(weights[key].shape)
+    bias = weights.get(key.removesuffix("weight") + "bias") if key.endswith(".weight") else None
+    if key in _FIRST_AXIS_IS_ONE:
+        shape = (1,) * (_FIRST_AXIS_IS_ONE[key] - len(shape)) + shape
+    elif bias is not None and bias.ndim == 1 and shape and 0 < len(bias) < shape[0]:
+        # A transposed convolution has its outputs on the second axis.
+        is_transposed = len(shape) > 2 and shape[1] == len(bias)
+        if len(shape) == 4 and shape[0] % len(bias) == 0 and not is_transposed:
+            shape = (len(bias), shape[0] // len(bias), *shape[1:])
+        elif len(shape) < 4 and len(bias) == 1:
+            shape = (1, *shape)
+    return weight if shape == weight.shape else _reshaped(weight, shape)
+
+
+def _flatten_unet_projections(weights: StateDict) -> None:
+    """stable-diffusion.cpp stores these Linears as 1x1 convolutions, which only SD1's are."""
+    contexts = {w.shape[-1] for key, w in weights.items() if key.endswith("attn2.to_k.weight")}
+    if _SD1_CONTEXT_WIDTH not in contexts:
+        for key, weight in weights.items():
+            if _UNET_PROJECTION.fullmatch(key) and weight.shape[2:] == (1, 1):
+                weights[key] = _reshaped(weight, weight.shape[:2])
+
+
+def _reshaped(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if is_quantized(weight) and shape[-1:] == weight.shape[-1:]:
+        return with_params(weight, orig_shape=tuple(shape))
+    return dequantize_tensor(weight).reshape(shape)
 
 
 def restore_shape(weight: Tensor, shape: tuple[int, ...]) -> Tensor | None:
@@ -58,10 +83,9 @@ def restore_shape(weight: Tensor, shape: tuple[int, ...]) -> Tensor | None:
 
     Writers drop axes of size 1, add them, and merge the first two of five.
     """
-    same_but_for_ones = [n for n in weight.shape if n != 1] == [n for n in shape if n != 1]
-    merged = len(shape) > 4 and tuple(weight.shape) == (shape[0] * shape[1], *shape[2:])
-    if not same_but_for_ones and not merged:
-        return None
-    if is_quantized(weight) and shape[-1:] == weight.shape[-1:]:
-        return with_params(weight, orig_shape=shape)
-    return dequantize_tensor(weight).reshape(shape)
+    stored = tuple(weight.shape)
+    same_but_for_ones = [n for n in stored if n != 1] == [n for n in shape if n != 1]
+    # `_with_first_axes` can only guess, so a weight may also have five axes where four are wanted.
+    shorter, longer = sorted((stored, shape), key=len)
+    merged = len(longer) > 4 and shorter == (longer[0] * longer[1], *longer[2:])
+    return _reshaped(weight, shape) if same_but_for_ones or merged else None

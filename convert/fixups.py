@@ -62,6 +62,13 @@ def join_vision_qkv(weights: StoredWeights, hparams: GGUFMetadata) -> None:
     SplitVisionQKV().from_gguf(weights, hparams)
 
 
+def split_merged_patch_frames(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    """Ollama stores Qwen's Conv3d with its first two axes merged, not as one Conv2d per frame."""
+    name = "v.patch_embd.weight"
+    if f"{name}.1" not in weights and weights[name].shape[1:2] == (2,):
+        weights[name], weights[f"{name}.1"] = weights.dense(name).unflatten(0, (-1, 3)).unbind(2)
+
+
 def unswap_ffn(weights: StoredWeights, hparams: GGUFMetadata) -> None:
     """Old projectors have `ffn_up` and `ffn_down` exchanged, as `clip_model_loader` knows too.
 

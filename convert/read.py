@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from ..container import GGUFFile, TensorInfo
+from ..container import GGUFFile, TensorInfo, limits
+from ..damage.checks import FileCheck, TensorCheck
 from ..errors import GGUFError, brief, naming_lack_of_memory
 from ..ops import GGMLTensor  # Importing `ops` also registers the tensor's operations.
 from ..quant.formats import FORMATS
 from ..quant.mapped import Extent, MappedFile
-from ..quant.tensor import StateDict
-from .diffusion import original_shape
+from ..quant.tensor import StateDict, is_quantized, origin_of, set_origin
 
-_PLAIN_DTYPES = {
+_PLAIN_DTYPES: dict[int, torch.dtype] = {
     Type.F32: torch.float32,
     Type.F16: torch.float16,
     Type.BF16: torch.bfloat16,
@@ -26,7 +29,25 @@ _PLAIN_DTYPES = {
 }
 
 
-def _tensor(file: GGUFFile, info: TensorInfo, mapping: MappedFile) -> Tensor:
+# A matrix of floats above this size is worth keeping in the map.
+LARGE_BYTES = 1 << 20
+
+
+def original_shape(file: GGUFFile, info: TensorInfo) -> tuple[int, ...]:
+    """ComfyUI-GGUF's converter reshapes some tensors into whole blocks, and notes the old shape."""
+    key = f"comfy.gguf.orig_shape.{info.name}"
+    noted = file.metadata.get(key)
+    if noted is None:
+        return info.shape
+    is_integers = isinstance(noted, np.ndarray) and noted.dtype.kind in "iu"
+    if is_integers and 0 < len(noted) <= limits.DIMENSIONS:
+        shape = tuple(noted.tolist())
+        if min(shape) > 0 and math.prod(shape) == math.prod(info.shape):
+            return shape
+    raise GGUFError(file.path, f"{brief(key)} is {brief(noted)}, which does not fit {info.shape}")
+
+
+def _tensor(file: GGUFFile, info: TensorInfo, mapping: MappedFile, check: FileCheck) -> Tensor:
     shape, dtype = original_shape(file, info), _PLAIN_DTYPES.get(info.qtype)
     if dtype is None and info.qtype not in FORMATS:
         raise GGUFError(
@@ -41,11 +62,37 @@ def _tensor(file: GGUFFile, info: TensorInfo, mapping: MappedFile) -> Tensor:
     # A file may align its tensors less than torch needs for their dtype, or for float16 scales.
     if info.offset % (dtype.itemsize if dtype else 2):
         data = data.clone()
+    set_origin(data, TensorCheck(check, info))
     return data.view(dtype).view(shape) if dtype else GGMLTensor.pack(data, info.qtype, shape)
 
 
-def map_tensors(file: GGUFFile) -> StateDict:
-    """Every tensor under its stored name. The file stays open until the last of them is freed."""
+def map_tensors(file: GGUFFile, refuses_damage: bool = True) -> StateDict:
+    """Every tensor under its stored name. The file stays open until the last of them is freed.
+
+    A few samples are checked for damage now, and each packed weight when it is first used. The
+    others are for `check_plain_tensors`.
+    """
     with naming_lack_of_memory(file.path):
         maps = {path: MappedFile(path) for path in {info.path for info in file.tensors.values()}}
-        return {name: _tensor(file, info, maps[info.path]) for name, info in file.tensors.items()}
+        checks = {path: FileCheck(file, maps[path], refuses_damage) for path in sorted(maps)}
+        tensors = {
+            name: _tensor(file, info, maps[info.path], checks[info.path])
+            for name, info in file.tensors.items()
+        }
+        for check in checks.values():
+            check.sample()
+        return tensors
+
+
+def check_plain_tensors(weights: StateDict) -> None:
+    """Nothing tells when one of these is used, so they are checked at load.
+
+    Most are small, or are about to be copied. A large matrix is neither, and is only sampled.
+    """
+    for weight in weights.values():
+        if not is_quantized(weight) and (origin := origin_of(weight)):
+            is_large_matrix = weight.ndim == 2 and weight.nbytes > LARGE_BYTES
+            if is_large_matrix:
+                origin.check_samples()
+            else:
+                origin.check_all()

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ..container import GGUFMetadata
 
 if TYPE_CHECKING:
@@ -34,11 +32,6 @@ class Step(ABC):
         """Undo it, for a whole file's weights, which may be packed."""
 
 
-def transposed_order(count: int, outer: int, a: int, b: int) -> np.ndarray:
-    """The order of `count` rows after viewing them as [outer, a, b, n] and exchanging a and b."""
-    return np.arange(count).reshape(outer, a, b, -1).swapaxes(1, 2).flatten()
-
-
 class PermuteQK(Step):
     """`LlamaModel.permute` interleaves the two halves of each Q and K head, for ggml's RoPE."""
 
@@ -57,11 +50,11 @@ class PermuteQK(Step):
 
     def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
         for name, heads, half in self._shapes(weights, hparams):
-            weights.reorder_rows(name, transposed_order(len(weights[name]), heads, 2, half))
+            weights.regroup_rows(name, heads, 2, half)
 
     def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
         for name, heads, half in self._shapes(weights, hparams):
-            weights.reorder_rows(name, transposed_order(len(weights[name]), heads, half, 2))
+            weights.regroup_rows(name, heads, half, 2)
 
 
 class AddOneToNorms(Step):
@@ -133,7 +126,8 @@ class ReorderValueHeads(Step):
             groups = hparams.count("{arch}.ssm.group_count")
             if heads % groups or weights[block + "ssm_out.weight"].shape[1] % heads:
                 raise ValueError(f"{name} does not have {groups} whole groups of heads")
-            if heads > groups:
+            # Only Ollama's files have this key.
+            if heads > groups and hparams.get("{arch}.ssm.v_head_reordered", True):
                 yield block, groups, heads // groups
 
     def _transpose(self, weights: StoredWeights, block: str, a: int, b: int) -> None:
@@ -144,8 +138,7 @@ class ReorderValueHeads(Step):
                 kept = len(weights[block + name]) - count
                 if kept < 0:
                     raise ValueError(f"{block}{name} has fewer than {count} rows")
-                order = np.concatenate([np.arange(kept), kept + transposed_order(count, 1, a, b)])
-                weights.reorder_rows(block + name, order)
+                weights.regroup_rows(block + name, 1, a, b, kept)
         weights.regroup_columns(block + "ssm_out.weight", (a, b))
 
     def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:

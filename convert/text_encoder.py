@@ -10,24 +10,28 @@ from ..dequant import dequantize_tensor
 from ..errors import GGUFError, brief, naming_lack_of_memory, some
 from ..families import names, original_names, validate
 from ..families.detect import IdentifiedFile
-from ..families.mmproj import Mmproj
+from ..families.mmproj import Mmproj, warn_of_leaving_out
 from ..families.schema import Family, Schema
-from ..quant.tensor import StateDict
+from ..quant.tensor import StateDict, pack_floats, pack_halves
 from ..vocab.tokenizer_files import TOKENIZER_KEYS
 from .fixups import fold_nvfp4_scales
-from .read import map_tensors
+from .read import LARGE_BYTES, check_plain_tensors, map_tensors
+from .scales import USE_A_GGML_TYPE, apply_scales
 from .weights import StoredWeights
 
 
-def read_text_encoder(encoder: IdentifiedFile, mmproj: Mmproj | None) -> StateDict:
-    """All that ComfyUI loads from one file: the language model, its tower and its tokenizer."""
+def read_text_encoder(
+    encoder: IdentifiedFile, tower: StateDict | None, pack: bool = False
+) -> StateDict:
+    """All that ComfyUI loads from one file: the language model, its tower and its tokenizer.
+
+    With `pack`, matrices of floats are packed weights too, and so none of them is copied.
+    """
     file, family = encoder.file, encoder.family
     if family is None:
-        return _read_original_names(encoder)
-    state_dict, width = read_language_model(family, file), names.embedding_length(file)
-    if mmproj:
-        tower = _undo_conversion(mmproj.projector, mmproj.file)
-    else:
+        return _read_original_names(encoder, pack)
+    state_dict, width = read_language_model(family, file, pack), names.embedding_length(file)
+    if tower is None:
         shapes = family.mmproj_placeholders(width)
         tower = {key: _placeholder(shape) for key, shape in shapes.items()}
     state_dict.update({family.mmproj_prefix(width) + key: tower[key] for key in tower})
@@ -37,15 +41,42 @@ def read_text_encoder(encoder: IdentifiedFile, mmproj: Mmproj | None) -> StateDi
     return state_dict
 
 
-def read_language_model(family: Family, file: GGUFFile) -> StateDict:
+def read_tower(mmproj: Mmproj | None, pack: bool = False) -> StateDict | None:
+    """None too for a faulty projector that the user did not ask for."""
+    if mmproj is None:
+        return None
+    try:
+        return _undo_conversion(mmproj.projector, mmproj.file, pack)
+    except GGUFError as error:
+        if not mmproj.is_automatic:
+            raise
+        warn_of_leaving_out(mmproj.file, error)
+        return None
+
+
+def read_language_model(family: Family, file: GGUFFile, pack: bool = False) -> StateDict:
     validate.check_tensors(family, file)
-    return _undo_conversion(family, file)
+    return _undo_conversion(family, file, pack)
 
 
-def _undo_conversion(schema: Schema, file: GGUFFile) -> StateDict:
+def _packed_and_checked(weights: StateDict, pack: bool) -> StateDict:
+    if pack:
+        weights = {
+            key: pack_floats(weight) if weight.nbytes > LARGE_BYTES else pack_halves(weight)
+            for key, weight in weights.items()
+        }
+    check_plain_tensors(weights)
+    return weights
+
+
+def _undo_conversion(schema: Schema, file: GGUFFile, pack: bool) -> StateDict:
     """A file's weights as they were before llama.cpp's converter, under ComfyUI's names."""
     stored = map_tensors(file)
-    weights = StoredWeights({name: stored[name] for name in names.used_tensors(schema, file)})
+    used = {name: stored[name] for name in names.used_tensors(schema, file)}
+    if integers := [name for name, weight in used.items() if not weight.is_floating_point()]:
+        found = f"the tensors {some(integers)} hold integers, which llama.cpp cannot run either"
+        raise GGUFError(file.path, found, USE_A_GGML_TYPE)
+    weights = StoredWeights(_packed_and_checked(used, pack))
     try:
         with naming_lack_of_memory(file.path):
             for fixup in (fold_nvfp4_scales, *schema.read_fixups):
@@ -70,7 +101,7 @@ def _undo_conversion(schema: Schema, file: GGUFFile) -> StateDict:
     return {key: weights[name] for name, key in keys.items() if key}
 
 
-def _read_original_names(encoder: IdentifiedFile) -> StateDict:
+def _read_original_names(encoder: IdentifiedFile, pack: bool) -> StateDict:
     """A file that did not go through llama.cpp's converter has nothing to undo."""
     stored = map_tensors(encoder.file)
     prefix = encoder.original.prefix if encoder.original else ""
@@ -79,7 +110,7 @@ def _read_original_names(encoder: IdentifiedFile) -> StateDict:
     # Such writers store a tokenizer's bytes as numbers of any type.
     for key in state_dict.keys() & TOKENIZER_KEYS:
         state_dict[key] = dequantize_tensor(state_dict[key]).flatten().long().to(torch.uint8)
-    return state_dict
+    return apply_scales(encoder.file, _packed_and_checked(state_dict, pack), prefix)
 
 
 def _placeholder(shape: tuple[int, ...]) -> Tensor:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..container import GGUFMetadata
-from .steps import Step, transposed_order
+from .steps import Step
 
 if TYPE_CHECKING:
     from .weights import StoredWeights
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 CLIP_LIMIT_SUFFIXES = ("input_min", "input_max", "output_min", "output_max")
 
 _PATCH_EMBEDDING = "v.patch_embd.weight"
+
+
+def _transposed_order(a: int, b: int) -> np.ndarray:
+    """The order of a * b values after viewing them as [a, b] and exchanging the axes."""
+    return np.arange(a * b).reshape(a, b).T.flatten()
 
 
 class SplitVisionQKV(Step):
@@ -132,9 +137,9 @@ class PatchChannelsFirst(Step):
     def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in(*self._OVER_A_PATCH):
             count = weights[name].shape[-1]
-            weights[name] = weights.dense(name)[..., transposed_order(count, 1, count // 3, 3)]
+            weights[name] = weights.dense(name)[..., _transposed_order(count // 3, 3)]
 
     def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in(*self._OVER_A_PATCH):
             count = weights[name].shape[-1]
-            weights[name] = weights.dense(name)[..., transposed_order(count, 1, 3, count // 3)]
+            weights[name] = weights.dense(name)[..., _transposed_order(3, count // 3)]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..dequant import dequantize_tensor, swap_column_groups
-from ..quant.tensor import is_quantized, packed_bytes, with_params
+from ..quant.params import RowGroups
+from ..quant.tensor import has_plain_rows, is_quantized, with_params
 from . import rows
 
 
@@ -36,8 +37,11 @@ class StoredWeights(dict[str, Tensor]):
         else:
             self[name] = self.dense(name) * factor
 
-    def reorder_rows(self, name: str, order: np.ndarray) -> None:
-        self[name] = rows.take(self[name], torch.from_numpy(order))
+    def regroup_rows(self, name: str, outer: int, a: int, b: int, kept: int = 0) -> None:
+        """View the rows after the first `kept` as [outer, a, b, n], and exchange a and b."""
+        if (len(self[name]) - kept) % (outer * a * b):
+            raise ValueError(f"the rows of {name} are not {outer * a * b} equal groups")
+        self[name] = rows.regroup(self[name], RowGroups(outer, a, b, kept))
 
     def regroup_columns(self, name: str, stored: tuple[int, int]) -> None:
         """View the columns as [*stored, n], and exchange the first two axes."""
@@ -50,15 +54,11 @@ class StoredWeights(dict[str, Tensor]):
     def pad_rows(self, name: str, count: int) -> None:
         """Add rows of zeros until the matrix has `count`."""
         weight = self[name]
-        shape = (count - len(weight), weight.shape[1])
-        if is_quantized(weight):
-            # A block of zero bytes has the scale 0 in every format.
-            data = packed_bytes(weight)
-            zero_blocks = data.new_zeros(shape[0], data.shape[1])
-            zeros: Tensor = with_params(weight, zero_blocks, orig_shape=shape)
+        added = count - len(weight)
+        if has_plain_rows(weight):
+            self[name] = with_params(weight, orig_shape=(count, weight.shape[1]), zero_rows=added)
         else:
-            zeros = weight.new_zeros(shape)
-        self[name] = rows.cat([weight, zeros])
+            self[name] = functional.pad(dequantize_tensor(weight), (0, 0, 0, added))
 
     def split(self, name: str, row_counts: Mapping[str, int]) -> None:
         """Replace a weight by consecutive runs of its rows, under the given names."""

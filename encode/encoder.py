@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from ..damage.finding import not_finite
 from ..errors import GGUFError
 from ..families.detect import IdentifiedFile
 from ..vocab import load_tokenizer
@@ -33,7 +34,11 @@ def encode_prompts(
         )
     if any(token >= rows for ids in all_ids for token in ids):
         raise tokenizer.vocab.inconsistent(f"it has ids beyond the model's {rows} embeddings")
-    return (
-        Encoding(prompt, ids, hidden_states(model, ids, layer))
-        for prompt, ids in zip(prompts, all_ids, strict=True)
-    )
+
+    def encode(prompt: str, ids: list[int]) -> Encoding:
+        states = hidden_states(model, ids, layer)
+        if not states.isfinite().all():
+            raise not_finite([path], "If it finds nothing, try --device cpu or another conversion.")
+        return Encoding(prompt, ids, states)
+
+    return map(encode, prompts, all_ids)

@@ -59,7 +59,7 @@ def _set(model: Module, key: str, value: Tensor) -> None:
 
 def load_model(encoder: IdentifiedFile, device: torch.device) -> transformers.PreTrainedModel:
     file, family = encoder.file, supported_family(encoder)
-    state_dict = read_language_model(family, file)
+    state_dict = read_language_model(family, file, pack=True)
     weights = {key.removeprefix("model."): weight for key, weight in state_dict.items()}
     weights.pop("lm_head.weight", None)
     class_name, configure = MODELS[family]

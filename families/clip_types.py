@@ -76,10 +76,20 @@ USES = (
         DUAL_CLIP_LOADER,
     ),
     Use("Anima", "Qwen3 0.6B", QWEN3, 1024),
+    Use(
+        "ACE-Step 1.5",
+        "Qwen3 0.6B Embedding, beside ACE-Step's language model",
+        QWEN3,
+        1024,
+        ("ace",),
+        DUAL_CLIP_LOADER,
+    ),
     Use("Ovis-Image", "Qwen3 1.7B", QWEN3, 2048, ("ovis",)),
     Use("Z-Image, Flux.2 Klein 4B", "Qwen3 4B", QWEN3, 2560, ("lumina2", "flux2")),
     Use("Flux.2 Klein 9B", "Qwen3 8B", QWEN3, 4096, ("flux2",)),
     Use("Krea 2, Mage-Flow", "Qwen3-VL 4B", QWEN3_VL, 2560, ("krea2", "mage")),
+    Use("Flux.3", "Qwen3-VL 4B", QWEN3_VL, 2560, ("flux3",), uses_mmproj=False),
+    Use("FIBO 2", "Qwen3-VL 4B", QWEN3_VL, 2560, ("fibo2",)),
     Use(
         "Ideogram 4, Boogu, JoyImage",
         "Qwen3-VL 8B",
@@ -87,8 +97,10 @@ USES = (
         4096,
         ("ideogram4", "boogu", "joyimage"),
     ),
+    Use("Qwen-Image 2.1", "Qwen3-VL 8B", QWEN3_VL, 4096, ("qwen_image",)),
     Use("MiniMax H3", "Qwen3-VL 32B", QWEN3_VL, 5120, ("minimax",)),
     Use("Text generation", "Qwen3.5 0.8B to 27B", QWEN35, None),
+    Use("MOSS-Image, PAN 2", "Qwen3.5 9B", QWEN35, 4096, ("moss_image", "pan2")),
     Use("Lumina 2, PixelDiT", "Gemma 2 2B", GEMMA2, 2304, ("lumina2", "pixeldit")),
     Use("NetaLumina, text generation", "Gemma 3 4B", GEMMA3, 2560, ("lumina2",)),
     Use(
@@ -102,6 +114,9 @@ USES = (
     ),
     Use("LTX-2", "Gemma 3 12B, beside LTX's projection", GEMMA3, 3840, ("ltxv",), DUAL_CLIP_LOADER),
     Use("Text generation", "Gemma 4 E2B, E4B, 12B, 31B", GEMMA4, None),
+    Use(
+        "LTX-2.5", "Gemma 4 12B, beside LTX's projection", GEMMA4, 3840, ("ltxv",), DUAL_CLIP_LOADER
+    ),
     Use("Lens", "GPT-OSS 20B", GPT_OSS, 2880, ("lens",)),
 )
 

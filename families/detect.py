@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..container import GGUFFile
 from ..errors import GGUFError, StrPath, brief
-from . import FAMILIES
+from . import FAMILIES, ollama
 from .original_names import INFORMAL_TAGS, LTX_PROJECTION, OriginalEncoder, find_encoder
 from .schema import Family, Projector
 
@@ -89,6 +89,7 @@ _TELLING_NAMES = {
 
 
 def identify(file: GGUFFile) -> IdentifiedFile:
+    file = ollama.as_llama_cpp(file)
     family = _find_family(file)
     kind = _kind(file, family)
     original = None if family else find_encoder(file.tensors)

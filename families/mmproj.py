@@ -16,6 +16,7 @@ from gguf import GGMLQuantizationType
 
 from ..container import GGUFFile, is_gguf_name, is_later_part, read_architecture, read_gguf
 from ..errors import GGUFError, StrPath, brief, printable, some
+from . import ollama
 from .detect import FileKind, IdentifiedFile, identify, projector_type
 from .names import embedding_length
 from .schema import Family, Projector
@@ -33,20 +34,25 @@ _NOT_THE_MODEL = re.compile(
 
 
 class Mmproj(NamedTuple):
-    """A projector's file that has been found to fit its encoder."""
+    """A projector's file that has been found to fit its encoder.
+
+    is_automatic: whether it was found and not asked for. Its faults then do not stop a load.
+    """
 
     file: GGUFFile
     projector: Projector
+    is_automatic: bool = False
 
 
 def choose_mmproj(
     encoder: IdentifiedFile, wanted: IdentifiedFile | StrPath | None = AUTO
 ) -> Mmproj | None:
-    """`wanted` is a projector or its path, AUTO to look beside the encoder, or NONE or None."""
+    """`wanted` is a projector or its path, AUTO to look in and beside the encoder, or NONE."""
     if wanted is None or wanted == NONE:
         return None
     if wanted == AUTO:
-        return _best(encoder.file, _fitting_neighbours(encoder))
+        found = _tower_inside(encoder) or _best(encoder.file, _fitting_neighbours(encoder))
+        return found._replace(is_automatic=True) if found else None
     given = wanted if isinstance(wanted, IdentifiedFile) else read_projector(wanted)
     return _pair(encoder.family, encoder.file, given) if encoder.family else None
 
@@ -62,7 +68,11 @@ def read_projector(path: StrPath) -> IdentifiedFile:
 def projector_paths_beside(path: str) -> list[str]:
     """The files in this one's folder that may be projectors. A link's folder is its own."""
     folder, found = os.path.dirname(os.path.abspath(path)), []
-    for name in sorted(os.listdir(folder)):
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError:  # A folder may let its files be read, but not listed.
+        return []
+    for name in names:
         neighbour = os.path.join(folder, name)
         if is_gguf_name(name) and not is_later_part(name) and os.path.isfile(neighbour):
             # A neighbour's faults never stop this file from loading.
@@ -86,6 +96,22 @@ def _pair(family: Family, encoder: GGUFFile, given: IdentifiedFile) -> Mmproj:
         found = f"this projector's output {shape} does not fit an encoder {width} wide"
         raise GGUFError(file.path, found, remedy)
     return Mmproj(file, projector)
+
+
+def warn_of_leaving_out(tower: GGUFFile, error: GGUFError) -> None:
+    message = "lazygguf: the vision tower in %s is left out, so only text works: %s."
+    logger.warning(message, printable(tower.path), printable(error.found))
+
+
+def _tower_inside(encoder: IdentifiedFile) -> Mmproj | None:
+    family, tower = encoder.family, ollama.tower_inside(encoder.file)
+    if family is None or tower is None or not family.projectors:
+        return None
+    try:
+        return _pair(family, encoder.file, identify(tower))
+    except GGUFError as error:
+        warn_of_leaving_out(tower, error)
+        return None
 
 
 def _fitting_neighbours(encoder: IdentifiedFile) -> list[Mmproj]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from ..container import GGUFFile
-from .schema import Schema
+from .ollama import TOWER
+from .schema import Projector, Schema
 
 _NUMBERED = re.compile(r"((?:\w+\.)?(?:blk|deepstack)\.)(0|[1-9][0-9]{0,8})(\..+)")
 
@@ -43,8 +44,15 @@ def mtp_block_count(file: GGUFFile) -> int:
 
 
 def used_tensors(schema: Schema, file: GGUFFile) -> list[str]:
-    """All but the tensors that the schema ignores and the multi-token-prediction blocks."""
+    """All but the tensors that the schema ignores and those for multi-token prediction.
+
+    Of a file that has both a language model and its tower, it is the schema's half.
+    """
     names = [name for name in file.tensors if not re.fullmatch(schema.ignored, name)]
+    if "token_embd.weight" in file.tensors:
+        is_tower = isinstance(schema, Projector)
+        names = [name for name in names if bool(TOWER.match(name)) == is_tower]
+        names = [name for name in names if not name.startswith("mtp.")]
     if mtp_blocks := mtp_block_count(file):
         first_mtp_block = file.count("{arch}.block_count") - mtp_blocks
         return [name for name in names if split_block_number(name)[1] < first_mtp_block]

@@ -14,6 +14,7 @@ LTX_PROJECTION = "text_embedding_projection."
 
 # An encoder is known by the name of its first block. What stands before that is a writer's prefix.
 _FIRST_BLOCKS = {
+    "thinker.layers.0.": "language model",
     "text_model.encoder.layers.0.": "CLIP",
     "transformer.resblocks.0.": "OpenCLIP",
     "encoder.block.0.": "T5",
@@ -23,7 +24,7 @@ _FIRST_BLOCKS = {
     "layers.0.self_attn.": "language model",
     LTX_PROJECTION: "LTX projection",
 }
-_TOWER = re.compile("vision|visual|audio")
+_TOWER = re.compile("vision|visual|audio|connector")
 _DECODER_PART = re.compile(r"(layers|embed_tokens|norm)\.")
 
 
@@ -36,7 +37,7 @@ def find_encoder(names: Collection[str]) -> OriginalEncoder | None:
     for first, kind in _FIRST_BLOCKS.items():
         prefixes = [name.partition(first)[0] for name in names if first in name]
         prefixes = [prefix for prefix in prefixes if not prefix or prefix.endswith(".")]
-        # A language model's towers have blocks named like other encoders'.
+        # A language model's towers and connectors have blocks named like other encoders'.
         prefixes = [prefix for prefix in prefixes if not _TOWER.search(prefix)]
         if prefixes:
             return OriginalEncoder(kind, min(prefixes, key=len))

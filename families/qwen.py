@@ -5,7 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..container import GGUFFile
-from ..convert.fixups import join_vision_qkv, split_fused_gated_qkv, split_fused_qkv, unswap_ffn
+from ..convert.fixups import (
+    join_vision_qkv,
+    split_fused_gated_qkv,
+    split_fused_qkv,
+    split_merged_patch_frames,
+    unswap_ffn,
+)
 from ..convert.steps import AddOneToNorms, ExponentiateALog, ReorderValueHeads, SqueezeConv1d
 from ..convert.vision_steps import NumberDeepstackByLayer, SplitPatchFrames, SplitVisionQKV
 from .schema import (
@@ -68,7 +74,7 @@ TOWER_35 = Projector(
         {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"},
     ),
     converter_steps=(SplitPatchFrames(),),
-    read_fixups=(join_vision_qkv,),
+    read_fixups=(join_vision_qkv, split_merged_patch_frames),
 )
 TOWER_3 = replace(
     TOWER_35,

@@ -11,28 +11,29 @@ from .backends import torch_ops
 from .backends.interface import Kernels
 from .backends.selection import choose
 from .backends.tiles import tiled_linear
-from .formats import FORMATS, Format
+from .formats import FORMATS, PACKABLE, Format
 
 
 def _kernels(packed: Tensor, fmt: Format, dtype: torch.dtype) -> Kernels:
-    if fmt.width(packed.shape[1]) % 32:  # Only 16-bit float rows can be this ragged.
+    is_ragged = fmt.width(packed.shape[1]) % 32  # Only rows of floats can be.
+    if is_ragged or fmt.qtype not in FORMATS:
         return torch_ops
     return choose(packed.device, fmt, dtype).kernels
 
 
 def _dense_like(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
-    return packed.new_empty(len(packed), FORMATS[qtype].width(packed.shape[1]), dtype=dtype)
+    return packed.new_empty(len(packed), PACKABLE[qtype].width(packed.shape[1]), dtype=dtype)
 
 
 def _dequantize(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
-    fmt, out = FORMATS[qtype], _dense_like(packed, qtype, dtype)
+    fmt, out = PACKABLE[qtype], _dense_like(packed, qtype, dtype)
     if out.numel():
         _kernels(packed, fmt, dtype).dequantize(packed.contiguous(), fmt, out)
     return out
 
 
 def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tensor:
-    fmt, dtype, packed = FORMATS[qtype], x.dtype, packed.contiguous()
+    fmt, dtype, packed = PACKABLE[qtype], x.dtype, packed.contiguous()
     # The compiled kernels take bare pointers, so nothing after this would catch a mismatch.
     if x.shape[1] != fmt.width(packed.shape[1]) or x.device != packed.device:
         raise RuntimeError(
@@ -41,7 +42,7 @@ def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tenso
         )
     if not len(x) or not len(packed):
         return x.new_empty(len(x), len(packed))
-    if torch_ops.HALF_DTYPES.get(fmt.qtype) == dtype:
+    if torch_ops.PLAIN_DTYPES.get(fmt.qtype) == dtype:
         return torch.nn.functional.linear(x, packed.view(dtype), bias)
     if x.is_cpu and x.element_size() < 4:  # Most processors only emulate 16-bit products.
         x, bias = x.float(), None if bias is None else bias.float()

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 from gguf import GGMLQuantizationType as Type
 
-from ..ggml_types import BLOCK_SIZES, NewerType, QuantType
+from ..container.types import BLOCK_SIZES, NewerType, QuantType
 from . import blocks
 
 # A backend's vector: bytes (whose arithmetic wraps), 32-bit integers or floats.
@@ -243,7 +243,7 @@ def iq1_m(r: Reader, x: Block) -> BlockValues:
 
 @dataclass(frozen=True)
 class Format:
-    """A block has `size` weights in `nbytes` bytes. F16 and BF16 have no `struct` and no `read`."""
+    """A block has `size` weights in `nbytes` bytes. Float types have no `struct` and no `read`."""
 
     qtype: QuantType
     size: int
@@ -300,3 +300,6 @@ _ALL = (
 )
 
 FORMATS: dict[int, Format] = {fmt.qtype: fmt for fmt in _ALL}
+
+# F32 needs no kernel. But as a packed weight, a large one can stay in the map like the others.
+PACKABLE: dict[int, Format] = FORMATS | {Type.F32: Format(Type.F32, size=1, nbytes=4)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ..ggml_types import BLOCK_SIZES, NewerType, QuantType
+from ..container.types import BLOCK_SIZES, NewerType, QuantType
 from .blocks import half
 from .formats import FORMATS
 

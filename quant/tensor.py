@@ -13,21 +13,25 @@ import copy
 import dataclasses
 import functools
 import math
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
-from comfy_kitchen.tensor.base import BaseLayoutParams, QuantizedTensor
+from comfy_kitchen.tensor.base import QuantizedTensor
 from torch import Tensor
 from torch.nn import Parameter, functional
 
-from ..ggml_types import QuantType, quant_type
+from ..container.types import QuantType, quant_type
 from . import mapped
-from .backends.torch_ops import HALF_DTYPES
+from .backends.torch_ops import PLAIN_DTYPES
 from .dispatch import is_traced
-from .formats import FORMATS
+from .formats import PACKABLE
+from .params import GGMLParams, Origin
 
 # The name of our layout in comfy-kitchen's registry.
 LAYOUT = "LazyGGUFLayout"
+
+# The attribute of a storage that holds its `Origin`.
+_ORIGIN = "_lazygguf_origin"
 
 StateDict = dict[str, Tensor]
 
@@ -37,42 +41,6 @@ _SPELLINGS_OF_TO = (aten.to.device, aten.to.dtype_layout, aten._to_copy.default)
 
 # The shapes of the packed weights that torch.compile has seen an operation on.
 _TRACED_SHAPES: set[tuple[int, ...]] = set()
-
-
-class Patches(Protocol):
-    """A layer's LoRAs and other patches. `comfyui/lora.py` has the real class."""
-
-    # Whether all are plain LoRAs, whose share can be added to the output of the unpatched weight.
-    are_low_rank: bool
-
-    def merge_into(self, weight: Tensor) -> Tensor: ...
-
-    def add_to_linear(self, out: Tensor, x: Tensor) -> Tensor: ...
-
-    def add_to_embedding(self, out: Tensor, ids: Tensor) -> Tensor: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class GGMLParams(BaseLayoutParams):
-    """How to get from the bytes to the weight, in this order.
-
-    qtype: the GGML type's number.
-    factor: multiplies every value. NVFP4 has such a scale for the whole tensor.
-    column_groups: `(a, b)` if the columns are stored as [b, a, n] and meant as [a, b, n].
-    patches: those of the layer that holds this weight. The layer keeps this up to date, so that
-        code which reads `layer.weight` gets the values that the layer computes with.
-
-    The base class adds `orig_shape` and `orig_dtype`, which are those of the weight.
-    """
-
-    qtype: int
-    factor: float = 1.0
-    column_groups: tuple[int, int] | None = None
-    patches: Patches | None = None
-
-    def _tensor_fields(self) -> list[str]:
-        """The base class would move a `scale` tensor with the bytes. Our scales are inside them."""
-        return []
 
 
 def is_quantized(tensor: object) -> bool:
@@ -97,14 +65,28 @@ def with_params(weight: Tensor, data: Tensor | None = None, **changes: object) -
 
 def has_plain_rows(weight: Tensor) -> bool:
     """Whether the weight is packed, and each row of its bytes is one finished row of values."""
-    return has_whole_rows(weight) and params_of(weight).patches is None
+    if not has_whole_rows(weight):
+        return False
+    params = params_of(weight)
+    return params.rows_stand_alone and not params.zero_rows and params.patches is None
 
 
 def has_whole_rows(weight: Tensor) -> bool:
-    """The same, but the rows may still need their patches."""
+    """Whether the weight is packed, and its rows are whole blocks."""
     if not is_quantized(weight):
         return False
-    return packed_bytes(weight).shape[0] == math.prod(params_of(weight).orig_shape[:-1])
+    params = params_of(weight)
+    stored_rows = math.prod(params.orig_shape[:-1]) - params.zero_rows
+    return bool(params.parts) or packed_bytes(weight).shape[0] == stored_rows
+
+
+def set_origin(data: Tensor, origin: Origin) -> None:
+    """For a file's tensor before it is given its type. Views of it, and `pack`, inherit this."""
+    setattr(data.untyped_storage(), _ORIGIN, origin)
+
+
+def origin_of(plain: Tensor) -> Origin | None:
+    return getattr(plain.untyped_storage(), _ORIGIN, None)
 
 
 class GGMLTensor(QuantizedTensor):
@@ -118,11 +100,12 @@ class GGMLTensor(QuantizedTensor):
         cls, data: Tensor, qtype: int, shape: tuple[int, ...], dtype: torch.dtype = torch.float32
     ) -> GGMLTensor:
         """Wrap the bytes of a `shape` tensor without copying them."""
-        fmt = FORMATS[qtype]
+        fmt = PACKABLE[qtype]
         # Some converters flatten a weight whose rows are not whole blocks.
         width = shape[-1] if shape[-1] % fmt.size == 0 else fmt.size
         qdata = data.reshape(math.prod(shape) // width, width // fmt.size * fmt.nbytes)
-        return cls(qdata, LAYOUT, GGMLParams(None, dtype, tuple(shape), int(qtype)))
+        params = GGMLParams(None, dtype, tuple(shape), int(qtype), origin=origin_of(data))
+        return cls(qdata, LAYOUT, params)
 
     @property
     def tensor_type(self) -> QuantType:
@@ -152,7 +135,9 @@ class GGMLTensor(QuantizedTensor):
         Code that only looks at a weight's type, as `comfy.ops.linear_input_act` does, is right for
         any patches. Only a graph that computes with a weight has its patches built in.
         """
-        old, new = compiled_for["non_tensor_fields"], context["non_tensor_fields"]
+        old, new = (
+            each["non_tensor_fields"] | {"origin": None} for each in (compiled_for, context)
+        )
         if new["orig_shape"] in _TRACED_SHAPES:
             return old == new
         return old | {"patches": None} == new | {"patches": None}
@@ -194,6 +179,7 @@ class GGMLTensor(QuantizedTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Patches hold functions and other models, so a patched weight is pickled dense."""
+        self._params.check_all()
         if self._params.patches is not None:
             return copy.copy(self)._dense.__reduce_ex__(protocol)
         return _rebuild, (self._qdata, self._params, isinstance(self, Parameter))
@@ -248,6 +234,8 @@ class GGMLTensor(QuantizedTensor):
         if extent and device.type == "cpu":
             dtype = next((arg for arg in given if isinstance(arg, torch.dtype)), weight.dtype)
             return with_params(weight, extent.tensor_like(weight._qdata), orig_dtype=dtype)
+        if extent:
+            weight._params.check_all()
         if func is aten.to.device:  # The base class would dequantize for this spelling.
             func = aten.to.dtype_layout
         moved = super().__torch_dispatch__(func, types, args, kwargs)
@@ -266,15 +254,20 @@ def _writes_to_first_argument(func: torch._ops.OpOverload) -> bool:
     return alias is not None and alias.is_write
 
 
-def pack_halves(tensor: Tensor) -> Tensor:
-    """Treat an F16 or BF16 matrix as packed too. Any other tensor is returned as it is.
+def pack_floats(tensor: Tensor) -> Tensor:
+    """Treat a matrix of floats as packed too. Any other tensor is returned as it is.
 
-    The matrix is then widened a tile at a time, and no LoRA is merged into it.
+    The matrix then stays in the map and is widened a tile at a time, and no LoRA is merged into it.
     """
     if is_quantized(tensor) or tensor.ndim < 2 or not tensor.numel():
         return tensor
-    for qtype, dtype in HALF_DTYPES.items():
+    for qtype, dtype in PLAIN_DTYPES.items():
         if tensor.dtype == dtype:
             data = tensor.contiguous().view(torch.uint8)
             return GGMLTensor.pack(data, qtype, tensor.shape, dtype)
     return tensor
+
+
+def pack_halves(tensor: Tensor) -> Tensor:
+    """The same for F16 and BF16 only."""
+    return tensor if tensor.dtype == torch.float32 else pack_floats(tensor)

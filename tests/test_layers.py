@@ -11,9 +11,10 @@ from support.pack import ROOT
 
 # From the bottom up. A part may import those of earlier layers, but not those beside it.
 LAYERS = [
-    ("errors", "ggml_types"),
-    ("container", "quant"),
-    ("vocab", "dequant"),
+    ("errors",),
+    ("container",),
+    ("quant",),
+    ("vocab", "damage", "dequant"),
     ("families", "ops"),
     ("convert",),
     ("loader",),
@@ -29,9 +30,11 @@ STEPS = ("convert.steps", "convert.vision_steps", "convert.fixups")
 # `lazygguf inspect` and `tokenize` start at once because these load no torch.
 WITHOUT_TORCH = (
     "errors",
-    "ggml_types",
+    "quant.blocks",
+    "quant.formats",
     "container",
     "vocab",
+    "damage",
     "families",
     *STEPS,
     "convert.__init__",

@@ -100,6 +100,11 @@ class SentencePiece(Tokenizer):
             types[unknown] = TokenType.UNKNOWN
         if self.unigram:
             return texts, scores, types
+        # Ollama's converter calls user-defined pieces normal. They keep their score of +0, where
+        # the merges of a BPE model count down from -0.
+        is_unscored = np.equal(types, TokenType.NORMAL) & (np.float32(scores).view(np.uint32) == 0)
+        if vocab.file.architecture.startswith("gemma") and 1 < is_unscored.sum() < len(types) / 4:
+            types = np.where(is_unscored, TokenType.USER_DEFINED, types).tolist()
         # sentencepiece never matches a control piece in text, so only the true ones stay such.
         controls = {self.bos, self.eos, vocab.special("padding")}
         is_added = np.isin(types, (TokenType.CONTROL, TokenType.USER_DEFINED))

@@ -49,4 +49,6 @@ TOKENIZER_JSON = TokenizerFile("tokenizer_json", ("gpt2", "gemma4"), _tokenizer_
 TEKKEN_MODEL = TokenizerFile("tekken_model", ("gpt2",), tekken_json)
 
 TOKENIZER_FILES = (SPIECE_MODEL, TOKENIZER_JSON, TEKKEN_MODEL)
-TOKENIZER_KEYS = frozenset(file.key for file in TOKENIZER_FILES)
+
+# YuE2 has no family here, but a file of it with original names holds its tokenizer too.
+TOKENIZER_KEYS = frozenset([*(file.key for file in TOKENIZER_FILES), "yue2_tokenizer_json"])

@@ -15,7 +15,11 @@ from ..formats import BlockValues, Format
 from ..once import Once
 from .interface import FLOAT_DTYPES
 
-HALF_DTYPES = {Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+PLAIN_DTYPES: dict[int, torch.dtype] = {
+    Type.F16: torch.float16,
+    Type.BF16: torch.bfloat16,
+    Type.F32: torch.float32,
+}
 
 # Weights per step, which bounds the temporaries: cache-sized on a CPU, and large enough on a GPU
 # to hide the cost of launching each small operation.
@@ -131,7 +135,7 @@ def _scale_into(out: Tensor, weights: BlockValues) -> None:
 
 def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
     if fmt.read is None:
-        out.copy_(packed.view(HALF_DTYPES[fmt.qtype]).view(out.shape))
+        out.copy_(packed.view(PLAIN_DTYPES[fmt.qtype]).view(out.shape))
         return
     step = (CPU_STEP if packed.is_cpu else GPU_STEP) // fmt.size
     sources, targets = packed.view(-1, fmt.nbytes), out.view(-1, fmt.size)

@@ -11,7 +11,7 @@ import triton.language as tl
 from gguf import GGMLQuantizationType as Type
 from triton.language import tensor
 
-from ...ggml_types import NewerType
+from ...container.types import NewerType
 
 # Kernels name the offsets through their module, because Triton refuses most other globals.
 from .. import blocks

@@ -125,7 +125,7 @@ def test_separate_q_k_and_v_are_fused_as_bytes(mixed, load):
     model = Model.of(as_diffusers(weights_of("flux"), table), "flux")
     model.quantized(Type.Q5_0, only="to_v" if mixed else "nothing").quantized()
     patcher = load(model)
-    assert is_quantized(patcher.model.diffusion_model.double_blocks[0].img_attn.qkv.weight) != mixed
+    assert is_quantized(patcher.model.diffusion_model.double_blocks[0].img_attn.qkv.weight)
     assert error(run(patcher, "flux"), run(stock_model(model.dense()), "flux")) < 1e-5
 
 

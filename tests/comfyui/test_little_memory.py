@@ -74,6 +74,9 @@ def test_a_model_larger_than_ram_and_swap_loads(unets):
     path = write_sparse(unets / "m.gguf", "flux", tensors)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(comfy.supported_models.Flux, "unet_extra_config", {})
+        patch.setattr(
+            "lazygguf.damage.checks.FileCheck.report", lambda *_: None
+        )  # It is all zeros.
         (patcher,) = UnetLoaderGGUF().load_unet("m.gguf")
     path.unlink()
     assert patcher.model_size() > memory

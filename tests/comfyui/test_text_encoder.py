@@ -219,6 +219,8 @@ def test_the_node_the_loader_and_inspect_choose_the_same_projector(encoders, mon
 @pytest.mark.parametrize("mmproj", ["auto", "mmproj.gguf"])
 def test_each_file_is_identified_once(mmproj, encoders, monkeypatch):
     CASES["qwen2.5-vl"].install(encoders, monkeypatch)
+    # ComfyUI asks this first. It looks into the files only when one of them has changed.
+    CLIPLoaderGGUF.IS_CHANGED(clip_name="model.gguf", mmproj=mmproj)
     spy = Mock(wraps=detect._find_family)
     monkeypatch.setattr(detect, "_find_family", spy)
     load("qwen_image", mmproj=mmproj)

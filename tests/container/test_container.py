@@ -19,6 +19,7 @@ from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support.damage import DAMAGED, key, raw, tensor
 from support.files import Model, assert_same
+from support.ggml import BEYOND_GGUF_PY
 from support.originals import FIXTURES
 
 INTEGERS = [Value[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)]
@@ -48,7 +49,7 @@ def random_model(seed):
         )
     for number in range(rng.randrange(1, 6)):
         fmt, outer = (
-            rng.choice(list(FORMATS.values())),
+            rng.choice([fmt for fmt in FORMATS.values() if fmt.qtype not in BEYOND_GGUF_PY]),
             [rng.randrange(1, 4) for _ in range(rng.randrange(4))],
         )
         data = random_rows(fmt.qtype, int(np.prod(outer)), fmt.size * rng.randrange(1, 3), seed)

@@ -142,6 +142,6 @@ def test_the_command_says_it_in_one_line(command, monkeypatch):
     def fail(*_):
         raise LACKS["torch"]
 
-    monkeypatch.setattr("lazygguf.quant.diagnose._matches_gguf_py", fail)
+    monkeypatch.setattr("lazygguf.quant.diagnose._matches_reference", fail)
     status, _, errors = command("doctor", "--device", "cpu")
     assert status == 1 and errors.startswith("lazygguf: Out of memory") and errors.count("\n") == 1

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from lazygguf.ggml_types import NewerType
+from lazygguf.container.types import NewerType
 
 # The bits of a quant, and what each of its values multiplies the block's scale by.
 BEYOND_GGUF_PY = {Type.Q1_0: (1, [-1, 1]), NewerType.Q2_0: (2, [-1, 0, 1, 2])}

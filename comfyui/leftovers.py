@@ -1,0 +1,78 @@
+"""What is left after a load: tensors that no layer took, and layers that got no weight."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Collection
+
+from comfy.model_patcher import ModelPatcher
+from torch.nn import Module
+
+from ..errors import ANOTHER_CONVERSION, GGUFError, printable, some
+from .stubs import Stub, set_outside_module_tree
+
+logger = logging.getLogger("lazygguf")
+
+# What a whole checkpoint has besides the diffusion model, what only training reads, and the
+# markers that only ComfyUI's detection reads.
+_SAFE_TO_IGNORE = re.compile(
+    r"(first_stage_model|(audio_)?vae|vocoder|cond_stage_model|conditioner|text_encoders?"
+    r"|text_embedding_projection|model_ema)\."
+    r"|(sqrt_|log_|posterior_|alphas_cumprod|betas$|logvar$)"
+    r"|.*(_extra_state|num_batches_tracked)$|accum_|__\w+__$"
+)
+
+# Without such a tensor, the weight beside it has other values.
+_PART_OF_A_WEIGHT = re.compile(
+    r"(^|\.)(weight[_.]\w.*|scale_weight|pre_quant_scale|comfy_quant|qzeros|scales)$"
+)
+
+
+def check_unused(path: str, keys: Collection[str]) -> None:
+    keys = sorted(key for key in keys if not _SAFE_TO_IGNORE.match(key))
+    if parts := [key for key in keys if _PART_OF_A_WEIGHT.search(key)]:
+        found = f"its weights depend on {some(parts)}, a quantization that cannot be applied"
+        raise GGUFError(path, found, "Use a file that was converted from the unquantized model.")
+    if keys:
+        logger.warning(
+            "lazygguf: %s: ComfyUI's model has no place for %s, which may change its results. "
+            "Update ComfyUI if the model is new.",
+            printable(path),
+            some(keys),
+        )
+
+
+def _absent_modules(model: Module, missing: set[str], path: str = "") -> list[str]:
+    """The outermost modules that got no weight at all. A numbered block always runs."""
+    found = []
+    for name, child in model.named_children():
+        prefix = f"{path}{name}."
+        if name.isdigit() or not any(key.startswith(prefix) for key in missing):
+            continue
+        if {prefix + key for key, _ in child.named_parameters()} <= missing:
+            found.append(path + name)
+        else:
+            found += _absent_modules(child, missing, prefix)
+    return found
+
+
+def check_missing(path: str, patcher: ModelPatcher, missing: set[str]) -> None:
+    """For a diffusion model. A whole part, such as LTX-2's connectors, may never run."""
+    model, name = patcher.model.diffusion_model, type(patcher.model).__name__
+    # A buffer has a value of the model's own, but a parameter has only what was in memory.
+    missing = missing - dict(model.named_buffers()).keys()
+    absent = _absent_modules(model, missing)
+    prefixes = tuple(f"{module}." for module in absent)
+    if rest := sorted(key for key in missing if not key.startswith(prefixes)):
+        raise GGUFError(path, f"this {name} file is missing the weights {some(rest)}")
+    for module in absent:
+        found = f"this {name} file is missing the weights of {module}, which this workflow runs"
+        remedy = ANOTHER_CONVERSION
+        if module.endswith("_embeddings_connector"):
+            remedy = "Give the text encoder's loader a second file that has LTX-2's connectors."
+        set_outside_module_tree(model, module, Stub(path, found, remedy))
+    if absent:
+        patcher.size = 0  # It now measures the model again.
+        message = "lazygguf: %s has no weights for %s. That is an error only if they are used."
+        logger.warning(message, printable(path), some(absent))

@@ -1,0 +1,143 @@
+"""Scales that a file with original names keeps beside its weights.
+
+A conversion of a scaled fp8 model may still have them, and they are multiplied in. Integer weights,
+as in the Q8_CR and Q4_CR of molbal's fork, are in one of ComfyUI's own formats. They are given the
+keys that they would have in a safetensors file.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..container import GGUFFile
+from ..dequant import dequantize_tensor
+from ..errors import GGUFError, brief, printable
+from ..quant.tensor import StateDict, has_plain_rows, pack_floats, with_params
+from . import rows
+
+logger = logging.getLogger("lazygguf")
+
+USE_A_GGML_TYPE = "Use a file in one of ggml's own types, such as Q8_0 or Q4_K_M."
+
+_SCALES = ("weight_scale", "scale_weight")
+
+# These only serve to quantize a layer's input, which is not done here.
+_INPUT_SCALES = ("input_scale", "scale_input")
+
+# The largest value of fp8 (E4M3). A scale maps a weight's largest value to this or less.
+_FP8_MAX = 448
+
+# A `comfy_quant` note: a layer's format and its options.
+Note = dict[str, Any]
+
+
+def read_note(data: Tensor) -> Note:
+    """Writers store its bytes as numbers of any type."""
+    return json.loads(bytes(dequantize_tensor(data).flatten().long().to(torch.uint8).tolist()))
+
+
+def apply_scales(file: GGUFFile, weights: StateDict, prefix: str = "") -> StateDict:
+    """`prefix` is what has been taken off the file's names."""
+    weights = {key: weight for key, weight in weights.items() if not key.endswith("scaled_fp8")}
+    notes, scales = _take_notes(file, weights, prefix), {}
+    for layer in [key.removesuffix("weight") for key in weights if key.endswith(".weight")]:
+        found = [weights.pop(layer + name) for name in _SCALES if layer + name in weights]
+        scale = dequantize_tensor(found[0], torch.float32).clone() if found else None
+        note = notes.get(layer)
+        if scale is not None and not scale.isfinite().all():
+            raise GGUFError(file.path, f"the scale of {brief(layer)}weight is not finite")
+        if not weights[layer + "weight"].is_floating_point():
+            weights |= _as_comfy_quant(file, layer, weights[layer + "weight"], scale, note)
+        elif note and (note.get("convrot") or not _is_only_scaled(note["format"])):
+            raise _unreadable(file, layer, f"was converted from {brief(note['format'])} as it was")
+        elif scale is not None:
+            scales[layer + "weight"] = scale
+        for name in _INPUT_SCALES:
+            weights.pop(layer + name, None)
+    if _are_applied_already(weights, scales):
+        message = "lazygguf: %s still has fp8 scales, but its weights are scaled already."
+        logger.warning(message + " The scales are left out.", printable(file.path))
+        return weights
+    return weights | {key: _scaled(file, key, weights[key], scales[key]) for key in scales}
+
+
+def _is_only_scaled(format_name: str) -> bool:
+    return format_name.startswith("float8_") or format_name == "int8_tensorwise"
+
+
+def _unreadable(file: GGUFFile, layer: str, why: str) -> GGUFError:
+    return GGUFError(file.path, f"{brief(layer)}weight {why}", USE_A_GGML_TYPE)
+
+
+def _take_notes(file: GGUFFile, weights: StateDict, prefix: str) -> dict[str, Note]:
+    """By the layer's name and a dot. They come as in safetensors files, or in molbal's keys."""
+    notes = {}
+    try:
+        listed = json.loads(file.get("_quantization_metadata", "{}")).get("layers", {})
+        for layer, note in listed.items():
+            notes[layer.removeprefix(prefix) + "."] = note
+        for key in [key for key in weights if key.endswith(".comfy_quant")]:
+            notes[key.removesuffix("comfy_quant")] = read_note(weights.pop(key))
+        for key, text in file.metadata.items():
+            if key.startswith("comfy.gguf.quant."):
+                layer = key.removeprefix("comfy.gguf.quant.").removeprefix(prefix)
+                notes[layer.removesuffix("weight")] = _from_molbal(json.loads(text))
+        return {layer: note | {"format": str(note["format"])} for layer, note in notes.items()}
+    except GGUFError:
+        raise
+    except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
+        found = f"its notes on how layers are quantized cannot be read ({brief(error)})"
+        raise GGUFError(file.path, found, USE_A_GGML_TYPE) from error
+
+
+def _from_molbal(note: Note) -> Note:
+    if note["format"] == "int4_cr" and note.get("backing") in ("w4a4", "w4a8"):
+        return note | {"format": "convrot_w4a4"}
+    # Its first converter noted a rotation that it had not made.
+    return note | {"convrot": bool(note.get("convrot") and note.get("weight_rotated"))}
+
+
+def _as_comfy_quant(
+    file: GGUFFile, layer: str, weight: Tensor, scale: Tensor | None, note: Note | None
+) -> StateDict:
+    if note is None:
+        raise _unreadable(file, layer, "holds integers, and nothing says how they were quantized")
+    if note["format"] not in ("int8_tensorwise", "convrot_w4a4") or weight.dtype != torch.int8:
+        raise _unreadable(
+            file, layer, f"is in the format {brief(note['format'])}, which is not read"
+        )
+    if scale is None or weight.ndim != 2 or scale.numel() not in (1, len(weight)):
+        raise _unreadable(file, layer, "holds integers, and has no weight_scale that fits them")
+    shape = (-1,) if note["format"] == "convrot_w4a4" else (-1, 1) if scale.numel() > 1 else ()
+    text = torch.tensor(list(json.dumps(note).encode()), dtype=torch.uint8)
+    return {layer + "weight_scale": scale.reshape(shape), layer + "comfy_quant": text}
+
+
+def _are_applied_already(weights: StateDict, scales: StateDict) -> bool:
+    """Some tools multiply the scales in and then copy them too.
+
+    Values still to be scaled reach into the hundreds. Scaled ones end at 448 times the scale,
+    which tells the two apart where the scale is small.
+    """
+    telling = [key for key, scale in scales.items() if scale.abs().max() < 0.01][:5]
+    return bool(telling) and all(
+        dequantize_tensor(rows.take(weights[key], slice(64)), torch.float32).abs().max()
+        <= 1.1 * _FP8_MAX * scales[key].abs().max()
+        for key in telling
+    )
+
+
+def _scaled(file: GGUFFile, key: str, weight: Tensor, scale: Tensor) -> Tensor:
+    if scale.numel() not in (1, len(weight)):
+        why = f"has scales of the shape {tuple(scale.shape)}, for blocks of unknown size"
+        raise _unreadable(file, key.removesuffix("weight"), why)
+    if weight.ndim == 2 and has_plain_rows(packed := pack_floats(weight)):
+        if scale.numel() == 1:
+            return with_params(packed, factor=scale.item())
+        return with_params(packed, row_factors=scale.numpy().tobytes())
+    return dequantize_tensor(weight, torch.float32) * scale.view(-1, *[1] * (weight.ndim - 1))

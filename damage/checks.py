@@ -1,0 +1,65 @@
+"""The checks of a loaded file, each made when its bytes would be read anyway."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+
+from ..container import GGUFFile, TensorInfo
+from .finding import Finding
+from .scan import OpenFile, Scanner
+from .zeros import is_token_table
+
+logger = logging.getLogger("lazygguf")
+
+# A file with many holes would otherwise fill the log.
+_MOST_WARNINGS = 3
+
+
+class FileCheck:
+    """With `refuses`, certain damage is an error. Everything else that is found is a warning."""
+
+    def __init__(self, file: GGUFFile, opened: OpenFile, refuses: bool) -> None:
+        self.scanner, self._refuses = Scanner(file, opened), refuses
+        self._warned: set[Finding] = set()
+
+    def sample(self) -> None:
+        self.report(self.scanner.sample_file())
+
+    def report(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            if finding.is_certain and self._refuses:
+                raise finding.as_error()
+            if finding not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                self._warned.add(finding)
+                logger.warning("lazygguf: %s", finding.as_error())
+
+
+class TensorCheck:
+    """The `Origin` of `quant/params.py`. A check that has passed is not made again."""
+
+    def __init__(self, file: FileCheck, info: TensorInfo) -> None:
+        self._info = info
+        self._file: FileCheck | None = file
+        self._is_sampled = False
+
+    def check_all(self) -> None:
+        if file := self._file:
+            file.report(file.scanner.scan_tensor(self._info))
+            self._file = None  # So that a copy of the weight does not keep the file open.
+
+    def check_samples(self) -> None:
+        if (file := self._file) and not self._is_sampled:
+            file.report(file.scanner.sample_tensor(self._info))
+            self._is_sampled = True
+
+    def check_for_lookup(self) -> None:
+        """A prompt reads a few rows of an encoder's table, which may be a quarter of the file."""
+        if self._file and not self._is_sampled:
+            if is_token_table(self._info):
+                self.check_samples()
+            else:
+                self.check_all()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # An open file means nothing in a pickle.

@@ -1,0 +1,160 @@
+"""Tells a hole in a download from the zeros that real models have.
+
+A model's zeros are whole tensors, such as a layer that was never trained, or whole rows, such as
+padding and unused tokens. A hole knows nothing of rows, and begins or ends in the middle of one.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from gguf import TokenType
+
+from ..container import GGUFFile, TensorInfo
+from ..errors import some
+from .finding import Finding
+
+# A run of zeros is passed over below the first length, and is impossible from the last. From the
+# middle one, or from this share of a small file, it is long.
+SHORTEST_RUN, LONG_RUN, IMPOSSIBLE_RUN = 4 << 10, 1 << 20, 256 << 20
+_LONG_SHARE = 0.04
+
+# A row beside the zeros may begin or end with this many zero bytes of its own.
+_SLACK_BYTES = 256
+
+_TOKEN_TABLE = re.compile(
+    r"^output\.weight$|(token_embd|embed_tokens\w*|token_embedding|lm_head|shared)\.weight$"
+)
+
+# Given a file offset and a count, that many bytes.
+Read = Callable[[int, int], np.ndarray]
+
+
+def is_token_table(info: TensorInfo) -> bool:
+    return len(info.shape) == 2 and _TOKEN_TABLE.search(info.name) is not None
+
+
+def places_of_zeros(data: np.ndarray) -> list[int]:
+    """An index into each run of zeros that may be long enough to matter. Few bytes are read."""
+    size = SHORTEST_RUN // 2
+    pieces = data[: len(data) // size * size].reshape(-1, size)
+    maybe = np.flatnonzero((pieces[:, 0] | pieces[:, 1] | pieces[:, 2] | pieces[:, 3]) == 0)
+    empty = maybe[~pieces[maybe].any(axis=1)]
+    firsts = empty[np.diff(empty, prepend=-2) > 1] * size
+    # A run can also reach in from the next tensor.
+    ends = [at for at, end in ((0, data[:64]), (len(data) - 1, data[-64:])) if not end.any()]
+    return sorted(firsts.tolist() + ends)
+
+
+class _Part(NamedTuple):
+    """The bytes of one tensor that a run covers, counted from the tensor's start."""
+
+    info: TensorInfo
+    start: int
+    stop: int
+
+    @property
+    def row_bytes(self) -> int:
+        """A convolution's row is all the weights of one output channel."""
+        shape = self.info.shape
+        return self.info.nbytes // (shape[0] if len(shape) > 3 else math.prod(shape[:-1]))
+
+    @property
+    def rows(self) -> range:
+        """Those that are covered whole."""
+        return range(-(-self.start // self.row_bytes), self.stop // self.row_bytes)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.start == self.info.nbytes
+
+
+class ZeroRuns:
+    """The runs of zeros in one file on disk, which may be a part of a split model."""
+
+    def __init__(self, file: GGUFFile, path: str, read: Read) -> None:
+        stored = (info for info in file.tensors.values() if info.path == path and info.nbytes)
+        self.tensors = sorted(stored, key=lambda info: info.offset)
+        self._ends = [info.offset + info.nbytes for info in self.tensors]
+        self.span = range(self.tensors[0].offset, self._ends[-1]) if self.tensors else range(0)
+        self._path, self._read = path, read
+        types = file.metadata.get("tokenizer.ggml.token_type")
+        self._token_types = types if isinstance(types, np.ndarray) else None
+
+    def run_around(self, at: int, reach: int = IMPOSSIBLE_RUN) -> range:
+        """The run that has the zero byte `at`, followed for at most `reach` bytes each way."""
+        before = self._count_zeros(at, min(reach, at - self.span.start), backwards=True)
+        after = self._count_zeros(at, min(reach, self.span.stop - at), backwards=False)
+        return range(at - before, at + after)
+
+    def _count_zeros(self, at: int, limit: int, backwards: bool) -> int:
+        count = 0
+        while count < limit:
+            size = min(limit - count, max(count, SHORTEST_RUN), LONG_RUN)
+            data = self._read(at - count - size if backwards else at + count, size)
+            if data.any():
+                return count + int(((data[::-1] if backwards else data) != 0).argmax())
+            count += size
+        return count
+
+    def judge(self, run: range) -> Finding | None:
+        """None for zeros that real models have too."""
+        if len(run) < SHORTEST_RUN:
+            return None
+        parts = self._parts(run)
+        is_large_share = len(run) >= _LONG_SHARE * len(self.span)
+        is_long = len(run) >= LONG_RUN or is_large_share
+        has_several_layers = len({part.info.name.rpartition(".")[0] for part in parts}) > 1
+        is_most_of_file = has_several_layers and 2 * len(run) > len(self.span)
+        cuts_a_row = any(self._cuts_a_row(part, run) for part in parts)
+        is_certain = (cuts_a_row and is_long) or is_most_of_file or len(run) >= IMPOSSIBLE_RUN
+        odd_bytes = sum(
+            part.stop - part.start
+            for part in parts
+            if (has_several_layers or not part.is_whole) and not self._are_unused_tokens(part)
+        )
+        is_tail = is_large_share and run.stop == self.span.stop
+        if not (is_certain or cuts_a_row or is_tail or odd_bytes >= LONG_RUN):
+            return None
+        names = some(part.info.name for part in parts)
+        text = f"{len(run):,} bytes from byte {run.start:,} on are all zeros, in {names}"
+        return Finding(self._path, text, is_certain)
+
+    def _parts(self, run: range) -> list[_Part]:
+        parts = []
+        for info in self.tensors[bisect.bisect_right(self._ends, run.start) :]:
+            if info.offset >= run.stop:
+                break
+            start, stop = max(run.start - info.offset, 0), min(run.stop - info.offset, info.nbytes)
+            part = _Part(info, start, stop)
+            if part.is_whole or stop - start > _SLACK_BYTES:
+                parts.append(part)
+        return parts
+
+    def _cuts_a_row(self, part: _Part, run: range) -> bool:
+        """Whether the zeros begin or end in the middle of a row of ordinary values."""
+        row = part.row_bytes
+        if len(run) < 2 * row:
+            return False
+        slack = min(_SLACK_BYTES, max(row // 8, 4))
+        outside = []
+        if -part.start % row > slack:
+            outside.append(max(run.start - _SLACK_BYTES, 0))
+        if part.stop % row > slack:
+            outside.append(min(run.stop, self.span.stop - _SLACK_BYTES))
+        # In a tensor that is nearly all zeros, runs end wherever a stray value lies.
+        return any(np.count_nonzero(self._read(at, _SLACK_BYTES)) > 64 for at in outside)
+
+    def _are_unused_tokens(self, part: _Part) -> bool:
+        """Padding at the end of a table, or the rows of reserved and control tokens."""
+        if not is_token_table(part.info) or part.is_whole:
+            return False
+        if part.stop == part.info.nbytes:
+            return True
+        types, rows = self._token_types, part.rows
+        return types is not None and TokenType.NORMAL not in types[rows.start : rows.stop]
