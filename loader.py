@@ -56,7 +56,7 @@ def gguf_sd_loader(
     file = read_gguf(path)
     with naming_lack_of_memory(path):
         state_dict = strip_prefix(map_tensors(file, refuses_damage=False), handle_prefix or "")
-        check_plain_tensors(state_dict)
+        check_plain_tensors(state_dict, will_be_copied=False)
         return writable(state_dict), extra_of(file)
 
 

@@ -84,15 +84,15 @@ def map_tensors(file: GGUFFile, refuses_damage: bool = True) -> StateDict:
         return tensors
 
 
-def check_plain_tensors(weights: StateDict) -> None:
+def check_plain_tensors(weights: StateDict, will_be_copied: bool = True) -> None:
     """Nothing tells when one of these is used, so they are checked at load.
 
-    Most are small, or are about to be copied. A large matrix is neither, and is only sampled.
+    Large matrices that stay in the map are only sampled. Those of integers always do.
     """
     for weight in weights.values():
         if not is_quantized(weight) and (origin := origin_of(weight)):
             is_large_matrix = weight.ndim == 2 and weight.nbytes > LARGE_BYTES
-            if is_large_matrix:
+            if is_large_matrix and not (will_be_copied and weight.is_floating_point()):
                 origin.check_samples()
             else:
                 origin.check_all()

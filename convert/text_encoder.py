@@ -65,7 +65,7 @@ def _packed_and_checked(weights: StateDict, pack: bool) -> StateDict:
             key: pack_floats(weight) if weight.nbytes > LARGE_BYTES else pack_halves(weight)
             for key, weight in weights.items()
         }
-    check_plain_tensors(weights)
+    check_plain_tensors(weights, will_be_copied=False)
     return weights
 
 

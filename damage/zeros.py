@@ -109,8 +109,9 @@ class ZeroRuns:
         parts = self._parts(run)
         is_large_share = len(run) >= _LONG_SHARE * len(self.span)
         is_long = len(run) >= LONG_RUN or is_large_share
-        has_several_layers = len({part.info.name.rpartition(".")[0] for part in parts}) > 1
-        is_most_of_file = has_several_layers and 2 * len(run) > len(self.span)
+        # Biases do not count, since many are zero.
+        has_several_layers = sum(len(part.info.shape) > 1 for part in parts) > 1
+        is_most_of_file = has_several_layers and 2 * len(run) >= len(self.span)
         cuts_a_row = any(self._cuts_a_row(part, run) for part in parts)
         is_certain = (cuts_a_row and is_long) or is_most_of_file or len(run) >= IMPOSSIBLE_RUN
         odd_bytes = sum(
@@ -139,7 +140,7 @@ class ZeroRuns:
     def _cuts_a_row(self, part: _Part, run: range) -> bool:
         """Whether the zeros begin or end in the middle of a row of ordinary values."""
         row = part.row_bytes
-        if len(run) < 2 * row:
+        if not part.rows or len(run) < 2 * row:
             return False
         slack = min(_SLACK_BYTES, max(row // 8, 4))
         outside = []

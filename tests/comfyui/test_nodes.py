@@ -68,6 +68,7 @@ def test_a_new_projector_makes_the_encoder_load_again_and_other_files_do_not(enc
     stamp = functools.partial(nodes.CLIPLoaderGGUF.IS_CHANGED, clip_name="m.gguf", type="ltxv")
     before = stamp()
     (encoders / "other.gguf").write_bytes((FIXTURES / "t5.gguf").read_bytes())
+    (encoders / "unrelated.gguf").write_bytes((FIXTURES / "mmproj/qwen3.5.gguf").read_bytes())
     assert stamp() == before
     (encoders / "eyes.gguf").write_bytes((FIXTURES / "mmproj/gemma3.gguf").read_bytes())
     assert stamp() != before == stamp(mmproj="none")

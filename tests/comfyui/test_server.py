@@ -21,7 +21,7 @@ from lazygguf.encode.demo import write_gguf
 from lazygguf.quant.samples import random_rows
 from support.damage import DAMAGED
 from support.diffusion import BUILD, FLUX, lora_for, weights_of
-from support.files import Model
+from support.files import Model, random_t5_base
 from support.originals import FIXTURES, seeded
 from support.pack import ROOT
 from support.places import COMFYUI, from_hub
@@ -44,12 +44,31 @@ class Exhaust:
 NODE_CLASS_MAPPINGS = {"Exhaust": Exhaust}
 """
 
+# Two more: a file's name as an output, and one step of a Wan model.
+LINKS = """
+import comfy.model_management, torch
+class Name:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"name": ("STRING",)}})
+    RETURN_TYPES, FUNCTION = ("*",), "run"
+    def run(self, name):
+        return (name,)
+class Step:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"model": ("MODEL",)}})
+    RETURN_TYPES, FUNCTION = ("*",), "run"
+    def run(self, model):
+        comfy.model_management.load_models_gpu([model])
+        x, t, context = torch.ones(1, 16, 1, 2, 2), torch.ones(1), torch.ones(1, 5, 4096)
+        return (str(model.model.diffusion_model(x, t, context)),)
+NODE_CLASS_MAPPINGS = {"Name": Name, "Step": Step}
+"""
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     base = tmp_path_factory.mktemp("server")
     (base / "custom_nodes").mkdir()
     (base / "custom_nodes/exhaust.py").write_text(EXHAUST)
+    (base / "custom_nodes/links.py").write_text(LINKS)
     with serving(base) as running:
         yield running
     shutil.rmtree(base)
@@ -224,6 +243,37 @@ def test_a_file_replaced_under_its_name_is_loaded_anew(server, t5):
     shutil.copystat(path, newer)
     newer.replace(path)
     assert shown(server.run(encoding(path.name))) != first
+
+
+@pytest.mark.parametrize("kind", ["encoder", "diffusion model"])
+def test_a_file_whose_name_arrives_over_a_link_is_loaded_anew(kind, server, tmp_path):
+    if kind == "encoder":
+        folder, model, weight = "text_encoders", random_t5_base(), "enc.output_norm.weight"
+        graph = encoding()
+        graph["1"]["inputs"]["clip_name"] = ["name", 0]
+    else:
+        folder, model, weight = "diffusion_models", Model.of(weights_of("wan")), "head.head.bias"
+        graph = {
+            "1": node("UnetLoaderGGUF", unet_name=["name", 0]),
+            "2": node("Step", model=["1", 0]),
+            "3": node("PreviewAny", source=["2", 0]),
+        }
+    graph["name"] = node("Name", name="linked.gguf")
+    path, seen = server.base / "models" / folder / "linked.gguf", []
+    # As by `mv`, and as by `cp` of a larger file, a smaller one and one of the same size.
+    steps = [(shutil.move, Type.Q8_0), (shutil.move, Type.Q8_0), (shutil.copyfile, Type.F16)]
+    for put, qtype in [*steps, (shutil.copyfile, Type.Q4_0), (shutil.copyfile, Type.Q4_0)]:
+        model.tensors[weight] = model.tensors[weight] * 2
+        newer = Model(model.architecture, model.metadata, dict(model.tensors)).quantized(qtype)
+        put(newer.write(tmp_path / "newer.gguf"), path)
+        seen.append(shown(server.run(graph)))
+    assert len(set(seen)) == 5
+    loads = server.log().count("lazygguf: linked.gguf")
+    shutil.copy(FIXTURES / "mmproj/gemma3.gguf", path.with_name("unrelated.gguf"))
+    assert shown(server.run(graph)) == seen[-1]
+    assert server.log().count("lazygguf: linked.gguf") == loads
+    graph["name"] = node("Name", name=Path(shutil.copy(path, path.with_name("same.gguf"))).name)
+    assert shown(server.run(graph)) == seen[-1]
 
 
 def test_recovery_after_a_refusal_a_cancel_and_a_lack_of_memory(server, t5):

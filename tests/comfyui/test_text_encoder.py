@@ -15,6 +15,7 @@ from lazygguf.families import FAMILIES, detect, report
 from lazygguf.families.clip_types import USES
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
+from support.encoders import IMAGE, load, parts, through_the_model, with_image
 from support.files import Model, assert_same, densified, error
 from support.originals import FIXTURES, comfy_weights, original_model, projector_of
 from support.shrunk import (
@@ -31,7 +32,6 @@ from support.shrunk import (
     wide,
 )
 
-IMAGE = torch.rand(1, 64, 64, 3, generator=torch.Generator().manual_seed(0))
 SEES = [
     "qwen2.5-vl",
     "qwen3-vl-4b",
@@ -56,15 +56,6 @@ GENERATES = [
 ]
 
 
-def load(type_name, name="model.gguf", **options):
-    try:
-        return CLIPLoaderGGUF().load_clip(name, type_name, **options)[0]
-    except GGUFError as refusal:
-        if "transformers 5.15 or later" in str(refusal):
-            pytest.skip("this ComfyUI reads no Mistral tokenizer with this transformers")
-        raise
-
-
 @pytest.fixture
 def twins(encoders, monkeypatch):
     def make(name):
@@ -74,18 +65,6 @@ def twins(encoders, monkeypatch):
         return load(case.type), stock_clip([weights], case.type)
 
     return make
-
-
-def parts(clip):
-    """ComfyUI's wrapper around the one language model in a CLIP."""
-    return next(m for m in clip.cond_stage_model.modules() if hasattr(m, "transformer"))
-
-
-def through_the_model(clip, tokens):
-    """Hidden states past the wrapper, which in ComfyUI 0.29 fails to encode for Gemma 3 and 4."""
-    wrapper = parts(clip)
-    embeds, _, _, info = comfy.sd1_clip.SDClipModel.process_tokens(wrapper, [tokens], "cpu")
-    return wrapper.transformer(None, None, embeds=embeds, embeds_info=info)[0]
 
 
 def test_every_family_that_comfyui_has_is_a_case():
@@ -128,10 +107,6 @@ def test_the_converters_own_file_against_the_original_weights(name, encoders, mo
     ours, stock = load(case.type), stock_clip([weights], case.type)
     tokens = [fitted(clip.tokenize(PROMPT, **case.tokenize)) for clip in (ours, stock)]
     assert error(conditioning(ours, tokens[0]), conditioning(stock, tokens[1])) < 1e-5
-
-
-def with_image(image=IMAGE):
-    return [2, 9, {"type": "image", "data": image, "original_type": "image"}, 20, 30]
 
 
 @pytest.mark.parametrize("name", SEES)

@@ -1,0 +1,35 @@
+"""Loading an encoder through its node, and running it below ComfyUI's wrapper."""
+
+import comfy.sd1_clip
+import pytest
+import torch
+
+from lazygguf.errors import GGUFError
+from lazygguf.nodes import CLIPLoaderGGUF
+
+IMAGE = torch.rand(1, 64, 64, 3, generator=torch.Generator().manual_seed(0))
+
+
+def load(type_name, name="model.gguf", **options):
+    try:
+        return CLIPLoaderGGUF().load_clip(name, type_name, **options)[0]
+    except GGUFError as refusal:
+        if "transformers 5.15 or later" in str(refusal):
+            pytest.skip("this ComfyUI reads no Mistral tokenizer with this transformers")
+        raise
+
+
+def parts(clip):
+    """ComfyUI's wrapper around the one language model in a CLIP."""
+    return next(m for m in clip.cond_stage_model.modules() if hasattr(m, "transformer"))
+
+
+def through_the_model(clip, tokens):
+    """Hidden states past the wrapper, which in ComfyUI 0.29 fails to encode for Gemma 3 and 4."""
+    wrapper = parts(clip)
+    embeds, _, _, info = comfy.sd1_clip.SDClipModel.process_tokens(wrapper, [tokens], "cpu")
+    return wrapper.transformer(None, None, embeds=embeds, embeds_info=info)[0]
+
+
+def with_image(image=IMAGE):
+    return [2, 9, {"type": "image", "data": image, "original_type": "image"}, 20, 30]
