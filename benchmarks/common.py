@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
+import re
 import statistics
 import sys
 import time
@@ -89,6 +90,13 @@ def race(
             wait()
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def memory(field: str) -> int:
+    """One of Linux's counts for this process, in bytes. Elsewhere it is 0."""
+    status = Path("/proc/self/status")
+    found = status.exists() and re.search(rf"{field}:\s+(\d+)", status.read_text())
+    return int(found[1]) * 1024 if found else 0
 
 
 def find_comfyui() -> Path | None:

@@ -6,7 +6,6 @@ import argparse
 import importlib
 import json
 import os
-import re
 import shutil
 import statistics
 import subprocess
@@ -16,17 +15,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import ROOT, find_comfyui, import_folder, start_comfyui, table
+from common import ROOT, find_comfyui, import_folder, memory, start_comfyui, table
 
 LENGTHS = (32, 256)
 CONTENDERS = ["lazygguf", "torch-only", "ComfyUI-GGUF", "dense", "llama-bench"]
 ONE_BACKEND = [f"{name}-only" for name in ("llvm", "triton", "nvrtc", "hiprtc", "metal")]
-
-
-def _memory(field: str) -> float:
-    status = Path("/proc/self/status")
-    found = status.exists() and re.search(rf"{field}:\s+(\d+)", status.read_text())
-    return int(found[1]) * 1024 / 1e9 if found else 0.0
 
 
 def _load(args: argparse.Namespace) -> Any:
@@ -66,7 +59,7 @@ def worker(args: argparse.Namespace) -> None:
     import torch
 
     with torch.inference_mode():
-        load, idle, start = _load(args), _memory("VmRSS"), time.perf_counter()
+        load, idle, start = _load(args), memory("VmRSS"), time.perf_counter()
         clip, figures = load(), []
         figures.append(None if args.worker == "dense" else time.perf_counter() - start)
         (key,) = clip.tokenize("a")
@@ -79,7 +72,7 @@ def worker(args: argparse.Namespace) -> None:
                 times.append(time.perf_counter() - start)
             figures.append(statistics.median(times))
             assert states.isfinite().all()
-    peak = _memory("VmHWM") - idle or None
+    peak = (memory("VmHWM") - idle) / 1e9 or None
     print(json.dumps([*figures, peak, states[0, :, :8].flatten().tolist()]))
 
 

@@ -14,13 +14,13 @@ from .stubs import Stub, set_outside_module_tree
 
 logger = logging.getLogger("lazygguf")
 
-# What a whole checkpoint has besides the diffusion model, what only training reads, and the
-# markers that only ComfyUI's detection reads.
+# What a whole checkpoint has besides the diffusion model, what only training reads, and what only
+# ComfyUI's detection reads: markers, and the positions that its PixArt computes anew.
 _SAFE_TO_IGNORE = re.compile(
     r"(first_stage_model|(audio_)?vae|vocoder|cond_stage_model|conditioner|text_encoders?"
     r"|text_embedding_projection|model_ema)\."
     r"|(sqrt_|log_|posterior_|alphas_cumprod|betas$|logvar$)"
-    r"|.*(_extra_state|num_batches_tracked)$|accum_|__\w+__$"
+    r"|.*(_extra_state|num_batches_tracked)$|accum_|__\w+__$|pos_embed$"
 )
 
 # Without such a tensor, the weight beside it has other values.

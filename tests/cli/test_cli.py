@@ -104,6 +104,15 @@ def test_torch_is_not_imported(arguments, tmp_path):
     assert "lazygguf.families.report" in done.stderr and "torch" not in done.stderr
 
 
+def test_the_folder_runs_as_the_command_under_any_name(tmp_path):
+    """`-I` is as in ComfyUI's portable Python, which does not look in the current folder."""
+    folder = tmp_path / "ComfyUI-GGUF"
+    shutil.copytree(pack.ROOT, folder, ignore=shutil.ignore_patterns(".*", "tests"))
+    (folder / "cli/verify.py").write_text("def run(args): print(args.file)")
+    done = subprocess.run([sys.executable, "-I", folder, "verify", "a.gguf"], capture_output=True)
+    assert (done.returncode, done.stdout.strip()) == (0, b"a.gguf")
+
+
 def test_doctor_lists_every_type_and_catches_a_wrong_one(command, monkeypatch):
     status, output, _ = command("doctor", "--device", "cpu")
     rows = {line.split()[0]: line.split()[3] for line in output.splitlines()[3:]}

@@ -242,10 +242,17 @@ def test_original_names_get_no_inverse_transform(tag, prefix, tmp_path):
     assert found["spiece_model"].dtype == torch.uint8
 
 
-def test_a_tokenizer_stored_as_signed_bytes(tmp_path):
+@pytest.mark.parametrize("key", ["tokenizer_json", "yue2_tokenizer_json"])
+def test_a_tokenizer_stored_as_signed_bytes(key, tmp_path):
     data = torch.tensor(list("{é}".encode()), dtype=torch.uint8)
-    model = Model.of(comfy_weights("gpt-oss") | {"tokenizer_json": data.view(torch.int8)}, "cow")
-    assert_same(load(model, tmp_path), comfy_weights("gpt-oss") | {"tokenizer_json": data})
+    model = Model.of(comfy_weights("gpt-oss") | {key: data.view(torch.int8)}, "cow")
+    assert_same(load(model, tmp_path), comfy_weights("gpt-oss") | {key: data})
+
+
+def test_ming_images_connector_is_not_taken_for_its_encoder(tmp_path):
+    blocks = ("connector.layers.0.self_attn.q_proj", "thinker.layers.0.attention.query_key_value")
+    weights = {f"{block}.weight": torch.ones(2, 2) for block in blocks}
+    assert_same(load(Model.of(weights, "pig"), tmp_path), weights)
 
 
 def test_sd_loader_keeps_names_and_gives_all_metadata(tmp_path):

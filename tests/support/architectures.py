@@ -21,6 +21,7 @@ class Architecture:
     fixed: sizes that detection takes for granted. They are forced on the model's class.
     read: what detection must read from the weights.
     listed: changes to the sizes by which `comfy.supported_models` lists the model.
+    only_detected: the shapes of tensors that published files have, and only detection reads.
     """
 
     detected: str
@@ -30,6 +31,7 @@ class Architecture:
     fixed: dict
     read: dict = field(default_factory=dict)
     listed: dict = field(default_factory=dict)
+    only_detected: dict = field(default_factory=dict)
     pooled: int = 768
 
     def weights(self, monkeypatch):
@@ -45,8 +47,9 @@ class Architecture:
             build(model, **options | self.fixed)
 
         monkeypatch.setattr(model_class, "__init__", with_small_sizes)
-        shapes = model_class(**self.read, **BUILD).state_dict()
-        return {key: seeded(key, tuple(value.shape)) for key, value in shapes.items()}
+        declared = model_class(**self.read, **BUILD).state_dict()
+        shapes = {key: tuple(value.shape) for key, value in declared.items()} | self.only_detected
+        return {key: seeded(key, shape) for key, shape in shapes.items()}
 
     def sample(self, patcher):
         """One step of ComfyUI's sampler."""
@@ -110,10 +113,11 @@ ARCHITECTURES = {
     "pixart": Architecture(
         "PixArtSigma",
         "pixart.pixartms.PixArtMS",
-        (1, 4, 8, 8),
+        (1, 4, 40, 40),
         64,
-        dict(hidden_size=64, num_heads=2, caption_channels=64, pe_interpolation=1),
-        dict(depth=2, micro_condition=False, input_size=8),
+        dict(hidden_size=64, num_heads=2, caption_channels=64),
+        dict(depth=2, micro_condition=False),
+        only_detected={"pos_embed": (1, 1024, 64)},
     ),
     "auraflow": Architecture(
         "AuraFlow",

@@ -1,0 +1,119 @@
+"""What a load through the node costs: private memory, and the checks for damage. Needs Linux."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import gc
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from common import ROOT, find_comfyui, import_folder, memory, start_comfyui, table
+
+
+def _private_bytes() -> float:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return memory("RssAnon")
+
+
+def _drop_from_page_cache(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def worker(args: argparse.Namespace) -> list[float]:
+    start_comfyui(args.comfyui, "cpu")
+    importlib.import_module("nodes")
+    import folder_paths
+    import torch
+
+    folder_paths.add_model_folder_path("text_encoders", str(args.file.parent))
+    loader = import_folder("lazygguf", ROOT).NODE_CLASS_MAPPINGS["CLIPLoaderGGUF"]()
+    if args.worker == "unchecked":
+        sys.modules["lazygguf.damage.checks"].FileCheck.report = lambda self, findings: None
+    _drop_from_page_cache(args.file)
+    with torch.inference_mode():
+        idle, start = _private_bytes(), time.perf_counter()
+        (clip,) = loader.load_clip(args.file.name, args.type)
+        if args.worker == "memory":
+            in_all = _private_bytes() - idle
+            del clip.tokenizer
+            return [in_all, _private_bytes() - idle]
+        (key,) = clip.tokenize("a")
+        clip.encode_from_tokens({key: [[(300 + 97 * n, 1.0) for n in range(32)]]})
+        return [time.perf_counter() - start]
+
+
+def measure(task: str, path: Path, loader_type: str) -> list[float]:
+    command = [sys.executable, __file__, *sys.argv[1:], "--worker", task, "--file", str(path)]
+    done = subprocess.run([*command, "--type", loader_type], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"The load failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _files(wanted: list[str]) -> Iterator[tuple[str, Path, str]]:
+    """Each model's name, file and `type`. Only one is on disk at a time."""
+    from full_size import ENCODERS, write_encoder
+    from models import MODELS, write_model
+
+    for name in wanted or [*MODELS, *ENCODERS]:
+        with tempfile.TemporaryDirectory() as folder:
+            if shape := MODELS.get(name):
+                path = write_model(Path(folder, "model.gguf"), shape, "Q4_K_M")
+                yield name, path, shape.loader_type
+            else:
+                yield name, write_encoder(Path(folder), ENCODERS[name]), ENCODERS[name].loader_type
+
+
+def _memory_row(name: str, path: Path, loader_type: str) -> list[object]:
+    size = sum(each.stat().st_size for each in path.parent.iterdir())
+    in_all, model = measure("memory", path, loader_type)
+    return [name, size / 1e9, round(in_all / 1e6), round(model / 1e6), f"{model / size:.1%}"]
+
+
+def _checks_row(name: str, path: Path, loader_type: str, repeats: int) -> list[object]:
+    tasks = ("unchecked", "checked")
+    runs = [[measure(task, path, loader_type)[0] for task in tasks] for _ in range(repeats)]
+    unchecked, checked = map(statistics.median, zip(*runs, strict=True))
+    growths = sorted(after / before - 1 for before, after in runs)
+    spread = f"{growths[0]:+.0%} to {growths[-1]:+.0%}"
+    return [name, unchecked, checked, f"{checked / unchecked - 1:+.0%}", spread]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["memory", "checks"])
+    parser.add_argument("--comfyui", type=Path, default=find_comfyui())
+    parser.add_argument("--models", nargs="+", help="from models.py and full_size.py")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    parser.add_argument("--file", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--type", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        return print(json.dumps(worker(args)))
+    start_comfyui(args.comfyui, "cpu")
+    import_folder("lazygguf", ROOT, run=False)
+    if args.part == "memory":
+        columns = ["", "Files, GB", "Private, MB", "Without the tokenizer, MB", "Of the files"]
+        table("After a load", columns, (_memory_row(*file) for file in _files(args.models)))
+    else:
+        columns = ["", "Unchecked, s", "Checked, s", "Growth", "In single pairs"]
+        files = _files(args.models or ["qwen3-4b", "t5-xxl"])
+        rows = (_checks_row(*file, args.repeats) for file in files)
+        table("A load and a first encode of 32 tokens, from a cold disk", columns, rows)
+
+
+if __name__ == "__main__":
+    main()
