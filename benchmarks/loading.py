@@ -41,10 +41,11 @@ def worker(args: argparse.Namespace) -> list[float]:
     loader = import_folder("lazygguf", ROOT).NODE_CLASS_MAPPINGS["CLIPLoaderGGUF"]()
     if args.worker == "unchecked":
         sys.modules["lazygguf.damage.checks"].FileCheck.report = lambda self, findings: None
+    mmproj = "mmproj.gguf" if args.file.with_name("mmproj.gguf").exists() else "none"
     _drop_from_page_cache(args.file)
     with torch.inference_mode():
         idle, start = _private_bytes(), time.perf_counter()
-        (clip,) = loader.load_clip(args.file.name, args.type)
+        (clip,) = loader.load_clip(args.file.name, args.type, mmproj=mmproj)
         if args.worker == "memory":
             in_all = _private_bytes() - idle
             del clip.tokenizer

@@ -6,6 +6,8 @@ import inspect
 
 import pytest
 
+from lazygguf.comfyui import captioning
+
 # Each name, and the words that its source must still have.
 RELIED_ON = {
     "comfy.ops:cast_bias_weight": [
@@ -27,6 +29,7 @@ RELIED_ON = {
     "comfy.ops:disable_weight_init.Linear.forward": ["forward_comfy_cast_weights"],
     "comfy.ops:disable_weight_init.Embedding.forward": ["forward_comfy_cast_weights"],
     "comfy.ops:mixed_precision_ops": ["full_precision_mm"],
+    "comfy.quant_ops:QUANT_ALGOS": [],
     "comfy.float:stochastic_rounding": ["seed"],
     "comfy.lora:calculate_weight": [
         "intermediate_dtype",
@@ -70,6 +73,7 @@ RELIED_ON = {
     "comfy.model_detection:detect_unet_config": ["metadata"],
     "comfy.sd:detect_te_model": ["TEModel"],
     "comfy.sd:CLIP.__init__": ['"initial_device"', '"load_device"', '"offload_device"', '"dtype"'],
+    "comfy.sd:CLIP.encode_from_tokens_scheduled": ["encode_from_tokens"],
     "comfy.sd:CLIP.clone": ["n.patcher", "n.cond_stage_model"],
     "comfy.sd1_clip:SDClipModel.process_tokens": ["preprocess_embed"],
     "comfy.text_encoders.hunyuan_video:LLAMAModel": ['"vocab_size"'],
@@ -102,6 +106,13 @@ SINCE_DYNAMIC_VRAM = {
 }
 if hasattr(importlib.import_module("comfy.model_patcher"), "ModelPatcherDynamic"):
     RELIED_ON |= SINCE_DYNAMIC_VRAM
+FOR_CAPTIONING = {
+    "comfy.text_encoders.llama:BaseGenerate.generate": ["position_ids", "config.stop_tokens"],
+    "comfy.sd1_clip:SDClipModel.generate": ["process_tokens", "execution_device"],
+    "comfy_extras.nodes_textgen:TextGenerate.execute": ["image=image", "skip_template="],
+}
+if captioning.is_possible():
+    RELIED_ON |= FOR_CAPTIONING
 
 
 @pytest.mark.parametrize("name", RELIED_ON)
