@@ -54,12 +54,12 @@ def dequantize_tensor(
 
 def dequantize_unpatched(data: Tensor, params: GGMLParams, dtype: torch.dtype) -> Tensor:
     """The values of a whole weight, without its patches."""
-    params.check_all()
     if params.parts:
         parts = [dequantize_unpatched(p.bytes_in(data), p.params, dtype) for p in params.parts]
         dense = torch.cat(parts, dim=-2)
     else:
         dense = dequantize_rows(data, params, dtype)
+        params.check_all()
     if params.row_groups:
         dense = swap_row_groups(dense, params.row_groups, axis=-2)
     if params.zero_rows:

@@ -94,10 +94,11 @@ def _unpatched_linear(x: Tensor, data: Tensor, params: GGMLParams, bias: Tensor 
 
 def _product(tokens: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
     """With the rows as they are stored."""
-    params.check_all()
     if params.column_groups:
         tokens = swap_column_groups(tokens, *params.column_groups)
-    return dispatch.linear(tokens, data, params.qtype, bias)
+    out = dispatch.linear(tokens, data, params.qtype, bias)
+    params.check_all()
+    return out
 
 
 def _rearranged_product(tokens: Tensor, data: Tensor, params: GGMLParams) -> Tensor:

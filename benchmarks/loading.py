@@ -31,6 +31,20 @@ def _drop_from_page_cache(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def _time_checks(skipped: bool) -> list[float]:
+    """A list that gains each check's seconds. A check reads the file only while it is reported."""
+    file_check = sys.modules["lazygguf.damage.checks"].FileCheck
+    report, seconds = file_check.report, []
+
+    def timed(self: object, findings: object) -> None:
+        start = time.perf_counter()
+        report(self, () if skipped else findings)
+        seconds.append(time.perf_counter() - start)
+
+    file_check.report = timed
+    return seconds
+
+
 def worker(args: argparse.Namespace) -> list[float]:
     start_comfyui(args.comfyui, "cpu")
     importlib.import_module("nodes")
@@ -39,8 +53,7 @@ def worker(args: argparse.Namespace) -> list[float]:
 
     folder_paths.add_model_folder_path("text_encoders", str(args.file.parent))
     loader = import_folder("lazygguf", ROOT).NODE_CLASS_MAPPINGS["CLIPLoaderGGUF"]()
-    if args.worker == "unchecked":
-        sys.modules["lazygguf.damage.checks"].FileCheck.report = lambda self, findings: None
+    check_seconds = _time_checks(skipped=args.worker == "unchecked")
     mmproj = "mmproj.gguf" if args.file.with_name("mmproj.gguf").exists() else "none"
     _drop_from_page_cache(args.file)
     with torch.inference_mode():
@@ -52,7 +65,7 @@ def worker(args: argparse.Namespace) -> list[float]:
             return [in_all, _private_bytes() - idle]
         (key,) = clip.tokenize("a")
         clip.encode_from_tokens({key: [[(300 + 97 * n, 1.0) for n in range(32)]]})
-        return [time.perf_counter() - start]
+        return [time.perf_counter() - start, sum(check_seconds)]
 
 
 def measure(task: str, path: Path, loader_type: str) -> list[float]:
@@ -84,12 +97,14 @@ def _memory_row(name: str, path: Path, loader_type: str) -> list[object]:
 
 
 def _checks_row(name: str, path: Path, loader_type: str, repeats: int) -> list[object]:
-    tasks = ("unchecked", "checked")
-    runs = [[measure(task, path, loader_type)[0] for task in tasks] for _ in range(repeats)]
-    unchecked, checked = map(statistics.median, zip(*runs, strict=True))
-    growths = sorted(after / before - 1 for before, after in runs)
+    runs = [
+        (measure("unchecked", path, loader_type)[0], *measure("checked", path, loader_type))
+        for _ in range(repeats)
+    ]
+    unchecked, checked, in_checks = map(statistics.median, zip(*runs, strict=True))
+    growths = sorted(after / before - 1 for before, after, _ in runs)
     spread = f"{growths[0]:+.0%} to {growths[-1]:+.0%}"
-    return [name, unchecked, checked, f"{checked / unchecked - 1:+.0%}", spread]
+    return [name, unchecked, checked, f"{checked / unchecked - 1:+.0%}", spread, in_checks]
 
 
 def main() -> None:
@@ -110,7 +125,14 @@ def main() -> None:
         columns = ["", "Files, GB", "Private, MB", "Without the tokenizer, MB", "Of the files"]
         table("After a load", columns, (_memory_row(*file) for file in _files(args.models)))
     else:
-        columns = ["", "Unchecked, s", "Checked, s", "Growth", "In single pairs"]
+        columns = [
+            "",
+            "Unchecked, s",
+            "Checked, s",
+            "Growth",
+            "In single pairs",
+            "In checks, s",
+        ]
         files = _files(args.models or ["qwen3-4b", "t5-xxl"])
         rows = (_checks_row(*file, args.repeats) for file in files)
         table("A load and a first encode of 32 tokens, from a cold disk", columns, rows)

@@ -43,8 +43,13 @@ def _largest_scale(qtype: int, struct: blocks.Struct, data: np.ndarray) -> float
     if qtype == Type.IQ1_M:  # Its scale is spread over the top bits of four words.
         nibbles = fields["scales"] >> 12 << np.array([0, 4, 8, 12], np.uint16)
         return _largest_half(np.bitwise_or.reduce(nibbles, axis=1))
-    halves = [fields[name] for name, dtype in struct.fields.items() if dtype == blocks.half]
-    return max((_largest_half(half.view(np.uint16)) for half in halves), default=0.0)
+    halves = [name for name, dtype in struct.fields.items() if dtype == blocks.half]
+    if not halves:
+        return 0.0
+    # Two scales are always neighbours. Gathering them as one word halves the time.
+    start, size = getattr(struct, halves[0]), 2 * len(halves)
+    words = data.reshape(len(fields), -1)[:, start : start + size].view(f"<u{size}")
+    return _largest_half(words.copy().view(np.uint16))
 
 
 def judge_values(info: TensorInfo, data: np.ndarray) -> Finding | None:

@@ -25,7 +25,7 @@ _SAMPLE_BYTES = 64
 _SAMPLE_GAP = (4 << 20) - SHORTEST_RUN
 
 # So much is mapped at a time, and so much of that stays in the processor's cache for two passes.
-_WINDOW_BYTES, _PIECE_BYTES = 64 << 20, 1 << 20
+_WINDOW_BYTES, _PIECE_BYTES = 64 << 20, 4 << 20
 
 
 class OpenFile(Protocol):

@@ -43,7 +43,7 @@ def places_of_zeros(data: np.ndarray) -> list[int]:
     """An index into each run of zeros that may be long enough to matter. Few bytes are read."""
     size = SHORTEST_RUN // 2
     pieces = data[: len(data) // size * size].reshape(-1, size)
-    maybe = np.flatnonzero((pieces[:, 0] | pieces[:, 1] | pieces[:, 2] | pieces[:, 3]) == 0)
+    maybe = np.flatnonzero(pieces.view(np.uint32)[:, 0] == 0)
     empty = maybe[~pieces[maybe].any(axis=1)]
     firsts = empty[np.diff(empty, prepend=-2) > 1] * size
     # A run can also reach in from the next tensor.

@@ -101,7 +101,11 @@ class GGMLParams(BaseLayoutParams):
         return not (self.parts or self.row_factors or self.row_groups)
 
     def check_all(self) -> None:
-        """Look for damage in the file's bytes, which are about to be read."""
+        """Look for damage in the file's bytes.
+
+        Call it after a kernel has read them, and before its result is used. The kernel's threads
+        read from the disk while they compute, and a check that came first would only wait for it.
+        """
         if not torch.compiler.is_dynamo_compiling():
             for params in (self, *(part.params for part in self.parts)):
                 if params.origin is not None:
