@@ -74,9 +74,8 @@ def test_a_model_larger_than_ram_and_swap_loads(unets):
     path = write_sparse(unets / "m.gguf", "flux", tensors)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(comfy.supported_models.Flux, "unet_extra_config", {})
-        patch.setattr(
-            "lazygguf.damage.checks.FileCheck.report", lambda *_: None
-        )  # It is all zeros.
+        # The file is all zeros, which would be refused as damage.
+        patch.setattr("lazygguf.damage.checks.FileCheck.report", lambda *_: None)
         (patcher,) = UnetLoaderGGUF().load_unet("m.gguf")
     path.unlink()
     assert patcher.model_size() > memory
@@ -125,7 +124,7 @@ def test_the_unet_loader_does_not_blame_the_file(place, unets, monkeypatch):
     ("name", "place"),
     [
         ("model.gguf", "comfy.sd.CLIP.load_sd"),
-        ("model.gguf", "lazygguf.comfyui.state_dicts.pack_halves"),
+        ("model.gguf", "lazygguf.convert.text_encoder.pack_halves"),
         ("model.safetensors", "comfy.utils.load_torch_file"),
     ],
 )

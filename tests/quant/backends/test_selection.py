@@ -151,11 +151,13 @@ def test_a_missing_nvrtc_is_a_fault_that_names_it(monkeypatch):
 TWO_THREADS = """
 import runpy, sys, threading
 runpy.run_path(sys.argv[1])["import_pack"]()
-import gguf, torch
+sys.path.append(sys.argv[2])
+import torch
 from concurrent.futures import ThreadPoolExecutor
 from lazygguf.quant import dispatch
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
+from support.ggml import reference_values
 
 def first_use(qtype):
     packed = random_rows(qtype, 512, 2048)
@@ -173,6 +175,6 @@ with ThreadPoolExecutor(4) as pool:
 
 def test_first_use_from_several_threads(tmp_path):
     """In another process, where nothing is compiled yet and a crash is only a failure."""
-    command = [sys.executable, "-c", TWO_THREADS, pack.__file__]
+    command = [sys.executable, "-c", TWO_THREADS, pack.__file__, pack.ROOT / "tests"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
