@@ -114,8 +114,10 @@ def _noise(name: str, qtype: Type, shape: tuple[int, ...]) -> np.ndarray:
 
 def _write(path: Path, fixture: Path, keys: Keys, stored: StoredWeights, is_tower: bool) -> None:
     writer = gguf.GGUFWriter(path, keys["general.architecture"])
+    has_audio = any(name.startswith(("a.", "mm.a.")) for name in stored)
+    copied = ("tokenizer.", "clip.")
     for key, field in gguf.GGUFReader(fixture).fields.items():
-        if key.startswith(("tokenizer.", "clip.")) and key not in keys:
+        if key.startswith(copied) and key not in keys and (has_audio or "audio" not in key):
             writer.add_key_value(key, field.contents(), *field.types)
     for key, value in keys.items():
         if key != "general.architecture":

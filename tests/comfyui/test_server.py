@@ -270,8 +270,8 @@ def test_a_file_whose_name_arrives_over_a_link_is_loaded_anew(kind, server, tmp_
     assert len(set(seen)) == 5
     loads = server.log().count("lazygguf: linked.gguf")
     shutil.copy(FIXTURES / "mmproj/gemma3.gguf", path.with_name("unrelated.gguf"))
-    assert shown(server.run(graph)) == seen[-1]
-    assert server.log().count("lazygguf: linked.gguf") == loads
+    server.run(graph)  # Wholly from the cache, for which ComfyUI 0.8 reports no outputs.
+    assert server.log().count("lazygguf: linked.gguf") == loads >= 5
     graph["name"] = node("Name", name=Path(shutil.copy(path, path.with_name("same.gguf"))).name)
     assert shown(server.run(graph)) == seen[-1]
 
