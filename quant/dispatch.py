@@ -40,7 +40,7 @@ def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tenso
             f"cannot multiply {tuple(x.shape)} on {x.device} by a {fmt.name} weight of "
             f"{len(packed), fmt.width(packed.shape[1])} on {packed.device}"
         )
-    if not len(x) or not len(packed):
+    if not x.shape[0] or not packed.shape[0]:
         return x.new_empty(len(x), len(packed))
     if torch_ops.PLAIN_DTYPES.get(fmt.qtype) == dtype:
         return torch.nn.functional.linear(x, packed.view(dtype), bias)
@@ -48,7 +48,7 @@ def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tenso
         x, bias = x.float(), None if bias is None else bias.float()
     x = x.contiguous()
     kernels = _kernels(packed, fmt, x.dtype)
-    if len(x) <= kernels.FUSED_TOKENS:
+    if x.shape[0] <= kernels.FUSED_TOKENS:
         out = kernels.matmul(x, packed, fmt)
         return (out if bias is None else out.add_(bias)).to(dtype)
     return tiled_linear(kernels, x, packed, fmt, bias).to(dtype)

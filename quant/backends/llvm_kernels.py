@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import platform
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,38 +16,40 @@ from torch import Tensor
 
 from ..formats import Format
 from ..once import Once
-from .llvm_loops import JOB, ROWS, driver_module, format_module
-from .llvm_reader import WIDTH
+from . import handover
+from .llvm_drivers import JOB, row_drivers
+from .llvm_matmul import MOST_TOKENS, matmul_drivers, tiling_for
+from .llvm_processors import VectorUnit, host, optimized
+from .llvm_rows import format_module, offsets_per_block
+from .tiles import tiled_linear
 
-# Up to DOT_TOKENS, weights go from their bytes to the sum without being stored. Up to
-# FUSED_TOKENS they are stored in cache. Past it dequantizing is a small share of the time, and the
-# vendor's matmul may have wider hardware to use.
-DOT_TOKENS, FUSED_TOKENS = 2, 512
+# `matmul` takes any number, and itself hands over to torch where that is faster.
+FUSED_TOKENS = sys.maxsize
+# Up to so many, each token has its own dot products, and no weight is stored.
+DOT_TOKENS = 2
+# The most rows in a claim. Their sums must stay in the second-level cache.
+_LARGEST_CLAIM = 96
+
+_SUM_RUNS = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
-def _compile(module: ir.Module) -> llvm.ExecutionEngine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    features = llvm.get_host_cpu_features()
-    arm = platform.machine().lower() in ("arm64", "aarch64")
-    if not arm and not all(features.get(name) for name in ("avx2", "fma", "f16c")):
-        raise RuntimeError("the processor has neither AVX2 nor NEON")
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=features.flatten(), opt=3, jit=True
-    )
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    parsed = llvm.parse_assembly(str(module))
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
-    passes.getModulePassManager().run(parsed, passes)
-    engine = llvm.create_mcjit_compiler(parsed, machine)
+@Once
+def _engine(write: Callable[..., ir.Module], *arguments: Hashable) -> llvm.ExecutionEngine:
+    """The module's functions live as long as the engine does."""
+    machine = host().machine()
+    engine = llvm.create_mcjit_compiler(optimized(write(*arguments), machine), machine)
     engine.finalize_object()
     return engine
 
 
 @Once
-def _code(fmt: Format | None) -> llvm.ExecutionEngine:
-    """A format's functions, or the drivers. They live as long as the engine does."""
-    return _compile(format_module(fmt) if fmt else driver_module())
+def _compiled(name: str, write: Callable[..., ir.Module], *arguments: Hashable) -> int:
+    """The address of a function in the module that `write(*arguments)` gives."""
+    return _engine(write, *arguments).get_function_address(name)
+
+
+def _unit() -> VectorUnit:
+    return host().unit
 
 
 @Once
@@ -72,33 +75,75 @@ def _launcher() -> Callable[[int, Any, int], None]:
     return launch
 
 
-def _run(driver: str, packed: Tensor, fmt: Format, threads: int, **fields: int) -> None:
-    rows, row_bytes = packed.shape
-    fields.update(
-        function=_code(fmt).get_function_address("dot" if driver == "dot" else "dequantize"),
-        packed=packed.data_ptr(),
-        rows=rows,
-        row_bytes=row_bytes,
-        width=fmt.width(row_bytes),
-    )
-    job = (ctypes.c_int64 * len(JOB))(*(fields.get(name, 0) for name in JOB))
-    _launcher()(_code(None).get_function_address(driver), job, threads)
+def _run(driver: int, threads: int, **fields: int) -> None:
+    job = (ctypes.c_int64 * len(JOB))(*[fields.get(name, 0) for name in JOB])
+    _launcher()(driver, job, threads)
+
+
+def _over_rows(packed: Tensor, fmt: Format, function: str, threads: int) -> dict[str, int]:
+    """The part of a job that says how to read the weight, and how to share out its rows."""
+    (rows, row_bytes), unit = packed.shape, _unit()
+    # Whole strips, and several claims for each thread, so that none works alone for long.
+    strips = -(-rows // (8 * threads * unit.sums))
+    return {
+        "function": _compiled(function, format_module, fmt, unit),
+        "packed": packed.data_ptr(),
+        "total": rows,
+        "claim": min(_LARGEST_CLAIM, strips * unit.sums),
+        "row_bytes": row_bytes,
+        "width": fmt.width(row_bytes),
+    }
 
 
 def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
-    _run("dequantize", packed, fmt, torch.get_num_threads(), out=out.data_ptr())
+    threads = torch.get_num_threads()
+    job = _over_rows(packed, fmt, "dequantize", threads)
+    _run(_compiled("dequantize", row_drivers), threads, **job, out=out.data_ptr())
+
+
+def _by_dot_products(x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
+    (tokens, width), threads = x.shape, torch.get_num_threads()
+    out, job = x.new_empty(tokens, packed.shape[0]), _over_rows(packed, fmt, "dot", threads)
+    job.update(x=x.data_ptr(), tokens=tokens, out=out.data_ptr())
+    if runs := width // fmt.size * offsets_per_block(fmt):
+        sums = (ctypes.c_float * (tokens * runs))()
+        sum_runs = _SUM_RUNS(_compiled("sum_runs", format_module, fmt, _unit()))
+        sum_runs(x.data_ptr(), sums, tokens * width)
+        job.update(sums_of_x=ctypes.addressof(sums), sums_width=runs)
+    _run(_compiled("dot", row_drivers), threads, **job)
+    return out
+
+
+def _multiply_into(out: Tensor, x: Tensor, packed: Tensor, fmt: Format) -> None:
+    (tokens, width), threads = x.shape, torch.get_num_threads()
+    tiling = tiling_for(_unit(), tokens)
+    panels = x.new_empty(tiling.padded(tokens), width)
+    job = {"total": tokens, "claim": tiling.panel, "width": width}
+    job.update(x=x.data_ptr(), out=panels.data_ptr())
+    _run(_compiled("interleave", matmul_drivers, tiling), threads, **job)
+
+    job = _over_rows(packed, fmt, "dequantize", threads)
+    size = tiling.scratch_size(job["claim"], tokens)
+    scratch = x.new_empty(threads, size)
+    job.update(x=panels.data_ptr(), tokens=tokens, out=out.data_ptr())
+    job.update(scratch=scratch.data_ptr(), scratch_size=size)
+    _run(_compiled("matmul", matmul_drivers, tiling), threads, **job)
+
+
+def _by_register_tiles(x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
+    out = x.new_empty(x.shape[0], packed.shape[0])
+    for first in range(0, x.shape[0], MOST_TOKENS):
+        part = slice(first, first + MOST_TOKENS)
+        _multiply_into(out[part], x[part], packed, fmt)
+    return out
+
+
+def _by_torch(x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
+    return tiled_linear(sys.modules[__name__], x, packed, fmt, None)
 
 
 def matmul(x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
-    """`x @ weight.T`, dequantizing and multiplying in one pass."""
-    (tokens, width), threads = x.shape, torch.get_num_threads()
-    if tokens <= DOT_TOKENS:
-        out = x.new_empty(tokens, len(packed))
-        _run("dot", packed, fmt, threads, x=x.data_ptr(), tokens=tokens, out=out.data_ptr())
-        return out
-    padded = torch.nn.functional.pad(x, (0, 0, 0, -tokens % WIDTH)) if tokens % WIDTH else x
-    panels = padded.view(-1, WIDTH, width).transpose(1, 2).contiguous()
-    out, scratch = x.new_empty(len(padded), len(packed)), x.new_zeros(threads, ROWS, width)
-    pointers = {"x": panels.data_ptr(), "out": out.data_ptr(), "scratch": scratch.data_ptr()}
-    _run("matmul", packed, fmt, threads, tokens=tokens, **pointers)
-    return out[:tokens]
+    """`x @ weight.T`."""
+    if x.shape[0] <= DOT_TOKENS:
+        return _by_dot_products(x, packed, fmt)
+    return handover.faster(_by_register_tiles, _by_torch, x, packed, fmt)(x, packed, fmt)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partialmethod
 
 import torch
@@ -11,31 +11,10 @@ from llvmlite import ir
 
 from ..codebooks import table
 from ..formats import Format
-
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32, PTR = ir.FloatType(), ir.PointerType()
-
-# Weights per vector. LLVM splits it over whatever registers the processor has, and no format
-# changes its scale more often.
-WIDTH = 16
+from .llvm_builder import F32, I8, I16, I32, I64, PTR, address, constant, intrinsic, load, shuffle
+from .llvm_processors import VectorUnit
 
 Picks = tuple[int, ...]
-
-
-def constant(kind: ir.Type, values: Sequence[float]) -> ir.Constant:
-    return ir.Constant(ir.VectorType(kind, len(values)), list(values))
-
-
-def shuffle(b: ir.IRBuilder, vector: ir.Value, picks: Sequence[int]) -> ir.Value:
-    return b.shuffle_vector(vector, vector, constant(I32, picks))
-
-
-def address(b: ir.IRBuilder, base: ir.Value, index: ir.Value | int, kind: ir.Type) -> ir.Value:
-    return b.gep(base, [I64(index) if isinstance(index, int) else index], source_etype=kind)
-
-
-def load(b: ir.IRBuilder, pointer: ir.Value, kind: ir.Type, count: int) -> ir.Value:
-    return b.load(pointer, typ=ir.VectorType(kind, count), align=1)
 
 
 class Lanes:
@@ -49,6 +28,9 @@ class Lanes:
     def __getitem__(self, key: tuple[object, slice]) -> Lanes:
         kept = range(self.count)[key[1]]
         return self.moved(len(kept), kept.__getitem__)
+
+    def run(self, first: int, count: int) -> ir.Value:
+        return self.emit(tuple(range(first, first + count)))
 
     def moved(self, count: int, source: Callable[[int], int]) -> Lanes:
         return Lanes(self.b, self.kind, count, lambda picks: self.emit(tuple(map(source, picks))))
@@ -87,8 +69,8 @@ class Lanes:
 class _Block:
     """The block at one address."""
 
-    def __init__(self, b: ir.IRBuilder, start: ir.Value) -> None:
-        self.b, self.start = b, start
+    def __init__(self, b: ir.IRBuilder, start: ir.Value, unit: VectorUnit) -> None:
+        self.b, self.start, self.unit = b, start, unit
 
     def _memory(self, at: int, count: int, kind: ir.IntType) -> Lanes:
         def emit(picks: Picks) -> ir.Value:
@@ -119,10 +101,13 @@ class _Block:
         b, rows = self.b, table(name, torch.device("cpu"))
         kind, row = F32 if rows.is_floating_point() else I8, rows.shape[1]
 
-        def in_register(picks: Picks) -> ir.Value:  # LLVM makes this one byte shuffle.
-            entries, keys = constant(I8, rows.flatten().tolist()), index.emit(picks)
-            found = (b.extract_element(keys, I32(i)) for i in range(len(picks)))
-            return self._vector([b.extract_element(entries, key) for key in found])
+        def in_register(picks: Picks) -> ir.Value:  # There are 16 or 32.
+            entries = constant(I8, rows.flatten().tolist())
+            halves = [
+                intrinsic(b, self.unit.byte_lookup, entries.type, entries, index.emit(half))
+                for half in (picks[:16], picks[-16:])
+            ]
+            return b.shuffle_vector(*halves, constant(I32, range(len(picks))))
 
         def from_memory(picks: Picks) -> ir.Value:
             whole_row, found = ir.IntType(8 * rows[0].nbytes), []
@@ -166,27 +151,17 @@ class _Block:
 
 def block_size(fmt: Format) -> int:
     """Weights per turn of a kernel's loop."""
-    return fmt.size if fmt.read else 2 * WIDTH
+    return fmt.size if fmt.read else 32
 
 
-def weights(b: ir.IRBuilder, fmt: Format, start: ir.Value) -> Iterator[ir.Value]:
-    """Emit the weights of the block at `start`, WIDTH at a time."""
-    block, size = _Block(b, start), block_size(fmt)
-    if fmt.read is None:
-        bits = block.ints(0, size, 2)
-        if fmt.qtype == Type.F16:
-            values = block.as_half(bits)
-        else:
-            values = (bits << 16).converted(F32, "bitcast")
-        steps = []
-    else:
-        q, scale, offset = fmt.read(block)
-        values, steps = block.to_float(q), [(b.fmul, scale), (b.fadd, offset)]
-    for first in range(0, size, WIDTH):
-        vector = values.emit(tuple(range(first, first + WIDTH)))
-        for apply, per_run in steps:
-            if per_run is not None:
-                every = per_run.emit(tuple(range(per_run.count)))
-                spread = shuffle(b, every, [first * per_run.count // size] * WIDTH)
-                vector = apply(vector, spread, flags=("contract",))
-        yield vector
+def read_block(
+    b: ir.IRBuilder, fmt: Format, start: ir.Value, unit: VectorUnit
+) -> tuple[Lanes, Lanes | None, Lanes | None]:
+    """The `q`, scales and offsets of the block at `start`. A float type has only its values."""
+    block = _Block(b, start, unit)
+    if fmt.read:
+        return fmt.read(block)
+    bits = block.ints(0, block_size(fmt), 2)
+    if fmt.qtype == Type.F16:
+        return block.as_half(bits), None, None
+    return (bits << 16).converted(F32, "bitcast"), None, None

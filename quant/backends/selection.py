@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 import os
+import platform
+import sys
 from typing import NamedTuple
 
 import torch
@@ -94,3 +97,18 @@ def choose(device: torch.device, fmt: Format, dtype: torch.dtype) -> Choice:
     if device.type in ("cpu", "meta") or works(last_resort):
         return chosen("torch", torch_ops)
     return chosen("cpu", via_cpu)
+
+
+def suggest_llvmlite(device: torch.device) -> None:
+    """For an encoder that is to run on `device`. It is said once."""
+    if device.type != "cpu" or ONLY in os.environ or importlib.util.find_spec("llvmlite"):
+        return
+    is_arm = platform.machine().lower() in ("arm64", "aarch64")
+    would_work = is_arm or torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if would_work and ("llvm", device) not in _warned:
+        _warned.add(("llvm", device))
+        logger.warning(
+            "lazygguf: this encoder runs on the CPU, where llvmlite would make it faster. To "
+            "install it, run this and then start again: %s -m pip install llvmlite",
+            sys.executable,
+        )

@@ -13,6 +13,8 @@ from .tiles import tiled_linear
 
 # Three tiles, the last one short. Neither a row nor the whole weight fills its last thread block.
 ROWS, WIDTH, TILE_ROWS = 37, 768, 16
+# The llvm backend has other code for each of these.
+TOKENS = (1, 19, 31)
 
 # The vendor's matmul may be set to round, as with TF32 or float16 sums. A lost tile is far worse.
 TILED_TOLERANCE = 0.03
@@ -38,12 +40,12 @@ def find_mismatch(
     if dtype not in FLOAT_DTYPES:
         return None
 
-    x = torch.arange(19 * WIDTH, device="cpu").view(-1, WIDTH).sin().to(dtype)
+    x = torch.arange(max(TOKENS) * WIDTH, device="cpu").view(-1, WIDTH).sin().to(dtype)
     product = x.double() @ weight.double().T
     x = x.to(device)
     if kernels.FUSED_TOKENS:
         tolerance = max(1e-5, torch.finfo(dtype).eps)
-        for tokens in (1, min(kernels.FUSED_TOKENS, len(x))):
+        for tokens in sorted({min(count, kernels.FUSED_TOKENS) for count in TOKENS}):
             if not _close(kernels.matmul(x[:tokens], packed, fmt), product[:tokens], tolerance):
                 return "fused products"
 

@@ -178,3 +178,15 @@ def test_first_use_from_several_threads(tmp_path):
     command = [sys.executable, "-c", TWO_THREADS, pack.__file__, pack.ROOT / "tests"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_llvmlite_is_suggested_once_for_an_encoder_on_the_cpu(monkeypatch, caplog):
+    monkeypatch.delenv("LAZYGGUF_KERNELS", raising=False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setitem(sys.modules, "llvmlite", None)  # As if it were not installed.
+    selection.suggest_llvmlite(torch.device("meta"))
+    assert caplog.messages == []
+    for _ in range(2):
+        selection.suggest_llvmlite(CPU)
+    (message,) = caplog.messages
+    assert message.endswith(f"{sys.executable} -m pip install llvmlite")

@@ -1,0 +1,168 @@
+"""The llvm backend for every kind of processor: run with its tiles here, and compiled for it."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+pytest.importorskip("llvmlite")
+
+from llvmlite import binding as llvm
+
+from lazygguf.quant.backends import handover, llvm_kernels
+from lazygguf.quant.backends.llvm_matmul import Tiling, matmul_drivers, tiling_for
+from lazygguf.quant.backends.llvm_processors import AVX2, AVX512, NEON, Processor, host, optimized
+from lazygguf.quant.backends.llvm_rows import format_module
+from lazygguf.quant.formats import FORMATS
+from lazygguf.quant.samples import random_rows
+from support.files import error
+from support.ggml import reference_values
+
+X86 = "+avx2,+fma,+f16c"
+WIDE = X86 + ",+avx512f,+avx512bw,+avx512vl"
+PROCESSORS = {
+    Processor("x86_64-pc-windows-msvc", "alderlake", X86 + ",-avx512f"): AVX2,
+    Processor("x86_64-unknown-linux-gnu", "znver3", X86): AVX2,
+    Processor("x86_64-unknown-linux-gnu", "icelake-server", WIDE): AVX512,
+    Processor("x86_64-pc-windows-msvc", "znver4", WIDE): AVX512,
+    Processor("arm64-apple-darwin", "apple-m1", ""): NEON,
+    Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"): NEON,
+}
+each_processor = pytest.mark.parametrize("processor", PROCESSORS, ids=lambda each: each.cpu)
+
+
+@pytest.fixture(params=[AVX2, AVX512, NEON], ids=lambda unit: unit.name)
+def unit(request, monkeypatch):
+    """LLVM splits or widens its vectors to fit this processor."""
+    unit = replace(request.param, byte_lookup=host().unit.byte_lookup)
+    monkeypatch.setattr(llvm_kernels, "_unit", lambda: unit)
+    return unit
+
+
+def assert_right(qtype, tokens, rows, width):
+    packed = random_rows(qtype, rows, width, seed=tokens)
+    x = torch.randn(tokens, width, generator=torch.Generator().manual_seed(rows))
+    expected = x.double() @ torch.from_numpy(reference_values(packed, qtype)).double().T
+    found = llvm_kernels.matmul(x, torch.from_numpy(packed), FORMATS[qtype])
+    assert found.shape == expected.shape and found.is_contiguous()
+    assert (found - expected).abs().max() < 1e-5 * x.norm(dim=1).max() * 0.02, (tokens, rows, width)
+
+
+@pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
+def test_every_format(fmt, unit):
+    packed, out = random_rows(fmt.qtype, 29, 768), torch.empty(29, 768)
+    llvm_kernels.dequantize(torch.from_numpy(packed), fmt, out)
+    assert torch.equal(out, torch.from_numpy(reference_values(packed, fmt.qtype)))
+    for tokens in (1, 2, 7):
+        assert_right(fmt.qtype, tokens, 29, 768)
+
+
+def test_every_length_of_the_last_panel_and_block_of_tokens(unit):
+    for tokens in [*range(1, 70), 255, 256, 257, 260, 530]:
+        assert_right(Type.Q5_1, tokens, 25, 288)
+
+
+def test_every_length_of_the_last_strip_claim_and_step_of_columns(unit):
+    for rows in [*range(1, 27), 97, 1537, 3100]:
+        for tokens in (2, 5, 32):
+            assert_right(Type.Q4_1, tokens, rows, 32 * (1 + rows % 17))
+
+
+def test_a_token_that_is_not_finite_spoils_no_other(unit):
+    packed = torch.from_numpy(random_rows(Type.Q4_K, 13, 256))
+    for tokens in (2, 5, 31):
+        x = torch.ones(tokens, 256)
+        x[-1] = torch.nan
+        found = llvm_kernels.matmul(x, packed, FORMATS[Type.Q4_K])
+        assert found[:-1].isfinite().all() and found[-1].isnan().all()
+
+
+@pytest.mark.parametrize("unit", [AVX2, AVX512, NEON], ids=lambda unit: unit.name)
+def test_few_lanes_are_spent_on_padding(unit):
+    for tokens in range(3, 300):
+        assert tiling_for(unit, tokens).padded(tokens) <= 1.1 * (tokens + 3)
+
+
+def assembly(module, processor):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = processor.machine()
+    return machine.emit_assembly(optimized(module, machine))
+
+
+def innermost_loop(text, name):
+    body = re.search(rf"^_?{name}:(.*?)\bretq?\b", text, re.S | re.M)[1]
+    blocks = re.split(r"^\.?LBB\w+:|^\s+(?:j[a-z]+|b\.\w+)\s", body, flags=re.M)
+    return max(blocks, key=lambda block: len(re.findall("fmadd|fmla", block)))
+
+
+@each_processor
+def test_a_tile_fills_the_registers_and_stays_in_them(processor):
+    unit = processor.unit
+    assert unit is PROCESSORS[processor]
+    register = {AVX2: r"vfmadd.*%ymm", AVX512: r"vfmadd.*%zmm", NEON: r"fmla.*\.4s"}[unit]
+    for tokens in {4, unit.lanes}:
+        text = assembly(matmul_drivers(Tiling(unit, tokens)), processor)
+        assert not re.search("memset|memcpy|bzero|chkstk", text)
+        for vectors in range(1, unit.vectors + 1):
+            loop = innermost_loop(text, f"tiles{vectors}")
+            assert len(re.findall(register, loop)) in (unit.sums, 4 * unit.sums)
+            assert not re.search(r"%rsp|%rbp\)|\bsp\b", loop)
+
+
+@each_processor
+def test_a_table_of_16_is_one_instruction(processor):
+    text = assembly(format_module(FORMATS[Type.IQ4_NL], processor.unit), processor)
+    assert re.search("pshufb|tbl", text) and not re.search("umov|pextrb|pinsrb", text)
+
+
+def test_an_old_processor_is_refused():
+    with pytest.raises(RuntimeError, match="neither AVX2 nor NEON"):
+        _ = Processor("x86_64-pc-windows-msvc", "sandybridge", "+avx,-avx2").unit
+
+
+class TestHandover:
+    """The clock is the test's, so nothing here depends on the machine's speed."""
+
+    FORMAT = FORMATS[Type.Q8_0]
+
+    @pytest.fixture
+    def run(self, monkeypatch):
+        monkeypatch.setattr(handover, "_torch_won", {})
+        monkeypatch.setattr(handover, "TRIAL_WEIGHTS", 16 * 64)
+        monkeypatch.delenv(handover.CHOICE, raising=False)
+
+        def run(tokens, torchs_times=(), rows=40):
+            times = iter(torchs_times)
+            monkeypatch.setattr(
+                handover,
+                "_seconds",
+                lambda product, *_: next(times) if product is llvm_kernels._by_torch else 1.0,
+            )
+            packed, x = random_rows(Type.Q8_0, rows, 64), torch.ones(tokens, 64)
+            weight = torch.from_numpy(reference_values(packed, Type.Q8_0))
+            operands = (x, torch.from_numpy(packed), self.FORMAT)
+            assert error(llvm_kernels.matmul(*operands), x @ weight.T) < 1e-6
+            assert next(times, None) is None
+            return handover.faster("llvm", "torch", *operands)
+
+        return run
+
+    def test_torch_must_win_clearly_in_every_round(self, run):
+        assert run(40, [0.5, 0.5, 0.5]) == "torch"
+        assert run(80, [0.5, 0.95]) == "llvm"
+        assert run(600, [2]) == "llvm"
+
+    def test_one_trial_serves_a_doubling_of_the_tokens(self, run):
+        assert run(512, [0.5] * 3) == run(5000) == "torch"
+        assert run(256, [2]) == run(511) == "llvm"
+
+    def test_few_tokens_and_small_layers_have_no_trial(self, run):
+        assert run(31) == run(100, rows=15) == "llvm"
+
+    @pytest.mark.parametrize("name", ["llvm", "torch"])
+    def test_the_choice_can_be_fixed(self, name, run, monkeypatch):
+        monkeypatch.setenv(handover.CHOICE, name)
+        assert run(100) == name
