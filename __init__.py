@@ -11,9 +11,11 @@ NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 
 if find_spec("folder_paths") and find_spec("comfy"):
     from . import dequant, loader, nodes, ops  # noqa: F401  (other packs look for these)
-    from .comfyui import folders, other_packs
+    from .comfyui import editor, folders, other_packs
 
     NODE_CLASS_MAPPINGS.update(nodes.NODE_CLASS_MAPPINGS)
     NODE_DISPLAY_NAME_MAPPINGS.update(nodes.NODE_DISPLAY_NAME_MAPPINGS)
     folders.register()
-    other_packs.announce(sys.modules[__name__], list(NODE_CLASS_MAPPINGS))
+    with editor.collecting_warnings(to_log_too=True) as _warnings:
+        other_packs.announce(sys.modules[__name__], list(NODE_CLASS_MAPPINGS))
+    editor.register(_warnings)

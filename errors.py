@@ -14,6 +14,10 @@ StrPath = str | os.PathLike[str]
 DOWNLOAD_AGAIN = "Download the file again."
 ANOTHER_CONVERSION = "The file was made this way, so use another conversion of the model."
 
+# ComfyUI names a pack's modules by their whole path, which it would print before each message.
+# `web/lazygguf.js` knows our errors by this name.
+_MODULE = "lazygguf.errors"
+
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a file cannot steer a terminal."""
@@ -34,18 +38,34 @@ def some(names: Iterable[str], limit: int = 3) -> str:
 
 
 class GGUFError(ValueError):
-    """Names the file, what was found and what to do."""
+    """Names the file, what was found and what to do.
 
-    def __init__(self, path: StrPath, found: str, remedy: str = ANOTHER_CONVERSION) -> None:
-        super().__init__(path, found, remedy)
-        self.path, self.found, self.remedy = os.fspath(path), found, remedy
+    The editor shows only the first lines of an error, so `details` and the path come last.
+    """
+
+    __module__ = _MODULE
+
+    def __init__(
+        self, path: StrPath, found: str, remedy: str = ANOTHER_CONVERSION, details: str = ""
+    ) -> None:
+        super().__init__(path, found, remedy, details)
+        self.path, self.found, self.remedy, self.details = os.fspath(path), found, remedy, details
 
     def __str__(self) -> str:
-        return printable(f"{self.path}: {self.found}. {self.remedy}")
+        name = os.path.basename(self.path) or self.path
+        path = "" if name == self.path else f" Path: {self.path}"
+        return printable(f"{name}: {self.explanation}{path}")
+
+    @property
+    def explanation(self) -> str:
+        details = f" Details: {self.details}." if self.details else ""
+        return f"{self.found}. {self.remedy}{details}"
 
 
 class OutOfMemory(MemoryError):
     """Not a `GGUFError`: code that passes over a faulty file must not pass over this."""
+
+    __module__ = _MODULE
 
     def __init__(self, path: StrPath, cause: BaseException) -> None:
         super().__init__(path, cause)

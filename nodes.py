@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher
 from comfy.sd import CLIP
 
-from .comfyui import changes, diffusion_model, folders, text_encoder
+from .comfyui import (
+    advice,
+    changes,
+    diffusion_model,
+    editor,
+    folders,
+    inspection,
+    text_encoder,
+    token_counts,
+)
 from .comfyui.as_comfyui_gguf import GGUFModelPatcher, gguf_clip_loader, gguf_sd_loader
 from .comfyui.layers import GGMLOps
 from .comfyui.other_packs import TwoStepLoading
-from .container import read_gguf
-from .families import report
+from .families.detect import TITLES
 from .families.mmproj import AUTO, NONE
-from .vocab import load_tokenizer
 
 # Other packs take all but the first two from ComfyUI-GGUF's `nodes`.
 __all__ = [
@@ -37,7 +45,7 @@ def _input(kind: Any, tooltip: str, **options: Any) -> tuple[Any, dict[str, Any]
 
 
 class UnetLoaderGGUF:
-    TITLE = "Unet Loader (GGUF)"
+    TITLE = TITLES["UnetLoaderGGUF"]
     DESCRIPTION = "Loads a diffusion model from a GGUF file and keeps its weights packed."
     SEARCH_ALIASES = ("gguf", "load diffusion model", "quantized unet")
     CATEGORY = "model/loaders"
@@ -57,7 +65,7 @@ class UnetLoaderGGUF:
 
     @classmethod
     def IS_CHANGED(cls, unet_name: str | None = None, **options: Any) -> str:
-        return changes.DIFFUSION_MODELS.fingerprint(folders.UNET, unet_name)
+        return editor.repeat_warnings(changes.DIFFUSION_MODELS.fingerprint(folders.UNET, unet_name))
 
     def load_unet(
         self,
@@ -106,7 +114,7 @@ class _CLIPLoader(TwoStepLoading):
 
     TITLE: str
     FILE_INPUTS: tuple[str, ...]
-    # The stock loader whose list of types this node offers.
+    # The node id by which `advice.offered_types` knows its list of types, if it has one.
     TYPES_FROM: str | None = None
 
     @classmethod
@@ -116,7 +124,7 @@ class _CLIPLoader(TwoStepLoading):
         )
         required = dict.fromkeys(cls.FILE_INPUTS, file_input)
         if cls.TYPES_FROM:
-            types = text_encoder.stock_clip_types(cls.TYPES_FROM)
+            types = advice.offered_types(cls.TYPES_FROM)
             required["type"] = _input(
                 types, "The model that the prompt is for. Inspect GGUF says which fit a file."
             )
@@ -125,7 +133,7 @@ class _CLIPLoader(TwoStepLoading):
                 ["default", "cpu"], "cpu keeps the encoder out of GPU memory.", advanced=True
             ),
             "mmproj": _input(
-                [AUTO, NONE, *folders.gguf_names(folders.CLIP)],
+                [AUTO, NONE, *folders.projector_names()],
                 "The vision projector, needed only for images. auto looks beside the encoder.",
                 advanced=True,
             ),
@@ -136,7 +144,17 @@ class _CLIPLoader(TwoStepLoading):
     def IS_CHANGED(cls, mmproj: str | None = AUTO, **inputs: Any) -> str:
         stamp = functools.partial(changes.ENCODERS.fingerprint, folders.CLIP)
         encoders = [stamp(inputs.get(name), mmproj == AUTO) for name in cls.FILE_INPUTS]
-        return "".join(encoders) + ("" if mmproj in (AUTO, NONE) else stamp(mmproj))
+        projector = "" if mmproj in (AUTO, NONE) else stamp(mmproj)
+        return editor.repeat_warnings("".join(encoders) + projector)
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, mmproj: str | None = AUTO) -> bool | str:
+        """The menu lists only projectors, but a saved workflow may name any file of the folder."""
+        if mmproj is None or mmproj in (AUTO, NONE) or folders.find(folders.CLIP, str(mmproj)):
+            return True
+        return (
+            f"{mmproj} is not in {folders.folder_of(folders.CLIP)}. Put it there, or choose auto."
+        )
 
     def _load(self, names: tuple[str, ...], type: str, device: str, mmproj: str) -> tuple[CLIP]:
         paths = [changes.ENCODERS.resolve(folders.CLIP, name, mmproj == AUTO) for name in names]
@@ -146,10 +164,10 @@ class _CLIPLoader(TwoStepLoading):
 
 
 class CLIPLoaderGGUF(_CLIPLoader):
-    TITLE = "CLIPLoader (GGUF)"
+    TITLE = TITLES["CLIPLoaderGGUF"]
     DESCRIPTION = "Loads a text encoder from a llama.cpp GGUF file and keeps its weights packed."
     FILE_INPUTS = ("clip_name",)
-    TYPES_FROM = "CLIPLoader"
+    TYPES_FROM = "CLIPLoaderGGUF"
 
     def load_clip(
         self,
@@ -162,10 +180,10 @@ class CLIPLoaderGGUF(_CLIPLoader):
 
 
 class DualCLIPLoaderGGUF(_CLIPLoader):
-    TITLE = "DualCLIPLoader (GGUF)"
+    TITLE = TITLES["DualCLIPLoaderGGUF"]
     DESCRIPTION = "Loads two text encoders, each from GGUF or safetensors, as for Flux."
     FILE_INPUTS = ("clip_name1", "clip_name2")
-    TYPES_FROM = "DualCLIPLoader"
+    TYPES_FROM = "DualCLIPLoaderGGUF"
 
     def load_clip(
         self,
@@ -179,7 +197,7 @@ class DualCLIPLoaderGGUF(_CLIPLoader):
 
 
 class TripleCLIPLoaderGGUF(_CLIPLoader):
-    TITLE = "TripleCLIPLoader (GGUF)"
+    TITLE = TITLES["TripleCLIPLoaderGGUF"]
     DESCRIPTION = "Loads CLIP-L, CLIP-G and T5-XXL for SD3, each from GGUF or safetensors."
     FILE_INPUTS = ("clip_name1", "clip_name2", "clip_name3")
 
@@ -196,7 +214,7 @@ class TripleCLIPLoaderGGUF(_CLIPLoader):
 
 
 class QuadrupleCLIPLoaderGGUF(_CLIPLoader):
-    TITLE = "QuadrupleCLIPLoader (GGUF)"
+    TITLE = TITLES["QuadrupleCLIPLoaderGGUF"]
     DESCRIPTION = (
         "Loads CLIP-L, CLIP-G, T5-XXL and Llama for HiDream, each from GGUF or safetensors."
     )
@@ -215,71 +233,84 @@ class QuadrupleCLIPLoaderGGUF(_CLIPLoader):
         return self._load((clip_name1, clip_name2, clip_name3, clip_name4), type, device, mmproj)
 
 
-class _HeaderReader:
-    """A node that reads one file's header, from either folder."""
+class _Reader:
+    """A node that tells of one file, and shows its text itself."""
 
     TITLE: str
     CATEGORY = "utilities"
-
-    @classmethod
-    def INPUT_TYPES(cls) -> Inputs:
-        names = sorted({*folders.gguf_names(folders.CLIP), *folders.gguf_names(folders.UNET)})
-        return {
-            "required": {
-                "gguf_name": _input(
-                    names, "A GGUF file in models/text_encoders or models/diffusion_models."
-                )
-            }
-        }
+    OUTPUT_NODE = True
 
     @classmethod
     def IS_CHANGED(cls, gguf_name: str | None = None, **inputs: Any) -> str:
-        key = folders.key_holding(gguf_name or "")
-        return changes.HEADERS.fingerprint(key, gguf_name, with_projector=True)
+        stamps = {
+            key: changes.HEADERS.fingerprint(key, gguf_name, with_projector=True)
+            for key in folders.keys_holding(gguf_name or "")
+        }
+        return editor.repeat_warnings(str(stamps))
 
-    def _path(self, gguf_name: str) -> str:
-        return changes.HEADERS.resolve(
-            folders.key_holding(gguf_name), gguf_name, with_projector=True
-        )
+    def _files(self, gguf_name: str) -> list[tuple[str, list[str]]]:
+        """Each file of this name, and the folders that it is in. An encoder's come first."""
+        files: dict[str, tuple[str, list[str]]] = {}
+        for key in folders.keys_holding(gguf_name):
+            path = changes.HEADERS.resolve(key, gguf_name, with_projector=True)
+            files.setdefault(os.path.realpath(path), (path, []))[1].append(folders.folder_of(key))
+        return list(files.values())
 
 
-class InspectGGUF(_HeaderReader):
+class InspectGGUF(_Reader):
     TITLE = "Inspect GGUF"
-    DESCRIPTION = "Says what a GGUF file is, which loader and type it needs, and what it lacks."
+    DESCRIPTION = "Says what a GGUF file is, whether it loads, and what else it needs."
     SEARCH_ALIASES = ("gguf info", "gguf metadata", "what is this file")
     FUNCTION = "inspect"
     RETURN_TYPES = ("STRING",)
     RETURN_NAMES = ("report",)
-    OUTPUT_TOOLTIPS = ("Plain text. Connect it to Preview as Text.",)
+    OUTPUT_TOOLTIPS = ("The report that the node shows, as plain text.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        tooltip = (
+            "A GGUF file. Those in a wrong folder, such as models/checkpoints, are listed too."
+        )
+        return {"required": {"gguf_name": _input(folders.names_anywhere(), tooltip)}}
 
     def inspect(self, gguf_name: str) -> tuple[str]:
-        return (report.as_text(report.inspect(self._path(gguf_name))),)
+        reports = [inspection.report_on(*file) for file in self._files(gguf_name)]
+        if len(reports) > 1:
+            reports.insert(0, f"{len(reports)} files have this name.")
+        return editor.ShownOutputs(("\n\n".join(reports),))
 
 
-class TokenizeGGUF(_HeaderReader):
+class TokenizeGGUF(_Reader):
     TITLE = "Tokenize (GGUF)"
     DESCRIPTION = "Shows the tokens that a GGUF file's tokenizer makes of a prompt."
     SEARCH_ALIASES = ("gguf", "count tokens", "token ids")
     FUNCTION = "tokenize"
     RETURN_TYPES = ("STRING", "INT")
     RETURN_NAMES = ("tokens", "count")
-    OUTPUT_TOOLTIPS = ("The count, then each id and piece, as plain text.", "The number of tokens.")
+    OUTPUT_TOOLTIPS = ("The count, then each id and its text.", "The number of tokens.")
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
-        inputs = super().INPUT_TYPES()
-        inputs["required"]["text"] = _input("STRING", "The prompt.", multiline=True)
-        inputs["optional"] = {
+        names = sorted({*folders.gguf_names(folders.CLIP), *folders.gguf_names(folders.UNET)})
+        required = {
+            "gguf_name": _input(names, "The text encoder's GGUF file."),
+            "text": _input("STRING", "The prompt.", multiline=True),
+        }
+        optional = {
             "add_special": _input(
                 "BOOLEAN", "Add the start and end tokens that the model expects.", default=True
-            )
+            ),
+            "clip": _input(
+                "CLIP", "Count what this encoder really gets: its template, and no (word:1.2)."
+            ),
         }
-        return inputs
+        return {"required": required, "optional": optional}
 
-    def tokenize(self, gguf_name: str, text: str, add_special: bool = True) -> tuple[str, int]:
-        tokenizer = load_tokenizer(read_gguf(self._path(gguf_name)))
-        ids = tokenizer.encode(text, add_special)
-        return report.tokens_as_text(ids, tokenizer.pieces(ids)), len(ids)
+    def tokenize(
+        self, gguf_name: str, text: str, add_special: bool = True, clip: CLIP | None = None
+    ) -> tuple[str, int]:
+        path, _ = self._files(gguf_name)[0]
+        return editor.ShownOutputs(token_counts.report_on(path, text, add_special, clip))
 
 
 LOADERS: tuple[type[UnetLoaderGGUF | _CLIPLoader], ...] = (
@@ -290,7 +321,7 @@ LOADERS: tuple[type[UnetLoaderGGUF | _CLIPLoader], ...] = (
     TripleCLIPLoaderGGUF,
     QuadrupleCLIPLoaderGGUF,
 )
-_NODES: tuple[type[UnetLoaderGGUF | _CLIPLoader | _HeaderReader], ...] = (
+_NODES: tuple[type[UnetLoaderGGUF | _CLIPLoader | _Reader], ...] = (
     *LOADERS,
     InspectGGUF,
     TokenizeGGUF,

@@ -11,10 +11,8 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 
-from ..container import read_gguf
 from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
-from ..families import report
-from ..vocab import load_tokenizer
+from ..families import report, report_text, tokens
 
 # Marks what follows `--`, which argparse loses track of among mixed options and positionals.
 _LITERAL = "\0"
@@ -37,20 +35,26 @@ def token_id(argument: str) -> int:
 
 def _inspect(args: argparse.Namespace) -> None:
     found = report.inspect(args.file)
-    print(json.dumps(dataclasses.asdict(found), indent=2) if args.json else report.as_text(found))
+    if args.json:
+        print(json.dumps(dataclasses.asdict(found), indent=2))
+    else:
+        print(report_text.as_text(found))
 
 
 def _tokenize(args: argparse.Namespace) -> None:
-    tokenizer = load_tokenizer(read_gguf(args.file))
-    encoded = [tokenizer.encode(text, special=not args.no_special) for text in args.text]
+    tokenizer = tokens.read_tokenizer(args.file)
+    found = [
+        tokens.describe(tokenizer, text, tokenizer.encode(text, special=not args.no_special))
+        for text in args.text
+    ]
     if args.json:
-        print(json.dumps([{"ids": ids, "pieces": tokenizer.pieces(ids)} for ids in encoded]))
+        print(json.dumps([each._asdict() for each in found]))
     else:
-        print("\n\n".join(report.tokens_as_text(ids, tokenizer.pieces(ids)) for ids in encoded))
+        print("\n\n".join(map(tokens.as_text, found)))
 
 
 def _detokenize(args: argparse.Namespace) -> None:
-    text = load_tokenizer(read_gguf(args.file)).decode(args.id, special=args.special)
+    text = tokens.read_tokenizer(args.file).decode(args.id, special=args.special)
     if sys.stdout.isatty():  # A pipe gets the exact text.
         text = "".join(c if c in "\n\t" else printable(c) for c in text)
     print(text)
@@ -81,9 +85,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     command("verify", _in_module("verify"), "read all of a file for damage, and print its SHA-256")
 
-    add = command("tokenize", _tokenize, "show the ids and pieces of texts")
+    add = command("tokenize", _tokenize, "show the tokens of texts")
     add("text", metavar="TEXT", nargs="+", type=_text, help="put -- before one that starts with -")
-    add("--json", action="store_true", help="print a list with the ids and pieces of each text")
+    add("--json", action="store_true", help="print a list with the tokens of each text")
     add("--no-special", action="store_true", help="add no BOS or EOS")
 
     add = command("detokenize", _detokenize, "turn ids back into text")

@@ -12,6 +12,8 @@ import comfy.sd
 from torch import Tensor
 
 from ..damage.finding import not_finite
+from .encode_progress import showing_progress
+from .skipping import release_layers_that_will_run
 
 
 def _is_finite(result: object) -> bool:
@@ -40,8 +42,17 @@ class CLIP(comfy.sd.CLIP):
             clone.cond_stage_model = clone.patcher.model
         return clone
 
+    def load_model(self, *args: Any, **options: Any) -> Any:
+        release_layers_that_will_run(self)
+        return super().load_model(*args, **options)
+
+    def generate(self, *args: Any, **options: Any) -> Any:
+        release_layers_that_will_run(self, to_generate=True)
+        return super().generate(*args, **options)
+
     def encode_from_tokens(self, *args: Any, **options: Any) -> Any:
-        return self._checked(super().encode_from_tokens(*args, **options))
+        with showing_progress(self.cond_stage_model):
+            return self._checked(super().encode_from_tokens(*args, **options))
 
     def encode_from_tokens_scheduled(self, *args: Any, **options: Any) -> Any:
         """With hooks, this does not call the other."""

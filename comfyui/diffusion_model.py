@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import comfy.model_detection
 import comfy.sd
 import torch
@@ -15,8 +17,9 @@ from ..convert.ltx_config import missing_metadata
 from ..convert.read import map_tensors
 from ..dequant import DtypeOption
 from ..errors import GGUFError, naming_lack_of_memory
-from ..families.detect import FileKind, identify, misplaced
+from ..families.detect import FileKind, IdentifiedFile, identify, misplaced
 from ..quant.tensor import StateDict
+from . import misfit
 from .comfy_quants import require_formats
 from .layers import GGMLOps
 from .leftovers import check_missing, check_unused
@@ -26,6 +29,7 @@ from .memory import as_loaded_by_comfyui
 from .patcher import attach
 
 _UPDATE_OR_CONVERT = "Update ComfyUI if the model is new, or else use another conversion of it."
+_CERTAINLY_OTHER = (FileKind.PROJECTOR, FileKind.LORA, FileKind.VACE, FileKind.VOCABULARY)
 
 
 def _row_labels(number: int, weight: Tensor) -> Tensor:
@@ -80,39 +84,36 @@ def _compute_dtype(patcher: ModelPatcher) -> torch.dtype:
     return patcher.model.manual_cast_dtype or patcher.model.get_dtype()
 
 
-def load_unet(
-    path: str,
-    dequant_dtype: DtypeOption = None,
-    patch_dtype: DtypeOption = None,
-    disable_dynamic: bool = False,
-) -> ModelPatcher:
-    progress, identified = Progress(3), identify(read_gguf(path))
-    file, kind = identified.file, identified.kind
-    if identified.family or kind in (FileKind.PROJECTOR, FileKind.LORA, FileKind.VOCABULARY):
+def _build(
+    identified: IdentifiedFile, options: dict[str, Any], disable_dynamic: bool
+) -> tuple[ModelPatcher, list[str]]:
+    """The model, and the whole parts of it that the file lacks. `options` is `model_options`."""
+    progress, file, kind = Progress(3), identified.file, identified.kind
+    path = file.path
+    if identified.family or kind in _CERTAINLY_OTHER:
         raise misplaced(path, kind, FileKind.DIFFUSION)
     metadata = {key: value for key, value in file.metadata.items() if isinstance(value, str)}
     progress.step()
 
     def explain(error: Exception) -> GGUFError:
         if isinstance(error, ShapeMismatch):
-            return GGUFError(path, f"a weight is misshapen: {error}", _UPDATE_OR_CONVERT)
+            return GGUFError(path, "a weight is misshapen", _UPDATE_OR_CONVERT, str(error))
         # These two kinds are guessed from tensor names, so ComfyUI gets to try the file first.
         if kind in (FileKind.ENCODER, FileKind.VAE):
             return misplaced(path, kind, FileKind.DIFFUSION)
-        found = f"ComfyUI could not build a diffusion model from it ({summary(error)})"
-        return GGUFError(path, found, _UPDATE_OR_CONVERT)
+        found = "ComfyUI could not build a diffusion model from it"
+        return GGUFError(path, found, _UPDATE_OR_CONVERT, summary(error))
 
     comfy_loader = comfy.sd.load_diffusion_model_state_dict
     with explained(path, explain), record_loads() as loads:
         weights, unused = _read_state_dict(file, metadata)
         metadata |= missing_metadata(file, weights)
         state_dict = as_loaded_by_comfyui(weights, path)
-        operations = GGMLOps(dequant_dtype, patch_dtype)
-        operations.Linear.full_precision_mm = False
+        options["custom_operations"].Linear.full_precision_mm = False
         progress.step()
         patcher = comfy_loader(
             state_dict,
-            model_options={"custom_operations": operations},
+            model_options=options,
             metadata=metadata,
             **dynamic_option(comfy_loader, disable_dynamic),
         )
@@ -121,9 +122,29 @@ def load_unet(
     loads = [load for load in loads if load.root is patcher.model.diffusion_model]
     # ComfyUI has taken the keys that it used out of the state dict.
     check_unused(path, [*unused, *state_dict, *(key for load in loads for key in load.unexpected)])
-    check_missing(path, patcher, {key for load in loads for key in load.missing})
-    patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype))
-    log_load(file, type(patcher.model).__name__, patcher.load_device, _compute_dtype(patcher))
+    absent = check_missing(path, patcher, {key for load in loads for key in load.missing})
     progress.step()
     with naming_lack_of_memory(path):
-        return attach(patcher)
+        return attach(patcher), absent
+
+
+def load_unet(
+    path: str,
+    dequant_dtype: DtypeOption = None,
+    patch_dtype: DtypeOption = None,
+    disable_dynamic: bool = False,
+) -> ModelPatcher:
+    identified = identify(read_gguf(path))
+    options = {"custom_operations": GGMLOps(dequant_dtype, patch_dtype)}
+    patcher, _ = _build(identified, options, disable_dynamic)
+    patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype))
+    misfit.attach(patcher, path)
+    title = type(patcher.model).__name__
+    log_load(identified.file, title, patcher.load_device, _compute_dtype(patcher))
+    return patcher
+
+
+def try_unet(identified: IdentifiedFile) -> tuple[ModelPatcher, list[str]]:
+    """For a report: the model, off the GPU even under --highvram, and the parts that it lacks."""
+    options = {"custom_operations": GGMLOps(), "offload_device": torch.device("cpu")}
+    return _build(identified, options, disable_dynamic=False)

@@ -15,8 +15,8 @@ from torch.types import Device
 from .. import ops
 from ..dequant import DtypeOption, dequantize_tensor, option_dtype
 from ..errors import GGUFError
-from ..quant.tensor import StateDict, is_quantized, params_of, with_params
-from . import compiled
+from ..quant.tensor import StateDict, is_quantized, packed_bytes, params_of, with_params
+from . import compiled, encode_progress
 from .patched_layer import PatchedLayer
 
 # A dense weight of more elements than this is not widened to the model's dtype.
@@ -44,6 +44,7 @@ class GGMLLayer(PatchedLayer):
     weight: Tensor
     bias: Tensor | None
     weight_function: list[Callable[[Tensor], Tensor]]
+    bias_function: list[Callable[[Tensor], Tensor]]
 
     dequant_dtype: DtypeOption = None
     # For ComfyUI's own quant formats: it dequantizes them for encoders, but not for diffusion.
@@ -127,7 +128,7 @@ class GGMLLayer(PatchedLayer):
         if not isinstance(weight, comfy.ops.QuantizedTensor):
             return super()._apply(fn, recurse)
         # torch would move it by assigning `.data`, which leaves the packed bytes where they were.
-        moved = fn(weight)
+        moved = weight if self.is_held_back else fn(weight)
         self.weight = None  # type: ignore[assignment]
         try:
             return super()._apply(fn, recurse)
@@ -202,12 +203,25 @@ class GGMLOps(comfy.ops.manual_cast):
 
         def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
             # This reads no weight, because torch.compile would then tie its graph to that one.
-            if torch.compiler.is_compiling() and self._is_packed and not torch.is_grad_enabled():
+            if not torch.compiler.is_compiling():
+                encode_progress.reach(self)
+            elif self._is_packed and not torch.is_grad_enabled():
                 return compiled.run_layer(input, self._handle, self.out_features)
             return self.run(input)
 
+        def _needs_no_cast(self, x: Tensor) -> bool:
+            """Where ComfyUI's cast changes nothing, each generated token still pays for it."""
+            if not (x.is_cpu and self._is_packed and packed_bytes(self.weight).is_cpu):
+                return False
+            if self.weight_function or self.bias_function or "_v" in vars(self):
+                return False
+            bias = self.bias
+            return bias is None or (bias.is_cpu and bias.dtype == x.dtype)
+
         def run(self, x: Tensor) -> Tensor:
             rounding = option_dtype(self.dequant_dtype)
+            if rounding is None and self._needs_no_cast(x):
+                return ops.linear(x, self.weight, self.bias)
             with self._cast_bias_weight(x.device, x.dtype) as (weight, bias):
                 if is_quantized(weight) and rounding not in (None, torch.float32, x.dtype):
                     return functional.linear(x, _rounded(weight, rounding, x.dtype), bias)

@@ -57,8 +57,8 @@ def _absent_modules(model: Module, missing: set[str], path: str = "") -> list[st
     return found
 
 
-def check_missing(path: str, patcher: ModelPatcher, missing: set[str]) -> None:
-    """For a diffusion model. A whole part, such as LTX-2's connectors, may never run."""
+def check_missing(path: str, patcher: ModelPatcher, missing: set[str]) -> list[str]:
+    """For a diffusion model. Returns the whole parts that it lacks, which may never run."""
     model, name = patcher.model.diffusion_model, type(patcher.model).__name__
     # A buffer has a value of the model's own, but a parameter has only what was in memory.
     missing = missing - dict(model.named_buffers()).keys()
@@ -76,3 +76,4 @@ def check_missing(path: str, patcher: ModelPatcher, missing: set[str]) -> None:
         patcher.size = 0  # It now measures the model again.
         message = "lazygguf: %s has no weights for %s. That is an error only if they are used."
         logger.warning(message, printable(path), some(absent))
+    return absent

@@ -16,7 +16,8 @@ from comfy.model_patcher import ModelPatcher
 
 from ..container import GGUFFile
 from ..errors import GGUFError, brief, naming_lack_of_memory, printable
-from ..families.report import bytes_by_type, size_text
+from ..families.report import bytes_by_type
+from ..families.report_text import size_text
 from ..quant.backends.selection import choose
 from ..quant.formats import FORMATS
 

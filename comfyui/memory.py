@@ -89,7 +89,8 @@ def pin_packed_weight(patcher: ModelPatcher, key: str) -> None:
     layer = comfy.utils.get_attr(patcher.model, key.rpartition(".")[0])
     data = packed_bytes(comfy.utils.get_attr(patcher.model, key))
     # A table sends only the rows asked for, so pinning all of it would gain nothing.
-    if isinstance(layer, GGMLOps.Embedding) or not has_room_to_pin(data.nbytes):
+    is_sent = not isinstance(layer, GGMLOps.Embedding) and not getattr(layer, "is_held_back", False)
+    if not is_sent or not has_room_to_pin(data.nbytes):
         return
     mapped.record_source(data, mapped.extent_of(data))
     mapped.give_own_memory(data)

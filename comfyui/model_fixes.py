@@ -30,10 +30,10 @@ from ..families.original_names import LTX_PROJECTION
 from ..families.qwen import QWEN3, QWEN3_VL
 from ..quant.tensor import is_quantized, with_params
 from ..vocab.tokenizer_files import SPIECE_MODEL
-from . import captioning
+from . import advice, captioning
 from .layers import GGMLOps, is_about
 from .memory import is_dynamic
-from .state_dicts import EncoderStateDict, type_advice
+from .state_dicts import EncoderStateDict
 from .stubs import Stub, move_only_to_generate, set_outside_module_tree
 
 logger = logging.getLogger("lazygguf")
@@ -153,6 +153,10 @@ def guard_tables_of_another_length(built: BuiltEncoder) -> None:
                 logger.warning(message, printable(path), rows, layer.declared_rows)
 
 
+def can_generate_text(clip: comfy.sd.CLIP) -> bool:
+    return any(map(_generates_text, clip.cond_stage_model.modules()))
+
+
 def _generates_text(root: object) -> bool:
     return hasattr(root, "logits") and hasattr(root, "model")
 
@@ -201,7 +205,7 @@ def _got_no_weights(built: BuiltEncoder, name: str) -> bool:
 def _tower_stub(state_dict: EncoderStateDict, medium: str) -> Stub:
     if state_dict.mmproj and not state_dict.mmproj.projector.in_comfyui:
         found = f"{medium} needs a {state_dict.mmproj.projector.name} tower, which ComfyUI lacks"
-        return Stub(state_dict.path, found, "Use the encoder that docs/models.md lists.")
+        return Stub(state_dict.path, found, "Use the encoder that your model's page names.")
     return Stub(
         state_dict.path,
         f"{medium} needs this encoder's projector (mmproj), and none with that was loaded",
@@ -230,18 +234,7 @@ def wan_refuse_t5(request: BuildRequest) -> None:
     for state_dict in request.detected_as("T5_XXL"):
         if request.type_name == "wan" and SPIECE_MODEL.key not in state_dict:
             found = "the type wan needs UMT5 with its tokenizer, and this is a T5 without one"
-            raise GGUFError(state_dict.path, found, type_advice([state_dict]))
-
-
-@after_build
-def t5_xxl_warn_of_type(built: BuiltEncoder) -> None:
-    """T5-XXL alone: the type picks its padding and mask, and one that does not fit means Mochi."""
-    request, state_dict = built.request, built.state_dict
-    if len(request.state_dicts) == 1 and state_dict.te_model == "T5_XXL":
-        types = state_dict.fitting_types
-        if types and request.type_name not in types:
-            advice = printable(type_advice([state_dict]))
-            logger.warning("lazygguf: the type %s does not fit. %s", request.type_name, advice)
+            raise GGUFError(state_dict.path, found, advice.remedy([state_dict], "wan"))
 
 
 @before_build
@@ -317,11 +310,15 @@ def z_image_take_qwen3_vl_for_qwen3(request: BuildRequest) -> None:
             state_dict.take_for(QWEN3)
 
 
+def only_generates_text(clip: comfy.sd.CLIP) -> bool:
+    """Qwen3-VL: this is ComfyUI's class for it under a type that has no use for it."""
+    return "Qwen3VLTEModel" in [each.__name__ for each in type(clip.cond_stage_model).__mro__]
+
+
 @after_build
 def qwen3_vl_warn_of_type(built: BuiltEncoder) -> None:
     """Qwen3-VL: under a type that has no use for it, ComfyUI-GGUF's is Z-Image's or Klein's."""
-    classes = [each.__name__ for each in type(built.clip.cond_stage_model).__mro__]
-    if built.state_dict.family is QWEN3_VL and "Qwen3VLTEModel" in classes:
+    if built.state_dict.family is QWEN3_VL and only_generates_text(built.clip):
         logger.warning(
             "lazygguf: under the type %s, %s is set up to generate text. For Z-Image, choose "
             "lumina2 and set mmproj to none. For Flux.2 Klein, choose flux2.",

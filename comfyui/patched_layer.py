@@ -26,6 +26,9 @@ class PatchedLayer(torch.nn.Module):
     patch_dtype: DtypeOption = None
     # The weight's name in the patcher, once `patcher.attach` has seen this layer.
     patch_key: str = ""
+    # A layer that is not expected to run keeps its packed weight on the CPU when the model moves.
+    # If it does run, the weight is sent for that call, like an offloaded one.
+    is_held_back: bool = False
 
     def _init_patches(self) -> None:
         self.patch_copies = PatchCopies()

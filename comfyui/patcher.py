@@ -53,7 +53,7 @@ class PackedModelPatcher(ModelPatcher):
                 return layer.convert_weight(weight)
             return weight
         _give_patches(self, layer)
-        if device_to is not None and (key in self.patches or force_cast):
+        if device_to is not None and not layer.is_held_back and (key in self.patches or force_cast):
             if memory.is_dynamic(self):  # It unloads such a weight by restoring the backup.
                 backup = SimpleNamespace(weight=layer.weight, inplace_update=False)
                 self.backup.setdefault(key, backup)
@@ -87,21 +87,23 @@ class PackedModelPatcher(ModelPatcher):
         for layer in _patched_layers(self):
             layer.set_hook_patches(())
 
-    # Memory. A layer's patches count as a part of it.
+    # Memory. A layer's patches count as a part of it, and a weight that is held back does not.
 
     def model_size(self) -> int:
         keys = set(self.patches).union(*self.hook_patches.values())
-        return super().model_size() + sum(_patch_bytes(self, key) for key in keys)
+        patches = sum(_patch_bytes(self, key) for key in keys)
+        return super().model_size() + patches - sum(map(_held_back_bytes, _patched_layers(self)))
 
     def _load_list(self, *args: Any, **options: Any) -> list[tuple[Any, ...]]:
         """The legacy patcher and DisTorch choose the resident layers by these sizes."""
         entries = super()._load_list(*args, **options)
         if memory.is_dynamic(self):
             return entries
-        return [
-            (*order, size + _patch_bytes(self, f"{path}.weight"), path, module, parameters)
-            for *order, size, path, module, parameters in entries
-        ]
+        resized = []
+        for *order, size, path, module, parameters in entries:
+            size += _patch_bytes(self, f"{path}.weight") - _held_back_bytes(module)
+            resized.append((*order, size, path, module, parameters))
+        return resized
 
     def loaded_size(self) -> int:
         """The legacy patcher has counted the patches as it loaded them."""
@@ -195,9 +197,15 @@ def _patches_of_all_hooks(patcher: ModelPatcher, key: str) -> list[Patch]:
 
 def _patch_bytes(patcher: ModelPatcher, key: str) -> int:
     patches = [*patcher.patches.get(key, ()), *_patches_of_all_hooks(patcher, key)]
-    if not patches or _packed_layer(patcher, key) is None:
+    if not patches or (layer := _packed_layer(patcher, key)) is None or layer.is_held_back:
         return 0
     return sum(tensor.nbytes for tensor in tensors_of(patches))
+
+
+def _held_back_bytes(layer: Module) -> int:
+    if isinstance(layer, PatchedLayer) and layer.is_held_back and is_quantized(layer.weight):
+        return layer.weight.nbytes
+    return 0
 
 
 def _resident_bytes(patcher: ModelPatcher) -> int:

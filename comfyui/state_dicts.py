@@ -13,7 +13,7 @@ from torch import Tensor
 from ..container import is_gguf_name, read_gguf
 from ..convert.text_encoder import read_text_encoder, read_tower
 from ..errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory
-from ..families.clip_types import type_names, uses_of
+from ..families.clip_types import Use, uses_of
 from ..families.detect import (
     FileKind,
     IdentifiedFile,
@@ -62,11 +62,11 @@ class EncoderStateDict(dict[str, Tensor]):
         vars(self).pop("te_model", None)
 
     @property
-    def fitting_types(self) -> list[str]:
-        """The values of a loader's `type` that are known to go with it."""
+    def uses(self) -> list[Use]:
+        """The models and types that are known to go with it."""
         if self.encoder is None or self.family is None:
             return []
-        return type_names(uses_of(self.family, self.encoder.file))
+        return uses_of(self.family, self.encoder.file)
 
     def require(self, tokenizer: TokenizerFile) -> None:
         if tokenizer.key not in self:
@@ -87,17 +87,9 @@ def paths_of(state_dicts: Sequence[EncoderStateDict]) -> list[str]:
     return list(dict.fromkeys([*(each.path for each in state_dicts), *projectors]))
 
 
-def type_advice(state_dicts: Sequence[EncoderStateDict]) -> str:
-    advice = ""
-    for state_dict in state_dicts:
-        if types := ", ".join(state_dict.fitting_types):
-            advice += f"{os.path.basename(state_dict.path)} goes with the type {types}. "
-    return advice + "docs/models.md lists the files that each type needs."
-
-
 def _read_safetensors(path: str) -> EncoderStateDict:
     def explain(error: Exception) -> GGUFError:
-        return GGUFError(path, f"ComfyUI cannot read this file ({brief(error)})", DOWNLOAD_AGAIN)
+        return GGUFError(path, "ComfyUI cannot read this file", DOWNLOAD_AGAIN, brief(error))
 
     with explained(path, explain):
         weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 import comfy.model_management
 import comfy.sd
 import folder_paths
-import nodes as comfy_nodes
 import torch
 from comfy.model_patcher import ModelPatcher
 
 from ..errors import GGUFError, brief, naming_lack_of_memory
+from ..families.detect import CLIP_LOADER, DUAL_CLIP_LOADER
 from ..families.mmproj import AUTO, warn_of_leaving_out
-from . import model_fixes, validate
+from ..quant.backends.selection import suggest_llvmlite
+from . import advice, model_fixes, skipping, validate
 from .clip import CLIP
 from .layers import GGMLOps
 from .load_hooks import LoadRecord, ShapeMismatch, record_loads
@@ -28,20 +30,14 @@ from .state_dicts import (
     paths_of,
     read_encoder,
     read_state_dicts,
-    type_advice,
 )
-
-
-def stock_clip_types(loader: str) -> list[str]:
-    """The `type` list of one of ComfyUI's own loaders."""
-    return getattr(comfy_nodes, loader).INPUT_TYPES()["required"]["type"][0]
 
 
 def _clip_type(type_name: str, path: str) -> comfy.sd.CLIPType:
     if type_name.upper() in comfy.sd.CLIPType.__members__:
         return comfy.sd.CLIPType[type_name.upper()]
     # Some types, such as sdxl, have no member of their own.
-    if type_name in (*stock_clip_types("CLIPLoader"), *stock_clip_types("DualCLIPLoader")):
+    if type_name in (*advice.offered_types(CLIP_LOADER), *advice.offered_types(DUAL_CLIP_LOADER)):
         return comfy.sd.CLIPType.STABLE_DIFFUSION
     found = f"this ComfyUI has no type '{brief(type_name)}'"
     raise GGUFError(path, found, "Choose one from the node's list, or update ComfyUI.")
@@ -63,14 +59,19 @@ def _model_options(state_dicts: Sequence[EncoderStateDict], device: str) -> dict
 
 def _explain(request: BuildRequest, error: Exception) -> GGUFError:
     state_dicts, type_name = request.state_dicts, request.type_name
-    first_path, advice = state_dicts[0].path, type_advice(state_dicts)
     if isinstance(error, ShapeMismatch):
-        paths = [each.path for each in state_dicts if error.load.took_from(each)]
-        found = f"it does not fit the type {type_name}, or ComfyUI has no model of this size"
-        return GGUFError(paths[0] if paths else first_path, f"{found}: {error}", advice)
-    found = f"ComfyUI could not build the type {type_name} from {describe(state_dicts)}"
-    remedy = model_fixes.mistral_advice(error) or advice
-    return GGUFError(first_path, f"{found} ({summary(error)})", remedy)
+        source = next(filter(error.load.took_from, state_dicts), state_dicts[0])
+        return validate.has_other_shapes(request, source, str(error))
+    remedy = model_fixes.mistral_advice(error)
+    # ComfyUI reads its tokenizers and configs from files of its own, which may be damaged too.
+    if remedy is None and all(advice.is_known_to_fit(each, type_name) for each in state_dicts):
+        remedy = "The type fits, so update or reinstall ComfyUI."
+    if remedy is None:
+        if len(state_dicts) == 1:
+            return validate.has_other_shapes(request, state_dicts[0], summary(error))
+        return validate.does_not_fit(request, state_dicts[0].path, summary(error))
+    found = f"ComfyUI could not build a text encoder from {describe(state_dicts)}"
+    return GGUFError(state_dicts[0].path, found, remedy, summary(error))
 
 
 def _fix_and_check(request: BuildRequest, clip: comfy.sd.CLIP, loads: list[LoadRecord]) -> None:
@@ -92,6 +93,7 @@ def _log(state_dict: EncoderStateDict, device: torch.device) -> None:
             if not mmproj.projector.in_comfyui:
                 title += " (left out, because ComfyUI has no such tower)"
         log_load(state_dict.encoder.file, title, device, torch.float32)
+        suggest_llvmlite(device)
 
 
 def build_clip(
@@ -99,10 +101,15 @@ def build_clip(
     type_name: str,
     device: str = "default",
     disable_dynamic: bool = False,
+    is_trial: bool = False,
 ) -> comfy.sd.CLIP:
-    """A projector that was only found in the folder is left out if the model builds without it."""
+    """A projector that was only found in the folder is left out if the model builds without it.
+
+    A trial is not logged as a load, and its type is not the user's choice.
+    """
+    build = functools.partial(_build_clip, type_name, device, disable_dynamic, is_trial)
     try:
-        return _build_clip(state_dicts, type_name, device, disable_dynamic)
+        return build(state_dicts)
     except GGUFError as error:
         without, left_out = list(state_dicts), []
         for at, each in enumerate(state_dicts):
@@ -111,14 +118,18 @@ def build_clip(
                 left_out.append(each.mmproj.file)
         if not left_out:
             raise
-        clip = _build_clip(without, type_name, device, disable_dynamic)
+        clip = build(without)
         for file in left_out:
             warn_of_leaving_out(file, error)
         return clip
 
 
 def _build_clip(
-    state_dicts: Sequence[EncoderStateDict], type_name: str, device: str, disable_dynamic: bool
+    type_name: str,
+    device: str,
+    disable_dynamic: bool,
+    is_trial: bool,
+    state_dicts: Sequence[EncoderStateDict],
 ) -> comfy.sd.CLIP:
     clip_type = _clip_type(type_name, state_dicts[0].path)
     request = BuildRequest(list(state_dicts), type_name, _model_options(state_dicts, device))
@@ -138,10 +149,13 @@ def _build_clip(
     _fix_and_check(request, clip, loads)
     with naming_lack_of_memory(path):
         attach(clip.patcher)
+    skipping.attach(clip)
     clip.__class__ = CLIP
     clip.cond_stage_model.lazygguf_paths = paths_of(state_dicts)
-    for state_dict in request.state_dicts:
-        _log(state_dict, clip.patcher.load_device)
+    if not is_trial:
+        advice.warn_of_type(state_dicts, type_name, model_fixes.can_generate_text(clip))
+        for state_dict in request.state_dicts:
+            _log(state_dict, clip.patcher.load_device)
     return clip
 
 

@@ -16,11 +16,12 @@ from ..families import FAMILIES
 from ..families.detect import FileKind, kind_by_names, misplaced
 from ..families.names import embedding_length
 from ..vocab.tokenizer_files import TOKENIZER_KEYS
+from . import advice
 from .layers import GGMLLayer
 from .leftovers import check_unused
 from .load_hooks import LoadRecord
 from .model_fixes import BuildRequest, BuiltEncoder, is_ltx_projection
-from .state_dicts import EncoderStateDict, describe, type_advice
+from .state_dicts import EncoderStateDict, describe
 
 logger = logging.getLogger("lazygguf")
 
@@ -32,8 +33,6 @@ _NOT_ENCODER = re.compile(
     r"^(model\.)?(decoder|vision_model|visual_projection)\.|^encoder\.embed_tokens\."
     r"|(position_ids|logit_scale|rotary_emb\.inv_freq)$"
 )
-
-_USE_A_KNOWN_SIZE = "Use a size that docs/models.md lists, or update ComfyUI."
 
 
 def check_state_dict(state_dict: EncoderStateDict) -> None:
@@ -51,23 +50,42 @@ def check_state_dict(state_dict: EncoderStateDict) -> None:
 
 
 def _check_te_model(state_dict: EncoderStateDict) -> None:
-    family, encoder, detected = state_dict.family, state_dict.encoder, state_dict.te_model
-    if family is None or encoder is None or detected.startswith(family.te_model_prefixes):
+    family, detected = state_dict.family, state_dict.te_model
+    if family is None or detected.startswith(family.te_model_prefixes):
         return
     known = any(model.name.startswith(family.te_model_prefixes) for model in comfy.sd.TEModel)
     if family.te_model_prefixes and not known:
         found = f"this ComfyUI is too old for {family.name}"
         raise GGUFError(state_dict.path, found, "Update ComfyUI.")
-    width = embedding_length(encoder.file)
-    found = f"this ComfyUI has no {family.name} model of this size ({width} wide)"
-    if detected:
-        found += f", and would take it for {detected}"
-    raise GGUFError(state_dict.path, found, _USE_A_KNOWN_SIZE)
+    raise size_is_lacking(state_dict, detected and f"ComfyUI would take it for {detected}")
 
 
-def _type_does_not_fit(request: BuildRequest, path: str, why: str) -> GGUFError:
-    found = f"the type {request.type_name} does not fit {describe(request.state_dicts)}: {why}"
-    return GGUFError(path, found, type_advice(request.state_dicts))
+def size_is_lacking(state_dict: EncoderStateDict, details: str) -> GGUFError:
+    model = "model of this size"
+    if state_dict.family and state_dict.encoder:
+        # At a width that ComfyUI has, something else differs, which `details` names.
+        width = "" if state_dict.uses else f" ({embedding_length(state_dict.encoder.file)} wide)"
+        model = f"{state_dict.family.name} {model}{width}"
+    remedy = advice.size_remedy(state_dict)
+    return GGUFError(state_dict.path, f"this ComfyUI has no {model}", remedy, details)
+
+
+def does_not_fit(request: BuildRequest, path: str, details: str) -> GGUFError:
+    state_dicts, type_name = request.state_dicts, request.type_name
+    files = describe(state_dicts) if len(state_dicts) < 3 else "these files"
+    found = f"{advice.setting_name(state_dicts, type_name)} does not fit {files}"
+    return GGUFError(path, found, advice.remedy(state_dicts, type_name), details)
+
+
+def has_other_shapes(request: BuildRequest, state_dict: EncoderStateDict, why: str) -> GGUFError:
+    """The type or the choice of files is to blame where that may be. Otherwise it is the size."""
+    if len(request.state_dicts) > 2:
+        is_choice = bool(state_dict.uses)
+    else:
+        is_choice = advice.has_other_types(state_dict, request.type_name)
+    if is_choice or state_dict.family is None:
+        return does_not_fit(request, state_dict.path, why)
+    return size_is_lacking(state_dict, why)
 
 
 def match_loads(
@@ -84,12 +102,10 @@ def match_loads(
         ]
         if not used and not is_ltx_projection(state_dict, request.type_name):
             why = "ComfyUI uses none of this file's weights"
-            raise _type_does_not_fit(request, state_dict.path, why)
+            raise does_not_fit(request, state_dict.path, why)
         for load in used:
             if any(load.root is earlier.root for earlier in encoders):
-                raise _type_does_not_fit(
-                    request, state_dict.path, "two files fill the same encoder"
-                )
+                raise does_not_fit(request, state_dict.path, "two files fill the same encoder")
             unexpected = [key for key in load.unexpected if key not in TOKENIZER_KEYS]
             encoders.append(
                 BuiltEncoder(request, clip, state_dict, load.root, set(load.missing), unexpected)
@@ -102,15 +118,15 @@ def check_keys(built: BuiltEncoder) -> None:
     model, state_dict = type(built.root).__name__, built.state_dict
     if built.unexpected and state_dict.family:
         keys = some(built.unexpected)
-        found = f"ComfyUI has no model of this size: its {model} has no place for {keys}"
-        raise GGUFError(state_dict.path, found, _USE_A_KNOWN_SIZE)
+        raise has_other_shapes(built.request, state_dict, f"its {model} has no place for {keys}")
     if state_dict.encoder:
         check_unused(state_dict.path, [k for k in built.unexpected if not _NOT_ENCODER.search(k)])
     if built.missing:
         keys = some(sorted(built.missing))
         found = f"the file is missing the weights {keys}, which ComfyUI's {model} needs"
-        remedy = "Check the loader's type. " + type_advice([state_dict])
-        raise GGUFError(state_dict.path, found, remedy)
+        if state_dict.family:  # It has all that its header promises.
+            raise has_other_shapes(built.request, state_dict, found)
+        raise GGUFError(state_dict.path, found, "Use a complete file of the model's own encoder.")
 
 
 def warn_of_other_hyperparameters(built: BuiltEncoder) -> None:
@@ -136,4 +152,4 @@ def check_no_layer_is_empty(request: BuildRequest, clip: comfy.sd.CLIP) -> None:
     if empty:
         parts = some(dict.fromkeys(path.partition(".")[0] for path in empty))
         why = f"the weights of {parts} are missing"
-        raise _type_does_not_fit(request, request.state_dicts[0].path, why)
+        raise does_not_fit(request, request.state_dicts[0].path, why)

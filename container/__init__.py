@@ -1,6 +1,14 @@
 """The GGUF container: headers, limits and split files. Nothing here imports torch."""
 
-from .file import GGUFFile, GGUFMetadata, is_gguf_name, is_later_part, part_paths, read_gguf
+from .file import (
+    GGUFFile,
+    GGUFMetadata,
+    is_gguf_name,
+    is_later_part,
+    part_paths,
+    read_gguf,
+    split_model_of,
+)
 from .header import Strings, TensorInfo, read_architecture
 
 __all__ = [
@@ -13,4 +21,5 @@ __all__ = [
     "part_paths",
     "read_architecture",
     "read_gguf",
+    "split_model_of",
 ]

@@ -65,6 +65,12 @@ def is_later_part(name: str) -> bool:
     return match is not None and int(match[2]) > 1
 
 
+def split_model_of(name: str) -> tuple[str, ...]:
+    """A value that is the same for the names of all parts of one model, and for no others."""
+    match = _PART.fullmatch(name)
+    return (match[1], match[3]) if match and int(match[2]) > 0 else (name,)
+
+
 def part_paths(path: str) -> list[str]:
     """The files that the name of any one part implies. Links are not resolved."""
     match = _PART.fullmatch(path)

@@ -11,14 +11,14 @@ from pathlib import Path
 import gguf
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from tqdm import tqdm
 
 from ..container import read_gguf
 from ..errors import GGUFError, brief
 from ..families.detect import identify
-from ..families.report import size_text
+from ..families.report_text import size_text
 from ..vocab import load_tokenizer
 from .model import hidden_states, load_model
 
@@ -29,7 +29,9 @@ PROMPT = "A red fox asleep on a mossy stone, in the first light of morning."
 def download() -> Path:
     files = ["config.json", "tokenizer.json", "model.safetensors"]
     try:
-        return Path(snapshot_download(MODEL, allow_patterns=files))
+        # By name, because a mirror of the hub may not list a model's files.
+        paths = [hf_hub_download(MODEL, name) for name in files]
+        return Path(paths[0]).parent
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
         raise GGUFError(
             MODEL,

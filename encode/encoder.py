@@ -9,6 +9,7 @@ import torch
 from ..damage.finding import not_finite
 from ..errors import GGUFError
 from ..families.detect import IdentifiedFile
+from ..quant.backends.selection import suggest_llvmlite
 from ..vocab import load_tokenizer
 from .model import hidden_states, load_model
 from .output import Encoding
@@ -34,6 +35,7 @@ def encode_prompts(
         )
     if any(token >= rows for ids in all_ids for token in ids):
         raise tokenizer.vocab.inconsistent(f"it has ids beyond the model's {rows} embeddings")
+    suggest_llvmlite(device)
 
     def encode(prompt: str, ids: list[int]) -> Encoding:
         states = hidden_states(model, ids, layer)

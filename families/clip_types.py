@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..container import GGUFFile
@@ -19,18 +20,20 @@ from .t5 import PILE_T5, T5, T5_UNGATED, UMT5
 class Use(NamedTuple):
     """One size of one family, as the encoder of some of ComfyUI's models.
 
-    width: the encoder's embedding length, or None for any size that ComfyUI has.
+    width: the encoder's embedding length, or that of each size.
     types: the loader's `type` for those models. It is empty if ComfyUI goes by the weights alone.
     uses_mmproj: whether ComfyUI runs the family's projector for them, if the family has one.
+    also: the types of other models, which ComfyUI lets this encoder serve too.
     """
 
     models: str
     encoder: str
     family: Family
-    width: int | None
+    width: int | tuple[int, ...]
     types: tuple[str, ...] = ()
     node: str = CLIP_LOADER
     uses_mmproj: bool = True
+    also: tuple[str, ...] = ()
 
 
 USES = (
@@ -84,10 +87,10 @@ USES = (
         ("ace",),
         DUAL_CLIP_LOADER,
     ),
-    Use("Ovis-Image", "Qwen3 1.7B", QWEN3, 2048, ("ovis",)),
-    Use("Z-Image, Flux.2 Klein 4B", "Qwen3 4B", QWEN3, 2560, ("lumina2", "flux2")),
-    Use("Flux.2 Klein 9B", "Qwen3 8B", QWEN3, 4096, ("flux2",)),
-    Use("Krea 2, Mage-Flow", "Qwen3-VL 4B", QWEN3_VL, 2560, ("krea2", "mage")),
+    Use("Ovis-Image", "Qwen3 1.7B", QWEN3, 2048, ("ovis",), also=("ace",)),
+    Use("Z-Image, Flux.2 Klein 4B", "Qwen3 4B", QWEN3, 2560, ("lumina2", "flux2"), also=("ace",)),
+    Use("Flux.2 Klein 9B", "Qwen3 8B", QWEN3, 4096, ("flux2",), also=("ideogram4",)),
+    Use("Krea 2, Mage-Flow", "Qwen3-VL 4B", QWEN3_VL, 2560, ("krea2", "mage"), also=("flux2",)),
     Use("Flux.3", "Qwen3-VL 4B", QWEN3_VL, 2560, ("flux3",), uses_mmproj=False),
     Use("FIBO 2", "Qwen3-VL 4B", QWEN3_VL, 2560, ("fibo2",)),
     Use(
@@ -96,10 +99,11 @@ USES = (
         QWEN3_VL,
         4096,
         ("ideogram4", "boogu", "joyimage"),
+        also=("flux2",),
     ),
     Use("Qwen-Image 2.1", "Qwen3-VL 8B", QWEN3_VL, 4096, ("qwen_image",)),
     Use("MiniMax H3", "Qwen3-VL 32B", QWEN3_VL, 5120, ("minimax",)),
-    Use("Text generation", "Qwen3.5 0.8B to 27B", QWEN35, None),
+    Use("Text generation", "Qwen3.5 0.8B to 27B", QWEN35, (1024, 2048, 2560, 4096, 5120)),
     Use("MOSS-Image, PAN 2", "Qwen3.5 9B", QWEN35, 4096, ("moss_image", "pan2")),
     Use("Lumina 2, PixelDiT", "Gemma 2 2B", GEMMA2, 2304, ("lumina2", "pixeldit")),
     Use("NetaLumina, text generation", "Gemma 3 4B", GEMMA3, 2560, ("lumina2",)),
@@ -113,7 +117,7 @@ USES = (
         uses_mmproj=False,
     ),
     Use("LTX-2", "Gemma 3 12B, beside LTX's projection", GEMMA3, 3840, ("ltxv",), DUAL_CLIP_LOADER),
-    Use("Text generation", "Gemma 4 E2B, E4B, 12B, 31B", GEMMA4, None),
+    Use("Text generation", "Gemma 4 E2B, E4B, 12B, 31B", GEMMA4, (1536, 2560, 3840, 5376)),
     Use(
         "LTX-2.5", "Gemma 4 12B, beside LTX's projection", GEMMA4, 3840, ("ltxv",), DUAL_CLIP_LOADER
     ),
@@ -123,8 +127,28 @@ USES = (
 
 def uses_of(family: Family, file: GGUFFile) -> list[Use]:
     width = embedding_length(file)
-    return [use for use in USES if use.family is family and use.width in (None, width)]
+    return [use for use in uses_at_any_size(family) if width in _widths(use)]
 
 
-def type_names(uses: list[Use]) -> list[str]:
+def uses_at_any_size(family: Family) -> list[Use]:
+    return [use for use in USES if use.family is family]
+
+
+def _widths(use: Use) -> tuple[int, ...]:
+    return use.width if isinstance(use.width, tuple) else (use.width,)
+
+
+def encoder_names(uses: Iterable[Use]) -> list[str]:
+    """Without the file that stands beside each."""
+    return list(dict.fromkeys(use.encoder.partition(", beside")[0] for use in uses))
+
+
+def size_advice(family: Family) -> str:
+    uses = uses_at_any_size(family)
+    # A use of several sizes names them all.
+    sizes = " or ".join(encoder_names([use for use in uses if len(_widths(use)) > 1] or uses))
+    return f"Use {sizes}." if sizes else "Use the text encoder that your model's page names."
+
+
+def type_names(uses: Iterable[Use]) -> list[str]:
     return list(dict.fromkeys(name for use in uses for name in use.types))

@@ -24,6 +24,7 @@ class FileKind(Enum):
     PROJECTOR = "vision projector (mmproj)"
     LORA = "LoRA"
     VAE = "VAE"
+    VACE = "VACE module"
     VOCABULARY = "vocabulary without weights"
     UNKNOWN = "model of an unknown kind"
 
@@ -51,9 +52,21 @@ class Place(NamedTuple):
     folder: str
 
 
+UNET_LOADER = "UnetLoaderGGUF"
 CLIP_LOADER, DUAL_CLIP_LOADER = "CLIPLoaderGGUF", "DualCLIPLoaderGGUF"
+TRIPLE_CLIP_LOADER, QUADRUPLE_CLIP_LOADER = "TripleCLIPLoaderGGUF", "QuadrupleCLIPLoaderGGUF"
+
+# What the editor calls each of those node ids. Messages use these.
+TITLES = {
+    UNET_LOADER: "Unet Loader (GGUF)",
+    CLIP_LOADER: "CLIPLoader (GGUF)",
+    DUAL_CLIP_LOADER: "DualCLIPLoader (GGUF)",
+    TRIPLE_CLIP_LOADER: "TripleCLIPLoader (GGUF)",
+    QUADRUPLE_CLIP_LOADER: "QuadrupleCLIPLoader (GGUF)",
+}
+
 _ENCODERS = Place(CLIP_LOADER, "models/text_encoders")
-_DIFFUSION_MODELS = Place("UnetLoaderGGUF", "models/diffusion_models")
+_DIFFUSION_MODELS = Place(UNET_LOADER, "models/diffusion_models")
 
 PLACES = {
     FileKind.ENCODER: _ENCODERS,
@@ -61,14 +74,18 @@ PLACES = {
     FileKind.DIFFUSION: _DIFFUSION_MODELS,
 }
 
-_ADVICE = {
-    FileKind.ENCODER: f"Put it in {_ENCODERS.folder} and load it with {_ENCODERS.node}.",
+ADVICE = {
+    FileKind.ENCODER: f"Put it in {_ENCODERS.folder} and load it with {TITLES[CLIP_LOADER]}.",
     FileKind.DIFFUSION: (
-        f"Put it in {_DIFFUSION_MODELS.folder} and load it with {_DIFFUSION_MODELS.node}."
+        f"Put it in {_DIFFUSION_MODELS.folder} and load it with {TITLES[UNET_LOADER]}."
     ),
     FileKind.PROJECTOR: f"Put it in {_ENCODERS.folder}, and choose its encoder instead.",
-    FileKind.LORA: "A LoRA goes in models/loras as a safetensors file, for the Load LoRA node.",
-    FileKind.VAE: "A VAE goes in models/vae as a safetensors file, for the Load VAE node.",
+    FileKind.LORA: "Download the LoRA as a safetensors file into models/loras, for Load LoRA.",
+    FileKind.VAE: "Download the VAE as a safetensors file into models/vae, for Load VAE.",
+    FileKind.VACE: (
+        "Download a whole Wan VACE model, or add this part to a Wan model with KJNodes' "
+        f"GGUFLoaderKJ, as its extra_model_name from {_DIFFUSION_MODELS.folder}."
+    ),
     FileKind.VOCABULARY: "Download the whole model.",
     FileKind.UNKNOWN: "Check that it is the right file, and that ComfyUI is new enough for it.",
 }
@@ -86,6 +103,7 @@ _TELLING_NAMES = {
         r"^(vae\.|first_stage_model\.)?(decoder\.(conv_in|conv1)|post_quant_conv)\."
     ),
 }
+_VACE_PART = re.compile(r"((model\.)?diffusion_model\.)?vace_")
 
 
 def identify(file: GGUFFile) -> IdentifiedFile:
@@ -99,6 +117,8 @@ def identify(file: GGUFFile) -> IdentifiedFile:
 
 def kind_by_names(names: Collection[str]) -> FileKind:
     """What the tensor names alone say. This serves safetensors files too."""
+    if names and all(map(_VACE_PART.match, names)):
+        return FileKind.VACE
     for kind, pattern in _TELLING_NAMES.items():
         if any(pattern.search(name) for name in names):
             return kind
@@ -145,7 +165,7 @@ def _find_projector(file: GGUFFile) -> Projector | None:
 
 
 def misplaced(path: StrPath, found: FileKind, wanted: FileKind) -> GGUFError:
-    return GGUFError(path, f"this is a {found.value}, not a {wanted.value}", _ADVICE[found])
+    return GGUFError(path, f"this is a {found.value}, not a {wanted.value}", ADVICE[found])
 
 
 def require_text_encoder(identified: IdentifiedFile) -> None:

@@ -27,6 +27,9 @@ logger = logging.getLogger("lazygguf")
 # The two values of a loader's `mmproj` input that are not files.
 AUTO, NONE = "auto", "none"
 
+# llama.cpp tags every projector so. Other writers leave the tag out.
+PROJECTOR_ARCHITECTURES = ("clip", "")
+
 # These parts of a file's name say nothing of the model: its role, its precision, a browser's count.
 _NOT_THE_MODEL = re.compile(
     r"mmproj|\(\d+\)|(?<![a-z0-9])(i1|ud|b?fp?(16|32)|[it]?q\d(_[a-z0-9]{1,3})*)(?![a-z0-9])"
@@ -77,7 +80,7 @@ def projector_paths_beside(path: str) -> list[str]:
         if is_gguf_name(name) and not is_later_part(name) and os.path.isfile(neighbour):
             # A neighbour's faults never stop this file from loading.
             with contextlib.suppress(GGUFError):
-                if read_architecture(neighbour) in ("clip", ""):
+                if read_architecture(neighbour) in PROJECTOR_ARCHITECTURES:
                     found.append(neighbour)
     return found
 

@@ -8,13 +8,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ..container import GGUFFile, Strings, read_gguf
-from ..errors import GGUFError, StrPath, brief, printable, some
+from ..container import GGUFFile, Strings, TensorInfo, read_gguf
+from ..errors import GGUFError, StrPath
 from . import validate
-from .clip_types import type_names, uses_of
-from .detect import PLACES, FileKind, IdentifiedFile, identify, projector_type
+from .clip_types import Use, size_advice, type_names, uses_of
+from .detect import ADVICE, PLACES, FileKind, IdentifiedFile, identify, projector_type
 from .mmproj import choose_mmproj
-from .schema import Family
+from .names import used_tensors
+from .schema import Family, Schema
 
 
 @dataclass
@@ -33,7 +34,11 @@ class ReportedTokenizer:
 
 @dataclass(kw_only=True)
 class Report:
-    """`inspect --json` prints these fields, and users' programs read them by name."""
+    """`inspect --json` prints these fields, and users' programs read them by name.
+
+    missing_is_checked: whether an empty `missing` means that nothing is.
+    memory: about how many bytes its weights take once loaded, with its projector's.
+    """
 
     file: str
     parts: int
@@ -53,10 +58,20 @@ class Report:
     projector: str | None = None
     missing: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    missing_is_checked: bool = False
+    memory: int | None = None
+
+    def recommend(self, uses: list[Use]) -> None:
+        self.types = type_names(uses)
+        self.uses = [ReportedUse(use.models, use.node, list(use.types)) for use in uses]
+        self.node = uses[0].node if uses else self.node
 
 
 def inspect(path: StrPath) -> Report:
-    identified = identify(read_gguf(path))
+    return describe(identify(read_gguf(path)))
+
+
+def describe(identified: IdentifiedFile) -> Report:
     file, place = identified.file, PLACES.get(identified.kind)
     sizes = bytes_by_type(file)
     report = Report(
@@ -80,10 +95,24 @@ def inspect(path: StrPath) -> Report:
             _describe_family(report, identified, identified.family)
         elif identified.original:
             report.family = f"{identified.original.kind}, with its original names"
+            report.memory = report.bytes
         else:
             report.node = report.folder = None
             report.notes.append("Its family is unknown, so lazygguf cannot load it.")
+    elif identified.kind == FileKind.DIFFUSION:
+        report.memory = sum(map(_loaded_bytes, file.tensors.values()))
+    else:
+        report.notes.append(ADVICE[identified.kind])
     return report
+
+
+def _loaded_bytes(tensor: TensorInfo) -> int:
+    """In a diffusion model, all but the matrices are dequantized, on a GPU to 16 bits."""
+    return tensor.nbytes if len(tensor.shape) == 2 else 2 * math.prod(tensor.shape)
+
+
+def _used_bytes(schema: Schema, file: GGUFFile) -> int:
+    return sum(file.tensors[name].nbytes for name in used_tensors(schema, file))
 
 
 def bytes_by_type(file: GGUFFile) -> dict[str, int]:
@@ -109,22 +138,27 @@ def _describe_projector(report: Report, identified: IdentifiedFile) -> None:
         return
     report.family = identified.projector.name
     report.missing = validate.missing(identified.projector, identified.file)
+    report.missing_is_checked = True
+    report.memory = _used_bytes(identified.projector, identified.file)
     report.notes.append("Put it beside its encoder.")
+
+
+def unknown_size_note(family: Family) -> str:
+    found = f"No ComfyUI model that lazygguf knows of uses a {family.name} of this size."
+    return f"{found} {size_advice(family)}"
 
 
 def _describe_family(report: Report, encoder: IdentifiedFile, family: Family) -> None:
     uses = uses_of(family, encoder.file)
     report.family = family.name
-    report.types = type_names(uses)
-    report.uses = [ReportedUse(use.models, use.node, list(use.types)) for use in uses]
+    report.recommend(uses)
     report.missing = validate.missing(family, encoder.file)
+    report.missing_is_checked = True
+    report.memory = _used_bytes(family, encoder.file)
     first_misshapen = islice(validate.misshapen(family, encoder.file), 3)
     report.notes = [f"Misshapen: {found}." for found in first_misshapen]
-    if uses:
-        report.node = uses[0].node
-    else:
-        note = f"No ComfyUI model that lazygguf knows of uses a {family.name} of this size."
-        report.notes.append(note)
+    if not uses:
+        report.notes.append(unknown_size_note(family))
     if family.tokenizer and report.tokenizer is None:
         report.missing.append("tokenizer")
     try:
@@ -134,63 +168,10 @@ def _describe_family(report: Report, encoder: IdentifiedFile, family: Family) ->
         return
     if mmproj:
         report.projector = os.path.basename(mmproj.file.path)
-        if not mmproj.projector.in_comfyui:
+        if mmproj.projector.in_comfyui:
+            report.memory += _used_bytes(mmproj.projector, mmproj.file)
+        else:
             note = f"ComfyUI has no {mmproj.projector.name} tower, so it encodes only text."
             report.notes.append(note)
     elif family.projectors and any(use.uses_mmproj for use in uses):
         report.missing.append("projector (mmproj), needed only for images")
-
-
-def _in_thousands(count: int, units: tuple[str, ...]) -> str:
-    power = min((len(str(count)) - 1) // 3, len(units) - 1)
-    decimals = 2 if power else 0
-    return f"{count / 1000**power:.{decimals}f} {units[power]}".strip()
-
-
-def size_text(count: int) -> str:
-    return _in_thousands(count, ("B", "kB", "MB", "GB"))
-
-
-def _use_text(use: ReportedUse, usual_node: str | None) -> str:
-    text = f"{', '.join(use.types) or 'any'} for {use.models}"
-    return text if use.node == usual_node else f"{text} ({use.node})"
-
-
-def _tokenizer_text(tokenizer: ReportedTokenizer | None) -> str:
-    if tokenizer is None:
-        return "none"
-    rules = f" ({tokenizer.split_rules})" if tokenizer.split_rules else ""
-    return f"{brief(tokenizer.kind)}{brief(rules)}, {tokenizer.tokens:,} tokens"
-
-
-def as_text(report: Report) -> str:
-    parameters = _in_thousands(report.parameters, ("", "thousand", "million", "billion"))
-    shares = [f"{size_text(size)} as {qtype}" for qtype, size in report.bytes_by_type.items()]
-    values: dict[str, str | list[str] | None] = {
-        "File": f"{report.file} ({report.parts} parts)" if report.parts > 1 else report.file,
-        "Name": report.name and brief(report.name),
-        "Holds": f"{report.contents}, {report.family}" if report.family else report.contents,
-        "Architecture": brief(report.architecture or "not tagged"),
-        "Folder": report.folder,
-        "Node": report.node,
-        "Type": [_use_text(use, report.node) for use in report.uses],
-        "Parameters": f"{parameters} in {report.tensors} tensors",
-        "Size": [size_text(report.bytes), *shares],
-        "Tokenizer": _tokenizer_text(report.tokenizer),
-        "Projector": report.projector,
-        "Missing": some(report.missing, 6) or "nothing",
-        "Note": report.notes,
-    }
-    rows = []
-    for label, value in values.items():
-        lines = [value] if isinstance(value, str) else value or []
-        for number, line in enumerate(lines):
-            heading = "" if number else f"{label}:"
-            rows.append(f"{heading:<14}{printable(line)}")
-    return "\n".join(rows)
-
-
-def tokens_as_text(ids: list[int], pieces: list[str]) -> str:
-    heading = "1 token" if len(ids) == 1 else f"{len(ids)} tokens"
-    rows = (f"{token:>7}  '{printable(piece)}'" for token, piece in zip(ids, pieces, strict=True))
-    return "\n".join([heading, *rows])

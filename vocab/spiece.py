@@ -10,8 +10,9 @@ the copy that transformers registers under the same name.
 from __future__ import annotations
 
 import functools
+import io
+import itertools
 import re
-import struct
 
 import numpy as np
 from gguf import TokenType
@@ -40,7 +41,6 @@ def piece_bytes(piece: bytes, kind: int) -> bytes:
     return piece.replace(SPACE, b" ")
 
 
-@functools.lru_cache(maxsize=1024)  # A vocabulary asks for the same few lengths again and again.
 def _varint(value: int) -> bytes:
     """Seven bits to a byte, lowest first. The top bit says that more follow."""
     if value < 128:
@@ -58,15 +58,27 @@ def _field(number: int, value: bytes | int) -> bytes:
     return _tag(number, _VARINT) + _varint(value)
 
 
-_PIECE_TAG, _TEXT_TAG = _tag(_PIECES, _LENGTH_DELIMITED), _tag(_PIECE_TEXT, _LENGTH_DELIMITED)
-_SCORE_TAG, _TYPE_TAG = _tag(_PIECE_SCORE, _FIXED32), _tag(_PIECE_TYPE, _VARINT)
+# What follows the text in an entry of `pieces`.
+_PIECE_TAIL = np.dtype([("score_tag", "S1"), ("score", "<f4"), ("type_tag", "S1"), ("type", "u1")])
 
 
-def _piece(text: bytes, score: float, kind: int) -> bytes:
-    """One entry of `pieces`. Calling `_field` for each part would take three times as long."""
-    score_and_type = struct.pack("<cfcB", _SCORE_TAG, score, _TYPE_TAG, kind)
-    message = _TEXT_TAG + _varint(len(text)) + text + score_and_type
-    return _PIECE_TAG + _varint(len(message)) + message
+def _piece_head(length: int) -> bytes:
+    """What precedes a text of this length."""
+    before_text = _tag(_PIECE_TEXT, _LENGTH_DELIMITED) + _varint(length)
+    size = len(before_text) + length + _PIECE_TAIL.itemsize
+    return _tag(_PIECES, _LENGTH_DELIMITED) + _varint(size) + before_text
+
+
+def _pieces(texts: list[bytes], scores: list[float], types: list[int]) -> bytes:
+    """A vocabulary has up to 260,000, so no Python function is called for each."""
+    tails = np.empty(len(texts), _PIECE_TAIL)
+    tails["score_tag"], tails["score"] = _tag(_PIECE_SCORE, _FIXED32), scores
+    tails["type_tag"], tails["type"] = _tag(_PIECE_TYPE, _VARINT), types
+    heads = map(functools.cache(_piece_head), map(len, texts))
+    entries = zip(heads, texts, tails.view(f"V{tails.itemsize}").tolist(), strict=True)
+    pieces = io.BytesIO()
+    pieces.writelines(itertools.chain.from_iterable(entries))
+    return pieces.getvalue()
 
 
 class SentencePiece(Tokenizer):
@@ -102,12 +114,14 @@ class SentencePiece(Tokenizer):
             return texts, scores, types
         # Ollama's converter calls user-defined pieces normal. They keep their score of +0, where
         # the merges of a BPE model count down from -0.
-        is_unscored = np.equal(types, TokenType.NORMAL) & (np.float32(scores).view(np.uint32) == 0)
+        kinds = np.array(types)
+        is_unscored = (kinds == TokenType.NORMAL) & (np.float32(scores).view(np.uint32) == 0)
         if vocab.file.architecture.startswith("gemma") and 1 < is_unscored.sum() < len(types) / 4:
-            types = np.where(is_unscored, TokenType.USER_DEFINED, types).tolist()
+            kinds[is_unscored] = TokenType.USER_DEFINED
+            types = kinds.tolist()
         # sentencepiece never matches a control piece in text, so only the true ones stay such.
         controls = {self.bos, self.eos, vocab.special("padding")}
-        is_added = np.isin(types, (TokenType.CONTROL, TokenType.USER_DEFINED))
+        is_added = np.isin(kinds, (TokenType.CONTROL, TokenType.USER_DEFINED))
         for token in np.flatnonzero(is_added).tolist():
             framing = texts[token] in (b"<pad>", b"<bos>", b"<eos>", b"<s>", b"</s>")
             if types[token] == TokenType.CONTROL and (framing or (token in controls and token < 4)):
@@ -136,7 +150,7 @@ class SentencePiece(Tokenizer):
         if "tokenizer.ggml.precompiled_charsmap" in vocab.file.metadata:
             charsmap = vocab.numbers("precompiled_charsmap", "iu").astype(np.uint8)
             normalizer += _field(_PRECOMPILED_CHARSMAP, charsmap.tobytes())
-        pieces = b"".join(map(_piece, texts, scores, types))
+        pieces = _pieces(texts, scores, types)
         return pieces + _field(_TRAINER_SPEC, trainer) + _field(_NORMALIZER_SPEC, normalizer)
 
     def _encode(self, text: str) -> list[int]:

@@ -17,6 +17,12 @@ _CHUNK = 2048
 _BETWEEN_WORDS = re.compile("(?<=[A-Za-z]) (?=[A-Za-z])")
 _PADDING = re.compile(rb"\[PAD[0-9]+\]")
 _CONVERT = "Use a GGUF made by llama.cpp's converter, which stores the tokenizer."
+# Python's `surrogateescape` decodes a byte that is no part of a character to one of these.
+_STRAY_BYTES = {0xDC00 + byte: f"<0x{byte:02X}>" for byte in range(128, 256)}
+
+
+def _with_bytes_spelled(data: bytes) -> str:
+    return data.decode(errors="surrogateescape").translate(_STRAY_BYTES)
 
 
 class Vocabulary:
@@ -148,6 +154,25 @@ class Tokenizer(ABC):
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """Each token as the file spells it."""
         return [self.vocab.tokens[token] for token in self._checked(ids)]
+
+    def texts(self, ids: Iterable[int]) -> list[str]:
+        """The text that each token stands for. A part of a character is its bytes, as <0xE7>."""
+        markers = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
+        return [
+            self.vocab.tokens[token]
+            if self.vocab.types[token] in markers
+            else _with_bytes_spelled(self._bytes(token))
+            for token in self._checked(ids)
+        ]
+
+    def lost_characters(self, text: str) -> list[str]:
+        """Those of a text that become the unknown token, which tells the model nothing of them."""
+
+        def has_unknown(part: str) -> bool:
+            ids = self.encode(part, special=False)
+            return any(self.vocab.types[token] == TokenType.UNKNOWN for token in ids)
+
+        return list(filter(has_unknown, dict.fromkeys(text))) if has_unknown(text) else []
 
     def _checked(self, ids: Iterable[int]) -> Iterable[int]:
         count = len(self.vocab.tokens)

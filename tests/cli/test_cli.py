@@ -36,6 +36,36 @@ def test_tokens_as_text(command):
     assert command("tokenize", GEMMA, "\n")[1] == "2 tokens\n      2  '<bos>'\n      8  '\\n'\n"
 
 
+def test_byte_level_tokens_are_shown_as_text(command):
+    prompt, path = "a 狐\n", FIXTURES / "qwen3.gguf"
+    (found,) = json.loads(command("tokenize", "--json", path, prompt)[1])
+    assert found["pieces"][-4:] == ["ç", "ĭ", "Ĳ", "Ċ"] and found["lost"] == []
+    assert "".join(found["texts"]) == "a <0xE7><0x8B><0x90>\n"
+    assert [line.split()[1] for line in command("tokenize", path, prompt)[1].splitlines()[-2:]] == [
+        "'<0x90>'",
+        r"'\n'",
+    ]
+
+
+def test_text_that_is_lost_is_named(command):
+    path = FIXTURES / "t5.gguf"
+    (found,) = json.loads(command("tokenize", "--json", path, "a 狐狸 cat 狐")[1])
+    assert found["lost"] == ["狐", "狸"] and "<unk>" in found["texts"]
+    assert "cannot read them: 狐, 狸" in command("tokenize", path, "a 狐狸")[1]
+    assert "Lost" not in command("tokenize", path, "a cat")[1] + command("tokenize", GEMMA, "狐")[1]
+
+
+def test_a_diffusion_model_has_no_tokenizer_because_it_is_one(command, tmp_path):
+    path = Model.of({"double_blocks.0.a": torch.ones(2)}, "flux").write(tmp_path / "m.gguf")
+    assert "no tokenizer, because it is a diffusion model" in command("tokenize", path, "a")[2]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "gemma4-12b"])
+def test_no_type_is_given_for_a_size_that_comfyui_lacks(name, inspected):
+    report = inspected(FIXTURES / f"{name}.gguf")
+    assert report["uses"] == [] and "of this size" in report["notes"][0]
+
+
 def test_an_id_out_of_range(command):
     status, _, errors = command("detokenize", GEMMA, 416)
     assert status == 1 and "no id 416" in errors
@@ -83,10 +113,12 @@ def test_inspect_names_the_projector(inspected, tmp_path):
     assert inspected(tmp_path / "eyes.gguf")["family"] == "Gemma 3 vision"
 
 
-def test_inspect_a_diffusion_model(inspected, tmp_path):
-    report = inspected(
-        Model.of({"double_blocks.0.a": torch.ones(2)}, "flux").write(tmp_path / "m.gguf")
-    )
+def test_inspect_a_diffusion_model(inspected, command, tmp_path):
+    weights = {"double_blocks.0.a": torch.ones(2), "b": torch.ones(4, 32)}
+    path = Model.of(weights, "flux").quantized().write(tmp_path / "m.gguf")
+    report = inspected(path)
+    assert "Missing:      not checked" in command("inspect", path)[1]
+    assert not report["missing_is_checked"] and report["memory"] == 2 * 2 + 4 * 34
     assert (report["node"], report["folder"]) == ("UnetLoaderGGUF", "models/diffusion_models")
 
 

@@ -20,7 +20,9 @@ def loaded(layer):
 
 
 def linear():
-    loaded(GGMLOps.Linear(32, 4, bias=False))(torch.ones(1, 32))
+    layer = loaded(GGMLOps.Linear(32, 4, bias=False))
+    layer.weight_function = [torch.neg]  # Without one, a packed weight on the CPU is not cast.
+    layer(torch.ones(1, 32))
 
 
 def embedding():

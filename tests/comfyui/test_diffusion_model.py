@@ -204,12 +204,15 @@ def test_options_belong_to_one_model(load):
         ),
         (
             lambda: Model.of(weights_of("flux")).resized({r"linear2\.weight": lambda s: s[::-1]}),
-            r"misshapen: single_blocks\.0\.linear2",
+            r"misshapen.*single_blocks\.0\.linear2",
         ),
-        (lambda: Model.fixture("qwen2.5-vl"), "text encoder.*models/text_encoders.*CLIPLoaderGGUF"),
+        (
+            lambda: Model.fixture("qwen2.5-vl"),
+            r"text encoder.*models/text_encoders.*CLIPLoader \(GGUF\)",
+        ),
         (
             lambda: Model.of(comfy_weights("t5"), "pig"),
-            "text encoder.*models/text_encoders.*CLIPLoaderGGUF",
+            r"text encoder.*models/text_encoders.*CLIPLoader \(GGUF\)",
         ),
         (lambda: Model.fixture("mmproj/gemma3"), "vision projector"),
         (lambda: Model("x", {}, {"a": np.ones(2, "f")}), "recognises no model"),

@@ -58,7 +58,16 @@ def test_extra_model_paths(encoders, unets, tmp_path):
 def test_the_reading_nodes_give_the_commands_text(encoders, command):
     path = encoders / "m.gguf"
     path.write_bytes((FIXTURES / "gemma2.gguf").read_bytes())
-    assert nodes.InspectGGUF().inspect("m.gguf")[0] + "\n" == command("inspect", path)[1]
+    (report,) = nodes.InspectGGUF().inspect("m.gguf")
+    differing = set(command("inspect", path)[1].splitlines()) - set(report.splitlines())
+    assert {line.split(":")[0] for line in differing} == {
+        "File",
+        "Loads",
+        "Node",
+        "Memory",
+        "Missing",
+        "Note",
+    }
     text, count = nodes.TokenizeGGUF().tokenize("m.gguf", "a cat")
     assert (text + "\n", count) == (command("tokenize", path, "a cat")[1], 3)
 

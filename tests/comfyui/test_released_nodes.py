@@ -74,6 +74,16 @@ def test_the_choices_in_the_menus(encoders):
     assert begins_with(optional["mmproj"][0], ["auto", "none"])
 
 
+def test_the_reading_nodes_return_tuples(encoders):
+    Model.fixture("gemma2").write(encoders / "m.gguf")
+    report, tokens = (
+        nodes.InspectGGUF().inspect("m.gguf"),
+        nodes.TokenizeGGUF().tokenize("m.gguf", "a"),
+    )
+    assert isinstance(report, tuple) and len(report) == 1 and "Gemma 2" in report[0]
+    assert tokens == ("2 tokens\n      2  '<bos>'\n    354  'a'", 2)
+
+
 def test_the_folder_keys():
     assert {"unet_gguf", "clip_gguf"} <= folder_paths.folder_names_and_paths.keys()
 

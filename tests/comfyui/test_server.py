@@ -25,7 +25,7 @@ from support.files import Model, random_t5_base
 from support.originals import FIXTURES, seeded
 from support.pack import ROOT
 from support.places import COMFYUI, from_hub
-from support.server import PACK_FOLDER, TEMPLATES, node, serving, workflow
+from support.server import PACK_FOLDER, TEMPLATES, files_of, node, serving, workflow
 
 T5 = "t5-base-Q8_0.gguf"
 
@@ -129,7 +129,7 @@ def test_the_nodes_and_templates_are_served(server):
     assert {known[name]["python_module"] for name in lazygguf.NODE_CLASS_MAPPINGS} == {
         f"custom_nodes.{PACK_FOLDER}"
     }
-    assert sorted(server.call("/workflow_templates")[PACK_FOLDER]) == TEMPLATES
+    assert sorted(server.call("/workflow_templates")[PACK_FOLDER]) == sorted(TEMPLATES.values())
 
 
 def test_real_t5_base_from_the_repositorys_workflow(server, t5):
@@ -141,18 +141,11 @@ def test_real_t5_base_from_the_repositorys_workflow(server, t5):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "docs/api").glob("*.json")))
 def test_the_api_workflows_validate(name, server, t5):
-    graph, folders = (
-        workflow(name),
-        {"unet_name": "models/diffusion_models", "vae_name": "models/vae", "image": "input"},
-    )
-    for key, value in (item for entry in graph.values() for item in entry["inputs"].items()):
-        if (
-            isinstance(value, str)
-            and value != T5
-            and (key in folders or key.startswith("clip_name"))
-        ):
-            (server.base / folders.get(key, "models/text_encoders") / value).touch()
-    response = server.call("/prompt", {"prompt": graph})
+    (server.base / "input/example.png").touch()
+    for file, folder in files_of(name).items():
+        if file != T5:
+            (server.base / "models" / folder / file).touch()
+    response = server.call("/prompt", {"prompt": workflow(name)})
     assert response["node_errors"] == {}
     server.finish(response["prompt_id"])
 

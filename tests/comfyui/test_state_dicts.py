@@ -137,7 +137,7 @@ def test_sdxl_from_two_ggufs(encoders, monkeypatch):
     (ours,) = DualCLIPLoaderGGUF().load_clip(*names, "sdxl")
     stock = stock_clip([model.dense() for model in models], "stable_diffusion")
     assert error(everything(ours), everything(stock)) < 1e-4
-    with pytest.raises(GGUFError, match="does not fit the type flux"):
+    with pytest.raises(GGUFError, match=r"the type flux does not fit.*needs T5-XXL"):
         DualCLIPLoaderGGUF().load_clip(*names, "flux")
 
 
@@ -266,9 +266,9 @@ def original_names(weights):
             "gemma2",
             lambda m: m.with_blocks(4),
             "lumina2",
-            r"no model of this size.*no place for model\.layers\.3\.",
+            r"no Gemma 2 model of this size.*no place for model\.layers\.3\.",
         ),
-        ("gemma2", wide(64), "lumina2", r"no model of this size.*\(64,\).*needs \(32,\)"),
+        ("gemma2", wide(64), "lumina2", r"no Gemma 2 model of this size.*\(64,\).*needs \(32,\)"),
         ("gemma2", lambda m: m, "tomorrow", "no type 'tomorrow'"),
         (
             "gemma2",

@@ -12,7 +12,6 @@ from gguf import GGMLQuantizationType as Type
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
 from lazygguf.families import FAMILIES, detect, report
-from lazygguf.families.clip_types import USES
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
 from support.encoders import IMAGE, load, parts, through_the_model, with_image
@@ -297,6 +296,8 @@ def test_one_log_line_and_the_packed_size(encoders, monkeypatch, caplog):
         clip = load("lumina2", device="cpu")
     (line,) = [record.getMessage() for record in caplog.records if record.name == "lazygguf"]
     assert "model.gguf: Qwen3, Q8_0 F32, " in line and " MB, " in line and "kernel on cpu" in line
+    clip.clip_layer(-1)  # A layer counts only once it is read.
+    conditioning(clip)
     assert 0.98 < clip.patcher.model_size() / path.stat().st_size <= 1
 
 
@@ -305,20 +306,6 @@ def test_the_cpu_choice_sets_both_devices(encoders, monkeypatch):
     monkeypatch.setattr(comfy.model_management, "text_encoder_device", lambda: torch.device("meta"))
     patcher = load("stable_audio", device="cpu").patcher
     assert patcher.load_device == patcher.offload_device == torch.device("cpu")
-
-
-def test_a_type_that_would_give_t5_xxl_another_models_padding_is_pointed_out(
-    encoders, monkeypatch, caplog
-):
-    CASES["t5-xxl"].install(encoders, monkeypatch)
-    monkeypatch.setattr(
-        "lazygguf.comfyui.state_dicts.uses_of",
-        lambda family, _: [u for u in USES if u.family is family],
-    )
-    load("chroma")
-    assert "does not fit" not in caplog.text
-    load("lumina2")
-    assert "the type lumina2 does not fit. model.gguf goes with the type flux" in caplog.text
 
 
 def test_another_rope_base_than_comfyuis_is_pointed_out(encoders, monkeypatch, caplog):

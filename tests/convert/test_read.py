@@ -223,7 +223,7 @@ def test_refusals(name, edit, message, tmp_path):
         ("blk.0.attn_q.weight.lora_a", "is a LoRA.*models/loras"),
         (
             "double_blocks.0.img_attn.qkv.weight",
-            "diffusion model.*models/diffusion_models.*UnetLoaderGGUF",
+            r"diffusion model.*models/diffusion_models.*Unet Loader \(GGUF\)",
         ),
     ],
 )

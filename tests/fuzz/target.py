@@ -7,7 +7,7 @@ import json
 from lazygguf import vocab
 from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
-from lazygguf.families import report
+from lazygguf.families import report, report_text
 from lazygguf.vocab.tokenizer_files import TOKENIZER_FILES
 
 TEXT = "a red fox  猫\n<start_of_turn>ｆ🦙 12\0"
@@ -21,7 +21,7 @@ def exercise(path):
         return
     with contextlib.suppress(GGUFError):
         found = report.inspect(path)
-        assert report.as_text(found).replace("\n", "").isprintable() and json.dumps(
+        assert report_text.as_text(found).replace("\n", "").isprintable() and json.dumps(
             dataclasses.asdict(found)
         )
     for tokenizer_file in TOKENIZER_FILES:

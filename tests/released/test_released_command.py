@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from support import pack
-from support.files import Model, error
+from support.files import Model, error, sizes
 from support.originals import FIXTURES, projector_of
 
 GEMMA = FIXTURES / "gemma2.gguf"
@@ -56,7 +56,6 @@ def test_inspect_as_json(command, qwen35):
         "node": "CLIPLoaderGGUF",
         "folder": "models/text_encoders",
         "types": [],
-        "uses": [{"models": "Text generation", "node": "CLIPLoaderGGUF", "types": []}],
         "tensors": 69,
         "parameters": 125076,
         "bytes": 254288,
@@ -64,7 +63,6 @@ def test_inspect_as_json(command, qwen35):
         "tokenizer": {"kind": "gpt2", "split_rules": "qwen35", "tokens": 416},
         "projector": "eyes.gguf",
         "missing": [],
-        "notes": [],
     }
     found = json.loads(command("inspect", "--json", qwen35)[1])
     assert {key: found[key] for key in released} == released
@@ -78,7 +76,6 @@ def test_inspect_as_text(command, qwen35):
         "Architecture: qwen35",
         "Folder:       models/text_encoders",
         "Node:         CLIPLoaderGGUF",
-        "Type:         any for Text generation",
         "Parameters:   125.08 thousand in 69 tensors",
         "Size:         254.29 kB",
         "              246.02 kB as BF16",
@@ -89,6 +86,16 @@ def test_inspect_as_text(command, qwen35):
     ]
     found = command("inspect", qwen35)[1].splitlines()
     assert [line for line in found if line in released] == released
+
+
+def test_inspect_at_a_size_that_comfyui_has(command, tmp_path):
+    model = Model.fixture("qwen3.5").set(embedding_length=2048).resized(sizes(2048))
+    model.resized({"attn_qkv": lambda shape: (shape[0], 2048)})
+    path = model.write(tmp_path / "m.gguf")
+    found = json.loads(command("inspect", "--json", path)[1])
+    assert found["uses"] == [{"models": "Text generation", "node": "CLIPLoaderGGUF", "types": []}]
+    assert found["notes"] == []
+    assert "Type:         any for Text generation" in command("inspect", path)[1].splitlines()
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,11 @@ import comfy.sd1_clip
 import pytest
 import torch
 
+from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
+from lazygguf.families import clip_types
+from lazygguf.families.detect import identify
+from lazygguf.families.names import embedding_length
 from lazygguf.nodes import CLIPLoaderGGUF
 
 IMAGE = torch.rand(1, 64, 64, 3, generator=torch.Generator().manual_seed(0))
@@ -17,6 +21,19 @@ def load(type_name, name="model.gguf", **options):
         if "transformers 5.15 or later" in str(refusal):
             pytest.skip("this ComfyUI reads no Mistral tokenizer with this transformers")
         raise
+
+
+def listing_its_size(case, path, monkeypatch):
+    """As if a model used the shrunken encoder, under the case's type."""
+    file = identify(read_gguf(path))
+    types = () if case.type in ("stable_diffusion", "ltxv") else (case.type,)
+    use = clip_types.Use("a model", "an encoder", file.family, embedding_length(file.file), types)
+    monkeypatch.setattr(clip_types, "USES", (use,))
+
+
+def as_if_of_width(width, monkeypatch):
+    """Find a shrunken encoder's uses by its real width."""
+    monkeypatch.setattr(clip_types, "embedding_length", lambda _: width)
 
 
 def parts(clip):

@@ -30,9 +30,10 @@ def other_pack(name):
 
 
 def from_hub(repository, *files):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
     try:
-        return Path(snapshot_download(repository, allow_patterns=list(files)))
+        paths = [hf_hub_download(repository, name) for name in files]
+        return Path(paths[0]).parent
     except Exception as error:
         pytest.skip(f"{repository} could not be downloaded: {type(error).__name__}")

@@ -15,7 +15,25 @@ from .places import COMFYUI
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PACK_FOLDER = "ComfyUI-lazy.gguf"
-TEMPLATES = sorted(path.stem for path in (ROOT / "example_workflows").glob("*.json"))
+# Each template's twin in docs/api, and its name in the editor.
+TEMPLATES = {
+    "flux": "Flux.1 dev text to image (GGUF)",
+    "flux2_klein": "Flux.2 Klein 4B text to image (GGUF)",
+    "hidream": "HiDream-I1 Fast text to image (GGUF)",
+    "inspect": "What is this GGUF file",
+    "lumina2": "Lumina 2 text to image (GGUF)",
+    "qwen_image_edit": "Qwen-Image-Edit image editing (GGUF)",
+    "sd3": "SD3.5 Medium text to image (GGUF)",
+    "wan": "Wan 2.1 text to video (GGUF)",
+    "z_image": "Z-Image Turbo text to image (GGUF)",
+}
+# The folder of models for each kind of input.
+FOLDERS = {
+    "unet": "diffusion_models",
+    "vae": "vae",
+    "clip": "text_encoders",
+    "mmproj": "text_encoders",
+}
 
 # A node for the tests alone: the relative error of a conditioning.
 DIFFERENCE = """
@@ -35,6 +53,13 @@ def node(class_type, **inputs):
 
 def workflow(name):
     return json.loads((ROOT / f"docs/api/{name}.json").read_text())
+
+
+def files_of(name):
+    """Each file that the API twin asks for, and its folder."""
+    inputs = (item for entry in workflow(name).values() for item in entry["inputs"].items())
+    keys = ("unet_name", "vae_name", "clip_name", "mmproj")
+    return {value: FOLDERS[key.split("_")[0]] for key, value in inputs if key.startswith(keys)}
 
 
 class Server:

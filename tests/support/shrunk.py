@@ -166,9 +166,28 @@ def gemma4_e2b(model):
 
 
 def gemma4_large(count):
-    return lambda model: repeated(count, 2)(model).set(
-        attention__sliding_window_pattern=[True, False] * (count // 2)
-    )
+    def grow(model):
+        repeated(count, 2)(model).set(
+            attention__sliding_window_pattern=[True, False] * (count // 2)
+        )
+        # At full strength, so many random layers magnify float32's rounding thousands of times.
+        for name, tensor in model.tensors.items():
+            if "attn_q_norm" in name or ".post_" in name:
+                model.tensors[name] = tensor / 4
+            elif "layer_output_scale" in name:
+                model.tensors[name] = 1 + tensor / 64
+        return model
+
+    return grow
+
+
+def with_slow_decay(model):
+    """Qwen3.5's random gates forget the state at each token. The norm after it then magnifies
+    float32's rounding a hundred times, wherever a query is at right angles to its own key.
+    """
+    for name in [name for name in model.tensors if name.endswith("ssm_dt.bias")]:
+        model.tensors[name] -= 6
+    return model
 
 
 def tower_output(width):
@@ -303,6 +322,7 @@ CASES = {
             ),
             "qwen35.QWEN35_VISION_DEFAULTS": TOWER,
         },
+        with_slow_decay,
     ),
     "gemma2": Case("gemma2", "lumina2", "GEMMA_2_2B", {"llama.Gemma2_2B_Config": THREE}),
     "gemma3-4b": Case(

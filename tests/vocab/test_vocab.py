@@ -61,6 +61,17 @@ def test_recorded_ids(path):
     assert [tokenizer.decode(ids, special=True) for ids in expected] == texts
 
 
+@pytest.mark.skipif(COMFYUI is None, reason="needs ComfyUI, for Qwen's real vocabulary")
+def test_the_text_of_each_of_qwens_tokens(built):
+    from transformers import Qwen2Tokenizer
+
+    original = Qwen2Tokenizer.from_pretrained(COMFYUI / "comfy/text_encoders/qwen25_tokenizer")
+    tokenizer = built(from_tokenizer(original.backend_tokenizer, "qwen2"))
+    ids = tokenizer.encode("狐狸 runs\n<|im_end|>")
+    assert "".join(tokenizer.texts(ids)) == "狐狸 runs\n<|im_end|>"
+    assert tokenizer.texts(ids) == [original.decode([token]) for token in ids]
+
+
 def test_t5s_own_model(built, tmp_path):
     path = from_hub("google-t5/t5-base", "spiece.model") / "spiece.model"
     original, tokenizer = SentencePieceProcessor(model_file=str(path)), built(from_unigram(path))

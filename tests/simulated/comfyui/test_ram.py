@@ -68,7 +68,8 @@ def test_a_slice_of_a_fused_weight_is_read_from_the_file_too(start, encoders, mo
     clip, counts = CLIPLoaderGGUF().load_clip("fused.gguf", case.type)[0], counting()
     assert error(conditioning(clip), expected) < 1e-5
     layers = clip.cond_stage_model.qwen3_4b.transformer.model.layers
-    assert counts.read_from_file == sum(data.nbytes for data in packed(layers))
+    # Z-Image does not read the last layer.
+    assert counts.read_from_file == sum(data.nbytes for data in packed(layers[:-1]))
 
 
 @in_modes("dynamic-evicted")

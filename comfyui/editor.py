@@ -1,0 +1,141 @@
+"""Brings text and warnings to the graph editor, where `web/lazygguf.js` shows them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import folder_paths
+from aiohttp import web
+from comfy_api.latest import io
+from comfy_execution.progress import get_progress_state
+from comfy_execution.utils import get_executing_context
+
+from . import folders
+
+logger = logging.getLogger("lazygguf")
+
+_EVENT, _STARTUP_ROUTE = "lazygguf.warnings", "/lazygguf/startup_warnings"
+
+
+class ShownOutputs(tuple[Any, ...], io.NodeOutput):
+    """A node's outputs, the first of which is text to show. To other callers it is a tuple."""
+
+    def __init__(self, outputs: tuple[Any, ...]) -> None:
+        io.NodeOutput.__init__(self, *outputs, ui={"text": [outputs[0]]})
+
+
+class _Node(NamedTuple):
+    """The node that ComfyUI is asking or running. `settings` is the same in any workflow."""
+
+    prompt_id: str
+    shown_id: str
+    shown_type: str
+    settings: str
+
+
+def _current_node() -> _Node | None:
+    context, prompt = get_executing_context(), get_progress_state().dynprompt
+    if context is None or not prompt.has_node(context.node_id):
+        return None
+    node, shown_id = prompt.get_node(context.node_id), prompt.get_display_node_id(context.node_id)
+    settings = json.dumps([node["class_type"], node["inputs"]], sort_keys=True, default=repr)
+    return _Node(context.prompt_id, shown_id, prompt.get_node(shown_id)["class_type"], settings)
+
+
+def _server() -> Any:
+    """None where ComfyUI is used as a library."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
+def _send(node: _Node, warnings: list[str]) -> None:
+    # Without a client, ComfyUI would send it to every editor, whatever workflow each has open.
+    if (server := _server()) and server.client_id:
+        data = {"node": node.shown_id, "type": node.shown_type, "warnings": list(warnings)}
+        server.send_sync(_EVENT, data, server.client_id)
+
+
+def _for_the_editor(record: logging.LogRecord) -> str:
+    """Files are named as in the nodes' menus."""
+    text = record.getMessage().removeprefix("lazygguf: ")
+    for key in (folders.UNET, folders.CLIP):
+        for folder in folder_paths.get_folder_paths(key):
+            text = text.replace(os.path.join(folder, ""), "")
+    return text
+
+
+class _Warnings(logging.Handler):
+    """Whatever lazygguf warns of while a node runs belongs to that node, be it another pack's."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.running: tuple[_Node | None, list[str]] = (None, [])
+        # By a loader's settings: its files' fingerprint, and what it said when it last ran.
+        self.of_loaders: dict[str, tuple[str, list[str]]] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (node := _current_node()) is None:
+            return
+        if self.running[0] != node:
+            self.running = (node, [])
+        said, text = self.running[1], _for_the_editor(record)
+        if text not in said:
+            said.append(text)
+            _send(node, said)
+        if node.settings in self.of_loaders:
+            self.of_loaders[node.settings][1][:] = said
+
+
+_warnings = _Warnings()
+
+
+def repeat_warnings(fingerprint: str) -> str:
+    """For `IS_CHANGED`, which is all that ComfyUI calls of a loader whose output it has cached.
+
+    The editor may have been reloaded since the loader ran. Returns the fingerprint.
+    """
+    if node := _current_node():
+        last, said = _warnings.of_loaders.get(node.settings, (None, []))
+        said = said if last == fingerprint else []
+        _warnings.of_loaders[node.settings] = (fingerprint, said)
+        _send(node, said)
+    return fingerprint
+
+
+@contextlib.contextmanager
+def collecting_warnings(to_log_too: bool = False) -> Iterator[list[str]]:
+    """Those that this thread gives within the block."""
+    collected: list[str] = []
+    thread = threading.get_ident()
+
+    def collect(record: logging.LogRecord) -> bool:
+        if record.thread != thread or record.levelno < logging.WARNING:
+            return True
+        collected.append(_for_the_editor(record))
+        return to_log_too
+
+    logger.addFilter(collect)
+    try:
+        yield collected
+    finally:
+        logger.removeFilter(collect)
+
+
+def register(startup_warnings: list[str]) -> None:
+    """Those belong to no node, so the editor asks for them when it opens."""
+    if (server := _server()) is None:
+        return
+    logger.addHandler(_warnings)
+
+    async def answer(request: web.Request) -> web.Response:
+        return web.json_response(startup_warnings)
+
+    # A second copy of the pack must not add the route again, or the server would not start.
+    if all(getattr(route, "path", None) != _STARTUP_ROUTE for route in server.routes):
+        server.routes.get(_STARTUP_ROUTE)(answer)

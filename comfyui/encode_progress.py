@@ -1,0 +1,55 @@
+"""Moves a node's progress bar while its text encoder runs.
+
+Our layers report here themselves. torch's hooks would turn off `skipping`, which takes any hook for
+another pack's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import comfy.utils
+from torch.nn import Linear, Module
+
+_STEPS = 100
+
+
+class _Progress:
+    """A layer's share is its number of weights. Those that are held back will not run."""
+
+    def __init__(self, model: Module) -> None:
+        self.waiting: dict[Module, int] = {
+            layer: math.prod(layer.weight_shape)  # type: ignore[arg-type]
+            for layer in model.modules()
+            if isinstance(layer, Linear) and not getattr(layer, "is_held_back", True)
+        }
+        self.total, self.done = sum(self.waiting.values()), 0
+        self.bar = comfy.utils.ProgressBar(_STEPS)
+
+    def reach(self, layer: Module) -> None:
+        if share := self.waiting.pop(layer, 0):
+            step = _STEPS * self.done // self.total
+            self.done += share
+            if step > self.bar.current:
+                self.bar.update_absolute(step)
+
+
+_current: ContextVar[_Progress | None] = ContextVar("lazygguf_progress", default=None)
+
+
+@contextlib.contextmanager
+def showing_progress(model: Module) -> Iterator[None]:
+    token = _current.set(_Progress(model))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def reach(layer: Module) -> None:
+    """A layer calls this before it runs."""
+    if progress := _current.get():
+        progress.reach(layer)

@@ -1,0 +1,71 @@
+"""A report as the lines that `lazygguf inspect` and Inspect GGUF show."""
+
+from __future__ import annotations
+
+from ..errors import brief, printable, some
+from .report import Report, ReportedTokenizer, ReportedUse
+
+# A label and its lines. A label without any is left out.
+Rows = dict[str, str | list[str] | None]
+
+
+def _in_thousands(count: int, units: tuple[str, ...]) -> str:
+    power = min((len(str(count)) - 1) // 3, len(units) - 1)
+    decimals = 2 if power else 0
+    return f"{count / 1000**power:.{decimals}f} {units[power]}".strip()
+
+
+def size_text(count: int) -> str:
+    return _in_thousands(count, ("B", "kB", "MB", "GB"))
+
+
+def _use_text(use: ReportedUse, usual_node: str | None) -> str:
+    text = f"{', '.join(use.types) or 'any'} for {use.models}"
+    return text if use.node == usual_node else f"{text} ({use.node})"
+
+
+def _tokenizer_text(tokenizer: ReportedTokenizer | None) -> str:
+    if tokenizer is None:
+        return "none"
+    rules = f" ({tokenizer.split_rules})" if tokenizer.split_rules else ""
+    return f"{brief(tokenizer.kind)}{brief(rules)}, {tokenizer.tokens:,} tokens"
+
+
+def rows_of(report: Report) -> Rows:
+    """Those that only ComfyUI can fill have their places already."""
+    parameters = _in_thousands(report.parameters, ("", "thousand", "million", "billion"))
+    shares = [f"{size_text(size)} as {qtype}" for qtype, size in report.bytes_by_type.items()]
+    if_none_is_missing = "nothing" if report.missing_is_checked else "not checked"
+    return {
+        "File": f"{report.file} ({report.parts} parts)" if report.parts > 1 else report.file,
+        "Name": report.name and brief(report.name),
+        "Holds": f"{report.contents}, {report.family}" if report.family else report.contents,
+        "Architecture": brief(report.architecture or "not tagged"),
+        "Loads": report.node and "not checked. Inspect GGUF, in ComfyUI, tries it.",
+        "Folder": report.folder,
+        "Node": report.node,
+        "Encoder": None,
+        "Type": [_use_text(use, report.node) for use in report.uses],
+        "VAE": None,
+        "Parameters": f"{parameters} in {report.tensors} tensors",
+        "Size": [size_text(report.bytes), *shares],
+        "Memory": f"about {size_text(report.memory)} for its weights" if report.memory else None,
+        "Tokenizer": _tokenizer_text(report.tokenizer),
+        "Projector": report.projector,
+        "Missing": some(report.missing, 6) or if_none_is_missing,
+        "Note": report.notes,
+    }
+
+
+def rows_as_text(rows: Rows) -> str:
+    text = []
+    for label, value in rows.items():
+        lines = [value] if isinstance(value, str) else value or []
+        for number, line in enumerate(lines):
+            heading = "" if number else f"{label}:"
+            text.append(f"{heading:<14}{printable(line)}")
+    return "\n".join(text)
+
+
+def as_text(report: Report) -> str:
+    return rows_as_text(rows_of(report))

@@ -1,0 +1,50 @@
+"""Tokenize (GGUF) with a CLIP counts what ComfyUI's model attends to."""
+
+import pytest
+from safetensors.torch import save_file
+
+from lazygguf.nodes import DualCLIPLoaderGGUF, TokenizeGGUF
+from support.encoders import load, parts
+from support.shrunk import CASES, small_clip
+
+PROMPT = "a (red:1.2) fox, " * 30
+
+
+def attended(wrapper, rows, monkeypatch):
+    """By ComfyUI's own mask. The small table has no rows for real ids."""
+    table = wrapper.transformer.get_input_embeddings()
+    look_up = table.forward
+    monkeypatch.setattr(table, "forward", lambda ids, **options: look_up(ids % 128, **options))
+    return sum(wrapper.process_tokens([[token for token, _ in row] for row in rows], "cpu")[2])
+
+
+@pytest.mark.parametrize("name", ["t5-base", "umt5-xxl", "gemma2", "qwen3-4b", "qwen2.5-vl"])
+def test_the_count_is_the_encoders(name, encoders, monkeypatch):
+    CASES[name].install(encoders, monkeypatch)
+    clip = load(CASES[name].type)
+    (rows,) = clip.tokenize(PROMPT).values()
+    text, count = TokenizeGGUF().tokenize("model.gguf", PROMPT, clip=clip)
+    assert count == attended(parts(clip), rows, monkeypatch)
+    assert text.startswith(f"{count} tokens reach")
+    # ComfyUI takes these two tokenizers from the file. For the others, the fixture's is not its.
+    assert ("own tokenizer" in text) == (name not in ("umt5-xxl", "gemma2"))
+
+
+def test_each_of_two_encoders_and_the_language_model_first(encoders, monkeypatch):
+    CASES["t5-xxl"].install(encoders, monkeypatch)
+    save_file(small_clip(monkeypatch, 3), encoders / "l.safetensors")
+    (clip,) = DualCLIPLoaderGGUF().load_clip("l.safetensors", "model.gguf", "flux")
+    tokens, model = clip.tokenize(PROMPT), clip.cond_stage_model
+    t5, clip_l = (
+        attended(m, tokens[key], monkeypatch)
+        for m, key in ((model.t5xxl, "t5xxl"), (model.clip_l, "l"))
+    )
+    text, count = TokenizeGGUF().tokenize("model.gguf", PROMPT, clip=clip)
+    assert count == t5 and len(tokens["l"]) > 1
+    assert text.splitlines()[:2] == [f"{t5} tokens reach t5xxl", f"{clip_l} tokens reach clip_l"]
+
+
+def test_without_a_clip_weights_are_text_and_it_says_so(encoders, monkeypatch):
+    CASES["gemma2"].install(encoders, monkeypatch)
+    assert "Connect clip" in TokenizeGGUF().tokenize("model.gguf", PROMPT)[0]
+    assert "Connect clip" not in TokenizeGGUF().tokenize("model.gguf", "a fox")[0]
