@@ -1,165 +1,124 @@
-"""Whole loads and encodes through the node, each in a fresh process. Peak memory needs Linux."""
+"""Whole loads, encodes and generations through the node. Peak memory needs Linux."""
 
 from __future__ import annotations
 
 import argparse
-import importlib
 import json
-import os
-import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-from common import ROOT, find_comfyui, import_folder, memory, start_comfyui, table
+import contenders
+from common import ROOT, import_folder, memory, table
+from contenders import timed
 
-LENGTHS = (32, 256)
-CONTENDERS = ["lazygguf", "torch-only", "ComfyUI-GGUF", "dense", "llama-bench"]
-ONE_BACKEND = [f"{name}-only" for name in ("llvm", "triton", "nvrtc", "hiprtc", "metal")]
+# Each number of tokens, and how many encodes of it are timed after an untimed one.
+LENGTHS = {32: 3, 256: 1}
+GENERATED = 16
+CONTENDERS = ["lazygguf", "torch-only", "ComfyUI-GGUF", "dense", "llama.cpp"]
+COLUMNS = [
+    "Load, s",
+    "First encode, s",
+    *(f"{length} tokens, s" for length in LENGTHS),
+    "Generated tokens/s",
+    "Peak RAM, GB",
+]
 
 
-def _load(args: argparse.Namespace) -> Any:
-    """A function that loads the CLIP. Importing is not part of it."""
-    import comfy.sd
-    import folder_paths
-    import torch
+def _tokens(clip: Any, length: int) -> dict[str, Any]:
+    (key,) = clip.tokenize("a")
+    return {key: [[(300 + 97 * n, 1.0) for n in range(length)]]}
 
-    folder_paths.add_model_folder_path("text_encoders", str(args.file.parent))
-    pack = (
-        import_folder("peer", args.peer)
-        if args.worker == "ComfyUI-GGUF"
-        else import_folder("lazygguf", ROOT)
-    )
-    if args.worker != "dense":
-        return lambda: pack.NODE_CLASS_MAPPINGS["CLIPLoaderGGUF"]().load_clip(
-            args.file.name, args.type
-        )[0]
-    # ComfyUI's own layers dequantize a packed weight as they copy it in.
-    weights, clip_type = (
-        pack.loader.gguf_clip_loader(args.file),
-        comfy.sd.CLIPType[args.type.upper()],
-    )
-    return lambda: comfy.sd.load_text_encoder_state_dicts(
-        [weights], None, clip_type, {"dtype": torch.float32}
-    )
+
+def _generation_rate(clip: Any, count: int) -> float:
+    def generate(count: int) -> list[int]:
+        return clip.generate(_tokens(clip, 1), do_sample=False, max_length=count)
+
+    generate(1)
+    seconds, generated = timed(lambda: generate(count))
+    return len(generated) / seconds
 
 
 def worker(args: argparse.Namespace) -> None:
-    if args.worker.endswith("-only"):
-        os.environ["LAZYGGUF_KERNELS"] = args.worker.removesuffix("-only")
-    with args.file.open("rb") as file:  # So that the disk plays no part.
-        while file.read(1 << 24):
-            pass
-    start_comfyui(args.comfyui, args.device)
-    importlib.import_module("nodes")
+    load = contenders.loader(args)
     import torch
 
+    def encode(length: int) -> tuple[float, Any]:
+        tokens = _tokens(clip, length)
+        return timed(lambda: clip.encode_from_tokens(tokens).cpu())
+
+    # Without our kernels on the CPU, each pass takes so long that one says enough.
+    is_slow = args.device == "cpu" and args.worker in ("torch-only", "ComfyUI-GGUF")
     with torch.inference_mode():
-        load, idle, start = _load(args), memory("VmRSS"), time.perf_counter()
-        clip, figures = load(), []
-        figures.append(None if args.worker == "dense" else time.perf_counter() - start)
-        (key,) = clip.tokenize("a")
-        for length in LENGTHS:
-            tokens, times = {key: [[(300 + 97 * n, 1.0) for n in range(length)]]}, []
-            # On a GPU the first pass also moves the weights, and the median leaves it out.
-            for _ in range(1 if args.device == "cpu" else 5):
-                start = time.perf_counter()
-                states = clip.encode_from_tokens(tokens).cpu()
-                times.append(time.perf_counter() - start)
+        idle = memory("VmRSS")
+        loading, clip = timed(load)
+        first = encode(min(LENGTHS))[0]
+        figures = [None, None] if args.worker == "dense" else [loading, first]
+        for length, count in LENGTHS.items():
+            if length != min(LENGTHS) and not is_slow:
+                encode(length)
+            count = 5 if args.device == "gpu" else 1 if is_slow else count
+            times, (states, *_) = zip(*(encode(length) for _ in range(count)), strict=True)
             figures.append(statistics.median(times))
             assert states.isfinite().all()
-    peak = (memory("VmHWM") - idle) / 1e9 or None
-    print(json.dumps([*figures, peak, states[0, :, :8].flatten().tolist()]))
+        peak = (memory("VmHWM") - idle) / 1e9 or None
+        generates = args.generates and args.worker != "ComfyUI-GGUF"
+        rate = _generation_rate(clip, 1 if is_slow else GENERATED) if generates else None
+    print(json.dumps([*figures, rate, peak, states[0, :, :8].flatten().tolist()]))
 
 
-def measure(name: str, args: argparse.Namespace) -> list[Any]:
-    if name == "llama-bench":
-        command = [
-            name,
-            "-m",
-            args.file,
-            "-p",
-            ",".join(map(str, LENGTHS)),
-            "-n",
-            "0",
-            "-r",
-            "1",
-            "-o",
-            "json",
-        ]
-        command += ["-t", str(os.cpu_count()), "--no-warmup"]
-    else:
-        command = [
-            sys.executable,
-            __file__,
-            *sys.argv[1:],
-            "--worker",
-            name,
-            "--file",
-            args.file,
-            "--type",
-            args.type,
-        ]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{name} failed:\n{done.stderr[-2000:]}")
-    if name == "llama-bench":
-        return [None, *(test["avg_ns"] / 1e9 for test in json.loads(done.stdout)), None, None]
-    return json.loads(done.stdout.splitlines()[-1])
+def _llama_bench(args: argparse.Namespace, generates: bool) -> list[Any]:
+    """It makes an untimed run before each test."""
+    import torch
+
+    def seconds(*test: object) -> float:
+        command = [args.llama_bench, "-m", args.file, "-t", torch.get_num_threads(), "-o", "json"]
+        (result,) = json.loads(contenders.output_of([*command, *test]))
+        return statistics.median(result["samples_ns"]) / 1e9
+
+    encodes = [seconds("-p", length, "-n", 0, "-r", count) for length, count in LENGTHS.items()]
+    rate = GENERATED / seconds("-p", 0, "-n", GENERATED, "-r", 1) if generates else None
+    return [None, None, *encodes, rate, None, None]
 
 
 def _row(name: str, runs: list[list[Any]], reference: list[float] | None) -> list[object]:
     *columns, states = zip(*runs, strict=True)
     medians = [None if column[0] is None else statistics.median(column) for column in columns]
-    if not reference or not states[0]:
-        return [name, *medians, None]
-    squares = sum((a - b) ** 2 for a, b in zip(states[0], reference, strict=True))
-    return [name, *medians, f"{(squares / sum(b * b for b in reference)) ** 0.5:.0e}"]
+    error = contenders.relative_error(states[0], reference) if reference and states[0] else None
+    return [name, *medians, error]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--comfyui", type=Path, default=find_comfyui())
-    parser.add_argument("--peer", type=Path, help="a checkout of ComfyUI-GGUF")
+    contenders.add_arguments(parser)
+    parser.add_argument("--llama-bench", type=Path, help="the program, from a native build")
     parser.add_argument("--model", default="gemma2-2b", help="or qwen3-4b, t5-xxl, umt5-xxl")
-    parser.add_argument("--quant", default="Q4_K_M", help="or IQ, or one type's name")
-    parser.add_argument("--file", type=Path, help="a GGUF of that model, in place of a random one")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS + ONE_BACKEND, default=CONTENDERS)
-    parser.add_argument("--device", default="cpu", choices=["cpu", "gpu"])
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
-    parser.add_argument("--type", help=argparse.SUPPRESS)
+    choices = sorted({*CONTENDERS, *contenders.ONE_BACKEND})
+    parser.add_argument("--only", nargs="+", choices=choices, default=CONTENDERS)
     args = parser.parse_args()
+    args.generates = "t5" not in args.model
     if args.worker:
         return worker(args)
     import_folder("lazygguf", ROOT, run=False)
     from models import MODELS, write_model
 
-    absent = {"ComfyUI-GGUF": not args.peer, "llama-bench": not shutil.which("llama-bench")}
+    absent = {"ComfyUI-GGUF": not args.peer, "llama.cpp": not args.llama_bench}
     runs: dict[str, list[list[Any]]] = {name: [] for name in args.only if not absent.get(name)}
+    shape = MODELS[args.model]
     with tempfile.TemporaryDirectory() as folder:
-        args.type = MODELS[args.model].loader_type
-        args.file = args.file or write_model(
-            Path(folder, "model.gguf"), MODELS[args.model], args.quant
-        )
+        args.file = args.file or write_model(Path(folder, "model.gguf"), shape, args.quant)
         size = args.file.stat().st_size / 1e9
-        title = f"{args.model}, {args.quant}, {size:.2f} GB, on the {args.device}"
         for _ in range(args.repeats):
             for name, found in runs.items():
-                found.append(measure(name, args))
+                if name == "llama.cpp":
+                    found.append(_llama_bench(args, args.generates))
+                else:
+                    found.append(contenders.run_worker(name, args.file, shape.loader_type))
     reference = runs["dense"][0][-1] if "dense" in runs else None
-    columns = [
-        "",
-        "Load, s",
-        *(f"{length} tokens, s" for length in LENGTHS),
-        "Peak RAM, GB",
-        "Error",
-    ]
-    table(title, columns, (_row(name, found, reference) for name, found in runs.items()))
+    title = f"{args.model}, {args.quant}, {size:.2f} GB, on the {args.device}"
+    rows = (_row(name, found, reference) for name, found in runs.items())
+    table(title, ["", *COLUMNS, "Error"], rows)
 
 
 if __name__ == "__main__":

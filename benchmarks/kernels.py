@@ -22,6 +22,8 @@ from lazygguf.quant.samples import random_rows  # noqa: E402
 
 # The largest matrix of each model.
 SHAPES = {"gemma2-2b": (9216, 2304), "qwen3-4b": (9728, 2560), "t5-xxl": (10240, 4096)}
+# We read types that gguf-py has no name for, such as Q2_0.
+TYPES = {fmt.name: qtype for qtype, fmt in FORMATS.items()}
 
 Contenders = dict[str, Callable[[], object]]
 
@@ -59,6 +61,8 @@ class Weight:
         x = torch.randn(tokens, self.dense.shape[1], dtype=self.dtype, device=self.dense.device)
         found = self.on_each_backend(lambda: dispatch.linear(x, self.packed, self.qtype))
         found["dense"] = lambda: linear(x, self.dense)
+        if x.is_cpu:  # Its result is left transposed, which is in its favour.
+            found["dense, weight first"] = lambda: self.dense @ x.T
         if not x.is_cpu and self.dtype != torch.bfloat16:
             narrow_x, narrow = x.bfloat16(), self.dense.bfloat16()
             found["dense bfloat16"] = lambda: linear(narrow_x, narrow)
@@ -74,11 +78,13 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, help="a checkout of ComfyUI-GGUF")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
-    parser.add_argument("--types", nargs="+", default=[fmt.name for fmt in FORMATS.values()])
-    parser.add_argument("--tokens", nargs="*", type=int, default=[1, 32, 256, 4096])
+    parser.add_argument("--types", nargs="+", default=list(TYPES))
+    parser.add_argument("--tokens", nargs="*", type=int, default=[1, 4, 8, 16, 32, 77, 256, 512])
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     args.backends = backends_on(args.device)
+    if args.peer:  # It has no decoder for these.
+        args.types = [name for name in args.types if name not in ("Q1_0", "Q2_0")]
     compiled = [name for name in args.backends if name != "torch"]
     # A GPU's cache can hold most of the smaller matrix, which would flatter every dequantizer.
     dequantized = "gemma2-2b" if args.device == "cpu" else "t5-xxl"
@@ -94,7 +100,7 @@ def main() -> None:
 
     def by_type() -> Iterator[list[object]]:
         for name in args.types:
-            weight = Weight(Type[name], dequantized, args)
+            weight = Weight(TYPES[name], dequantized, args)
             dequantizing, products = (
                 milliseconds(weight.dequantizers()),
                 milliseconds(weight.linears(32)),

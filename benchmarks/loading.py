@@ -97,10 +97,11 @@ def _memory_row(name: str, path: Path, loader_type: str) -> list[object]:
 
 
 def _checks_row(name: str, path: Path, loader_type: str, repeats: int) -> list[object]:
-    runs = [
-        (measure("unchecked", path, loader_type)[0], *measure("checked", path, loader_type))
-        for _ in range(repeats)
-    ]
+    runs = []
+    for repeat in range(repeats):
+        order = ("checked", "unchecked") if repeat % 2 else ("unchecked", "checked")
+        found = {task: measure(task, path, loader_type) for task in order}
+        runs.append((found["unchecked"][0], *found["checked"]))
     unchecked, checked, in_checks = map(statistics.median, zip(*runs, strict=True))
     growths = sorted(after / before - 1 for before, after, _ in runs)
     spread = f"{growths[0]:+.0%} to {growths[-1]:+.0%}"

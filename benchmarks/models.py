@@ -97,8 +97,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, count: int, kind: str) -> None:
     )
     fixed = [
         "<pad>",
-        "<eos>",
-        "<bos>",
+        *(("</s>", "<s>") if kind == "t5" else ("<eos>", "<bos>")),
         "<unk>",
         *(f"<0x{byte:02X}>" for byte in range(256)),
         "\u2581",
