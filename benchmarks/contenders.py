@@ -6,10 +6,11 @@ import argparse
 import importlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,17 @@ def loader(args: argparse.Namespace) -> Callable[[], Any]:
     weights = pack.loader.gguf_clip_loader(args.file)
     clip_type, options = comfy.sd.CLIPType[args.type.upper()], {"dtype": torch.float32}
     return lambda: comfy.sd.load_text_encoder_state_dicts([weights], None, clip_type, options)
+
+
+def tokens_of_length(clip: Any, length: int) -> dict[str, Any]:
+    """Arbitrary ids, with neither a template nor padding."""
+    (key,) = clip.tokenize("a")
+    return {key: [[(300 + 97 * n, 1.0) for n in range(length)]]}
+
+
+def medians(columns: Iterable[Sequence[Any]]) -> list[float | None]:
+    """None stands for a figure that a contender does not have."""
+    return [None if column[0] is None else statistics.median(column) for column in columns]
 
 
 def relative_error(found: list[float], expected: list[float]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import contenders
 from common import ROOT, import_folder, memory, table
-from contenders import timed
+from contenders import medians, timed, tokens_of_length
 
 # Each number of tokens, and how many encodes of it are timed after an untimed one.
 LENGTHS = {32: 3, 256: 1}
@@ -26,14 +26,9 @@ COLUMNS = [
 ]
 
 
-def _tokens(clip: Any, length: int) -> dict[str, Any]:
-    (key,) = clip.tokenize("a")
-    return {key: [[(300 + 97 * n, 1.0) for n in range(length)]]}
-
-
 def _generation_rate(clip: Any, count: int) -> float:
     def generate(count: int) -> list[int]:
-        return clip.generate(_tokens(clip, 1), do_sample=False, max_length=count)
+        return clip.generate(tokens_of_length(clip, 1), do_sample=False, max_length=count)
 
     generate(1)
     seconds, generated = timed(lambda: generate(count))
@@ -45,7 +40,7 @@ def worker(args: argparse.Namespace) -> None:
     import torch
 
     def encode(length: int) -> tuple[float, Any]:
-        tokens = _tokens(clip, length)
+        tokens = tokens_of_length(clip, length)
         return timed(lambda: clip.encode_from_tokens(tokens).cpu())
 
     # Without our kernels on the CPU, each pass takes so long that one says enough.
@@ -84,9 +79,8 @@ def _llama_bench(args: argparse.Namespace, generates: bool) -> list[Any]:
 
 def _row(name: str, runs: list[list[Any]], reference: list[float] | None) -> list[object]:
     *columns, states = zip(*runs, strict=True)
-    medians = [None if column[0] is None else statistics.median(column) for column in columns]
     error = contenders.relative_error(states[0], reference) if reference and states[0] else None
-    return [name, *medians, error]
+    return [name, *medians(columns), error]
 
 
 def main() -> None:

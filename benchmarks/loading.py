@@ -9,7 +9,6 @@ import importlib
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from common import ROOT, find_comfyui, import_folder, memory, start_comfyui, table
+from contenders import run_worker, tokens_of_length
 
 
 def _private_bytes() -> float:
@@ -63,17 +63,8 @@ def worker(args: argparse.Namespace) -> list[float]:
             in_all = _private_bytes() - idle
             del clip.tokenizer
             return [in_all, _private_bytes() - idle]
-        (key,) = clip.tokenize("a")
-        clip.encode_from_tokens({key: [[(300 + 97 * n, 1.0) for n in range(32)]]})
+        clip.encode_from_tokens(tokens_of_length(clip, 32))
         return [time.perf_counter() - start, sum(check_seconds)]
-
-
-def measure(task: str, path: Path, loader_type: str) -> list[float]:
-    command = [sys.executable, __file__, *sys.argv[1:], "--worker", task, "--file", str(path)]
-    done = subprocess.run([*command, "--type", loader_type], capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"The load failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def _files(wanted: list[str]) -> Iterator[tuple[str, Path, str]]:
@@ -92,7 +83,7 @@ def _files(wanted: list[str]) -> Iterator[tuple[str, Path, str]]:
 
 def _memory_row(name: str, path: Path, loader_type: str) -> list[object]:
     size = sum(each.stat().st_size for each in path.parent.iterdir())
-    in_all, model = measure("memory", path, loader_type)
+    in_all, model = run_worker("memory", path, loader_type)
     return [name, size / 1e9, round(in_all / 1e6), round(model / 1e6), f"{model / size:.1%}"]
 
 
@@ -100,7 +91,7 @@ def _checks_row(name: str, path: Path, loader_type: str, repeats: int) -> list[o
     runs = []
     for repeat in range(repeats):
         order = ("checked", "unchecked") if repeat % 2 else ("unchecked", "checked")
-        found = {task: measure(task, path, loader_type) for task in order}
+        found = {task: run_worker(task, path, loader_type) for task in order}
         runs.append((found["unchecked"][0], *found["checked"]))
     unchecked, checked, in_checks = map(statistics.median, zip(*runs, strict=True))
     growths = sorted(after / before - 1 for before, after, _ in runs)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import argparse
 import importlib
 import json
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import contenders
 from common import ROOT, import_folder, memory, table
-from contenders import timed
+from contenders import medians, timed
 
 # Each model's encoder, and the loader's type.
 USES = {"wan": ("umt5-xxl", "wan"), "klein": ("qwen3-4b", "flux2")}
@@ -84,8 +83,8 @@ def main() -> None:
 
     def row(name: str) -> list[object]:
         *columns, states = zip(*runs[name], strict=True)
-        medians = [None if column[0] is None else statistics.median(column) for column in columns]
-        return [name, *medians, contenders.relative_error(states[0], runs["lazygguf"][0][-1])]
+        difference = contenders.relative_error(states[0], runs["lazygguf"][0][-1])
+        return [name, *medians(columns), difference]
 
     title = f"{args.model}: {encoder}, {args.quant}, {size:.2f} GB, on the {args.device}"
     columns = ["", "First encode, s", "Next, s", "Unpadded, s", "Peak RAM, GB", "Difference"]

@@ -5,14 +5,12 @@ import functools
 
 import comfy.sd1_clip
 import pytest
-from safetensors.torch import save_file
 
 from lazygguf.errors import GGUFError
-from lazygguf.nodes import DualCLIPLoaderGGUF
-from support.encoders import IMAGE, parts, through_the_model
+from support.encoders import IMAGE, load_for_flux, parts, through_the_model
 from support.files import error
 from support.originals import seeded
-from support.shrunk import CASES, PROMPT, comfy_encoder, fitted, generated, small_clip
+from support.shrunk import PROMPT, comfy_encoder, fitted, generated
 from support.skipping import (
     SKIPPING_CASES,
     assert_same_conditioning,
@@ -117,10 +115,7 @@ def test_unread_layers_are_skipped_and_padding_that_is_read_is_not(name, layers,
 
 
 def test_fluxs_t5_skips_nothing(encoders, monkeypatch):
-
-    CASES["t5-xxl"].install(encoders, monkeypatch)
-    save_file(small_clip(monkeypatch, 3), encoders / "l.safetensors")
-    (clip,) = DualCLIPLoaderGGUF().load_clip("l.safetensors", "model.gguf", "flux")
+    clip = load_for_flux(encoders, monkeypatch)
     with work_done() as work:
         clip.cond_stage_model.t5xxl.encode_token_weights(tokens_of(clip)["t5xxl"])
     assert work == {"layers": 24, "positions": 256}

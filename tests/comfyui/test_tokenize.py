@@ -1,11 +1,10 @@
 """Tokenize (GGUF) with a CLIP counts what ComfyUI's model attends to."""
 
 import pytest
-from safetensors.torch import save_file
 
-from lazygguf.nodes import DualCLIPLoaderGGUF, TokenizeGGUF
-from support.encoders import load, parts
-from support.shrunk import CASES, small_clip
+from lazygguf.nodes import TokenizeGGUF
+from support.encoders import load, load_for_flux, parts
+from support.shrunk import CASES
 
 PROMPT = "a (red:1.2) fox, " * 30
 
@@ -31,9 +30,7 @@ def test_the_count_is_the_encoders(name, encoders, monkeypatch):
 
 
 def test_each_of_two_encoders_and_the_language_model_first(encoders, monkeypatch):
-    CASES["t5-xxl"].install(encoders, monkeypatch)
-    save_file(small_clip(monkeypatch, 3), encoders / "l.safetensors")
-    (clip,) = DualCLIPLoaderGGUF().load_clip("l.safetensors", "model.gguf", "flux")
+    clip = load_for_flux(encoders, monkeypatch)
     tokens, model = clip.tokenize(PROMPT), clip.cond_stage_model
     t5, clip_l = (
         attended(m, tokens[key], monkeypatch)

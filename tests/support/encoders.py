@@ -3,13 +3,16 @@
 import comfy.sd1_clip
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
 from lazygguf.families import clip_types
 from lazygguf.families.detect import identify
 from lazygguf.families.names import embedding_length
-from lazygguf.nodes import CLIPLoaderGGUF
+from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
+
+from .shrunk import CASES, small_clip
 
 IMAGE = torch.rand(1, 64, 64, 3, generator=torch.Generator().manual_seed(0))
 
@@ -21,6 +24,14 @@ def load(type_name, name="model.gguf", **options):
         if "transformers 5.15 or later" in str(refusal):
             pytest.skip("this ComfyUI reads no Mistral tokenizer with this transformers")
         raise
+
+
+def load_for_flux(encoders, monkeypatch):
+    """CLIP-L from safetensors, and T5-XXL from model.gguf."""
+    CASES["t5-xxl"].install(encoders, monkeypatch)
+    save_file(small_clip(monkeypatch, 3), encoders / "l.safetensors")
+    (clip,) = DualCLIPLoaderGGUF().load_clip("l.safetensors", "model.gguf", "flux")
+    return clip
 
 
 def listing_its_size(case, path, monkeypatch):
