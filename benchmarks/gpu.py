@@ -109,7 +109,9 @@ def _tests(device: torch.device, comfyui: Path | None) -> Iterator[list[str]]:
     }
     if comfyui:
         server_tests = [*pytest, "tests/comfyui/test_memory_modes_served.py"]
-        jobs["ComfyUI's memory modes"] = Job(server_tests, {"COMFYUI_PATH": str(comfyui)})
+        for work in ("conditioning", "sampling"):
+            job = Job([*server_tests, "-k", work], {"COMFYUI_PATH": str(comfyui)})
+            jobs[f"ComfyUI's memory modes, {work}"] = job
     for name, job in jobs.items():
         output, trouble = job.finish(DEADLINES["tests"])
         lines = output.strip().splitlines()

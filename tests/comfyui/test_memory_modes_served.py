@@ -1,6 +1,6 @@
 """A real server on a real GPU, which alone has dynamic VRAM's allocator, streams and pinning.
 
-The file is t5-base's shape with random Q4_K blocks, or the t5-base in LAZYGGUF_T5_BASE.
+The encoder is t5-base's shape with random Q4_K blocks, or the t5-base in LAZYGGUF_T5_BASE.
 """
 
 import os
@@ -10,14 +10,34 @@ import shutil
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from safetensors.torch import save_file
 
 from lazygguf.cli.devices import default_device
-from support.files import random_t5_base
+from support.diffusion import lora_for, weights_of
+from support.files import Model, random_t5_base
 from support.server import DIFFERENCE, node, serving
 
 HAS_GPU = default_device() != "cpu"
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 GENERATED = "hiprtc" if torch.version.hip else "nvrtc" if torch.cuda.is_available() else "metal"
+
+# A node for this test alone: the relative error of three steps of sampling.
+SAMPLED_DIFFERENCE = """
+import comfy.sample, torch
+def sample(model):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (1, 16, 8, 8), (1, 5, 64), (1, 768)
+    noise, text, pooled = (torch.randn(shape, generator=generator) for shape in shapes)
+    prompt = [[text, {"pooled_output": pooled}]]
+    return comfy.sample.sample(model, noise, 3, 1.0, "euler", "simple", prompt, prompt, 0 * noise)
+class SampledDifference:
+    INPUT_TYPES = classmethod(lambda cls: {"required": dict.fromkeys("ab", ("MODEL",))})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    def run(self, a, b):
+        found, expected = sample(a), sample(b)
+        return {"ui": {"error": [float((found - expected).norm() / expected.norm())]}}
+NODE_CLASS_MAPPINGS = {"SampledDifference": SampledDifference}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +76,34 @@ def test_conditioning_equals_the_cpus(options, t5_base, tmp_path, monkeypatch):
     assert not re.search("in place of the|Pin error", log)
     if on_gpu and options:  # By default, a Mac's text encoder runs on the CPU.
         assert f"{GENERATED} kernel on" in log
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param([], id="default", marks=ON_A_GPU),
+        pytest.param(["--gpu-only"], id="resident", marks=ON_A_GPU),
+        pytest.param(["--novram"], id="offloaded", marks=ON_A_GPU),
+        pytest.param(["--cpu"], id="cpu"),
+    ],
+)
+def test_sampling_with_a_lora_equals_the_dense_models(options, tmp_path):
+    model = Model.of(weights_of("flux"), "flux").quantized(Type.Q8_0)
+    (tmp_path / "custom_nodes").mkdir()
+    (tmp_path / "custom_nodes/difference.py").write_text(SAMPLED_DIFFERENCE)
+    with serving(tmp_path, [*options, "--fp32-unet"]) as server:
+        model.write(tmp_path / "models/diffusion_models/m.gguf")
+        save_file(model.dense(), tmp_path / "models/diffusion_models/m.safetensors")
+        save_file(lora_for(weights_of("flux"), 1), tmp_path / "models/loras/l.safetensors")
+        graph = {
+            "a loader": node("UnetLoaderGGUF", unet_name="m.gguf"),
+            "b loader": node("UNETLoader", unet_name="m.safetensors", weight_dtype="default"),
+            "result": node("SampledDifference", a=["a", 0], b=["b", 0]),
+        }
+        for strength in (0, 1, -0.5, 0):
+            lora = {"lora_name": "l.safetensors", "strength_model": strength}
+            for name in "ab":
+                graph[name] = node("LoraLoaderModelOnly", model=[f"{name} loader", 0], **lora)
+            assert server.run(graph)["result"]["error"][0] < 1e-4
+        log = server.log()
+    assert not re.search("in place of the|Pin error|lora key not loaded", log)
