@@ -1,0 +1,63 @@
+"""Rounding with error feedback, after GPTQ (Frantar et al., 2022).
+
+Columns are rounded one after another, and those still to come make up for each one's error, as far
+as their inputs move together with its input.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .fitting import Scales, fit_scales, nearest_levels, nearest_quants, reciprocal
+from .packing import CODECS
+from .quantize import by_group, chunk_rows, importance_by_group, pack_blocks
+
+# Within this many columns the error is passed on at once, and beyond them by one matrix product.
+_PANEL = 128
+
+
+class Feedback:
+    """How an error in each column is best passed on. It serves all weights that share an input.
+
+    `hessian` is the sum of the inputs' outer products, with its diagonal raised.
+    """
+
+    def __init__(self, hessian: Tensor) -> None:
+        # The columns that matter most go first, while there are many left to help them.
+        self.order = hessian.diagonal().argsort(descending=True)
+        backwards = self.order.flip(0)
+        # With the Hessian as U @ U.T, an error E costs the squared norm of E @ U.
+        upper = torch.linalg.cholesky(hessian[backwards[:, None], backwards]).flip(0, 1)
+        diagonal = upper.diagonal().clone()
+        self.shares = upper.div_(diagonal)
+        # What an error in each column still costs once it has been passed on.
+        self.importance = diagonal.square()[self.order.argsort()]
+
+
+def quantize_with_feedback(weight: Tensor, qtype: int, feedback: Feedback) -> Tensor:
+    """As `quantize_rows`, for a whole matrix and a block format."""
+    codec, order = CODECS[qtype], feedback.order
+    importance = importance_by_group(codec, feedback.importance)
+    chunks = weight.split(chunk_rows(weight.shape[1], weight.device))
+    fitted = [fit_scales(codec, by_group(codec, chunk), importance) for chunk in chunks]
+    scales = Scales(*map(torch.cat, zip(*fitted, strict=True)))
+    steps, minimums = scales.step.T.contiguous(), scales.minimum.T.contiguous()
+    per_step, groups = reciprocal(steps), (order // codec.group).tolist()
+
+    # From here on a column is a row. `errors` holds the weights until each is rounded.
+    errors = weight.T[order]
+    q = torch.empty_like(errors, dtype=torch.uint8)
+    for start in range(0, len(order), _PANEL):
+        panel = slice(start, start + _PANEL)
+        wanted = torch.addmm(errors[panel], feedback.shares[:start, panel].T, errors[:start])
+        for at, column in enumerate(range(start, start + len(wanted))):
+            group = groups[column]
+            values = wanted[at].addmv_(
+                errors[start:column].T, feedback.shares[start:column, column]
+            )
+            in_steps = values.add_(minimums[group]).mul_(per_step[group])
+            levels = nearest_levels(codec, in_steps.clone())
+            errors[column].add_(minimums[group]).addcmul_(levels, steps[group], value=-1)
+        q[panel] = nearest_quants(codec, wanted)
+    return pack_blocks(codec, q[order.argsort()].T, scales)

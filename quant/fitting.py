@@ -1,0 +1,226 @@
+"""Finds the scales with which a block format holds given weights best.
+
+It does the job of `make_qx_quants` and `make_qkx3_quants` in ggml's `ggml-quants.c`, for all groups
+at once: try several scales, round with each, and keep the least-squares fit that leaves the least
+error.
+
+Weights come as [weights in a group, rows, groups in a row], because torch is fastest at sums over
+the first axis. `importance` has that shape too, with one row if it is the same for all.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import codebooks
+from .packing import Codec
+
+# Less than any sum of weighed levels, unless they are all zero.
+_TINY = 1e-6
+_SMALLEST_HALF = 2.0**-24
+
+
+class Scales(NamedTuple):
+    """`d` and `dmin` are [rows, blocks, 1], and the integers are [rows, blocks, groups]."""
+
+    d: Tensor
+    dmin: Tensor
+    scales: Tensor
+    mins: Tensor
+
+    @property
+    def step(self) -> Tensor:
+        """For each group, what multiplies a level."""
+        return (self.d * self.scales).flatten(1)
+
+    @property
+    def minimum(self) -> Tensor:
+        """For each group, what is then taken away."""
+        return (self.dmin * self.mins).flatten(1)
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    """With 0 for 0."""
+    return x.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
+
+
+@functools.cache
+def _nearest_entries(codec: Codec, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The index and the value of the codebook's nearest entry, for each half step of its range."""
+    assert codec.codebook
+    entries = codebooks.table(codec.codebook, device).float().flatten()
+    low, high = codec.levels
+    middles = torch.arange(low + 0.25, high + 0.5, 0.5, device=device)
+    indices = (middles[:, None] - entries).abs().argmin(1)
+    return indices.to(torch.uint8), entries[indices]
+
+
+def _look_up(codec: Codec, table: Tensor, x: Tensor) -> Tensor:
+    half_steps = x.clamp_(*codec.levels).sub_(codec.levels[0]).mul_(2).int()
+    return table.index_select(0, half_steps.flatten()).view(x.shape)
+
+
+def nearest_levels(codec: Codec, x: Tensor) -> Tensor:
+    """`x` is in steps, and is overwritten."""
+    if codec.codebook:
+        return _look_up(codec, _nearest_entries(codec, x.device)[1], x)
+    return x.round_().clamp_(*codec.levels)
+
+
+def nearest_quants(codec: Codec, x: Tensor) -> Tensor:
+    """The same levels, as bytes that count from the lowest."""
+    if codec.codebook:
+        return _look_up(codec, _nearest_entries(codec, x.device)[0], x)
+    return nearest_levels(codec, x).to(torch.int8).view(torch.uint8).add_(-codec.levels[0])
+
+
+def _peak(x: Tensor, axis: int) -> Tensor:
+    """The value of the largest magnitude, with its sign."""
+    lowest, highest = x.amin(axis), x.amax(axis)
+    return torch.maximum(highest, -lowest).copysign_(highest + lowest)
+
+
+def _choose(is_better: Tensor, better: Tensor, old: Tensor) -> Tensor:
+    """`torch.where` for finite values, and faster on a CPU, which cannot foresee the choice."""
+    return torch.lerp(old, better, is_better.float())
+
+
+def _error(codec: Codec, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor) -> Tensor:
+    """Each group's squared error, if it is rounded with these."""
+    shifted = x + minimum if codec.has_min else x
+    error = nearest_levels(codec, shifted * reciprocal(step)).mul_(step).sub_(shifted)
+    return error.square_().mul_(importance).sum(0)
+
+
+def _spanning(codec: Codec, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The step and the minimum with which the levels just reach each group's extremes."""
+    low, high = codec.levels
+    if not codec.has_min:
+        step = x.abs().amax(0) / high if low == -high else _peak(x, 0) / low
+        return step, torch.zeros_like(step)
+    lowest = x.amin(0)
+    if codec.scale_levels:  # A K-quant's minimums all have one sign.
+        lowest.clamp_(max=0)
+    return (x.amax(0) - lowest) / high, -lowest
+
+
+def _stretches(codec: Codec, wide: bool) -> list[float]:
+    """What to try the weights times, once their peak has been put on the lowest level."""
+    low, high = codec.levels
+    if codec.codebook:  # Its levels are not symmetric, so the peak is tried at both ends.
+        at_the_top = [high / low * (1 + 0.03 * n) for n in range(-1, 4)]
+        return [1 + 0.02 * n for n in range(-3, 8)] + at_the_top
+    # How many steps the peak lies short of that level. More levels leave more to find.
+    tries, first = (14, -1.6) if wide else (4 + high // 7, -0.4)
+    return [1 + short / low for short in torch.linspace(first, 0.8, tries).tolist()]
+
+
+def _search_step(codec: Codec, x: Tensor, importance: Tensor, wide: bool) -> tuple[Tensor, Tensor]:
+    step, minimum = _spanning(codec, x)
+    in_steps, weighed_x = x * reciprocal(step), x * importance
+    best_gain, scratch, products = torch.zeros_like(step), torch.empty_like(x), torch.empty_like(x)
+    for stretch in _stretches(codec, wide):
+        levels = nearest_levels(codec, torch.mul(in_steps, stretch, out=scratch))
+        product = torch.mul(levels, weighed_x, out=products).sum(0)
+        fitted = product / levels.square_().mul_(importance).sum(0).clamp_(min=_TINY)
+        gain = fitted * product  # What this takes off the squared error.
+        step = _choose(gain > best_gain, fitted, step)
+        best_gain = torch.maximum(gain, best_gain)
+    return step, minimum
+
+
+def _search_step_and_minimum(
+    codec: Codec, x: Tensor, importance: Tensor, wide: bool
+) -> tuple[Tensor, Tensor]:
+    step, minimum = _spanning(codec, x)
+    total = importance.sum(0)
+    mean = (x * importance).sum(0) / total
+    weighed_x = (x - mean).mul_(importance)
+    best_gain, scratch, products = torch.zeros_like(step), torch.empty_like(x), torch.empty_like(x)
+
+    def attempt(in_steps: Tensor) -> None:
+        """Round, and fit a straight line from the levels to the weights."""
+        nonlocal step, minimum, best_gain
+        levels = nearest_levels(codec, in_steps)
+        mean_level = torch.mul(levels, importance, out=products).sum(0) / total
+        product = torch.mul(levels.sub_(mean_level), weighed_x, out=products).sum(0)
+        fitted = product / levels.square_().mul_(importance).sum(0).clamp_(min=_TINY)
+        gain, fitted_minimum = fitted * product, fitted * mean_level - mean
+        is_better = gain > best_gain
+        if codec.scale_levels:
+            is_better &= fitted_minimum >= 0
+        step = _choose(is_better, fitted, step)
+        minimum = _choose(is_better, fitted_minimum, minimum)
+        best_gain = _choose(is_better, gain, best_gain)
+
+    in_steps, high = (x + minimum).mul_(reciprocal(step)), codec.levels[1]
+    # How many steps the lowest weight lies below the levels, and the highest above them.
+    overhangs = (-0.5, -0.2, 0.1, 0.4, 0.8) if wide else (-0.4, 0, 0.4)
+    for below, above in itertools.product(overhangs, repeat=2):
+        attempt(torch.mul(in_steps, 1 + (below + above) / high, out=scratch).sub_(below))
+    attempt((x + minimum).mul_(reciprocal(step)))
+    return step, minimum
+
+
+def _as_half(x: Tensor) -> Tensor:
+    return x.half().float()
+
+
+def _as_integers(values: Tensor, levels: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """One float16 for each block, and the integers that it multiplies, not yet rounded."""
+    d = _peak(values, -1)[..., None] / max(levels, key=abs)
+    # float16 is coarse this near to zero. Rounding down would cut off the largest value.
+    d = _as_half((d.abs() / _SMALLEST_HALF).ceil_() * _SMALLEST_HALF * d.sign())
+    return d, values * reciprocal(d)
+
+
+def _round_scales(
+    codec: Codec, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor
+) -> Scales:
+    """A K-quant stores small integers for them. Each is rounded whichever way does better."""
+    assert codec.scale_levels
+    levels, shape = codec.scale_levels, (len(step), -1, codec.format.size // codec.group)
+    d, scales = _as_integers(step.view(shape), levels)
+    dmin, mins = _as_integers(minimum.view(shape), levels)
+    best, least_error = Scales(d, dmin, scales, mins), torch.full_like(scales, torch.inf)
+    for tried_scales in (scales.floor(), scales.ceil()):
+        for tried_mins in (mins.floor(), mins.ceil()) if codec.has_min else (mins,):
+            tried = Scales(d, dmin, tried_scales.clamp(*levels), tried_mins.clamp(*levels))
+            error = _error(codec, x, importance, tried.step, tried.minimum).view(shape)
+            is_better, least_error = error < least_error, torch.minimum(error, least_error)
+            best = best._replace(
+                scales=_choose(is_better, tried.scales, best.scales),
+                mins=_choose(is_better, tried.mins, best.mins),
+            )
+    return best
+
+
+def _by_magnitude(x: Tensor) -> Tensor:
+    """An importance for weights that come with none. As in ggml, large ones count for more."""
+    magnitudes = x.abs()
+    return magnitudes.mul_(reciprocal(magnitudes.mean(0))).add_(1)
+
+
+def _one_for_each_block(step: Tensor, minimum: Tensor) -> Scales:
+    one = step.new_ones(()).expand(*step.shape, 1)
+    return Scales(_as_half(step)[..., None], _as_half(minimum)[..., None], one, one)
+
+
+def fit_scales(codec: Codec, x: Tensor, importance: Tensor | None) -> Scales:
+    """As in ggml, Q8_0 needs no search, and the other legacy types get one only with importance."""
+    is_legacy = not (codec.scale_levels or codec.codebook)
+    if is_legacy and (importance is None or codec.levels[1] == 127):
+        return _one_for_each_block(*_spanning(codec, x))
+    # Importance may call for cutting an extreme off, so it gets a wider search.
+    x, wide = x.contiguous(), importance is not None
+    importance = _by_magnitude(x) if importance is None else importance
+    search = _search_step_and_minimum if codec.has_min else _search_step
+    step, minimum = search(codec, x, importance, wide)
+    if codec.scale_levels:
+        return _round_scales(codec, x, importance, step, minimum)
+    return _one_for_each_block(step, minimum)

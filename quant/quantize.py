@@ -1,0 +1,106 @@
+"""From values to packed bytes, in torch and on any device, as `ggml_quantize_chunk` does."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+from ..errors import brief
+from .fitting import Scales, fit_scales, nearest_quants, reciprocal
+from .packing import CODECS, Blocks, Codec
+
+logger = logging.getLogger("lazygguf")
+
+FLOAT_DTYPES: dict[int, torch.dtype] = {
+    Type.F32: torch.float32,
+    Type.F16: torch.float16,
+    Type.BF16: torch.bfloat16,
+}
+
+
+def chunk_rows(width: int, device: torch.device) -> int:
+    """How many rows to take at once: what stays in the CPU's cache, or keeps a GPU busy."""
+    return max(1, (1 << 20 if device.type == "cpu" else 1 << 23) // max(width, 1))
+
+
+def is_finite(x: Tensor) -> bool:
+    """Several times faster than `isfinite().all()`. The extremes are NaN if any value is."""
+    return not x.numel() or bool(torch.stack(x.aminmax()).isfinite().all())
+
+
+def by_group(codec: Codec, rows: Tensor) -> Tensor:
+    """A view of rows in the layout of `fitting.py`."""
+    return rows.reshape(-1, codec.group).T.unflatten(1, (len(rows), -1))
+
+
+def importance_by_group(codec: Codec, importance: Tensor) -> Tensor:
+    """Only the ratios within a group matter. A column that was never used still counts a little."""
+    groups = by_group(codec, importance[None]).contiguous()
+    return (groups * reciprocal(groups.mean(0))).clamp_(min=1e-3)
+
+
+def pack_blocks(codec: Codec, q: Tensor, scales: Scales) -> Tensor:
+    """`q` is [rows, columns]. Raises OverflowError if a scale is beyond float16."""
+    if not (is_finite(scales.d) and is_finite(scales.dmin)):
+        raise OverflowError
+    q = q.reshape(-1, codec.format.size)
+    halves = (half.half().view(-1, 1) for half in (scales.d, scales.dmin))
+    integers = (
+        each.to(torch.int16).to(torch.uint8).view(len(q), -1) if codec.scale_levels else each
+        for each in (scales.scales, scales.mins)
+    )
+    return codec.pack(Blocks(q, *halves, *integers)).view(len(scales.d), -1)
+
+
+def quantize_rows(rows: Tensor, qtype: int, importance: Tensor | None = None) -> Tensor:
+    """A float32 matrix as rows of bytes. `importance` weighs each column's squared error.
+
+    Raises OverflowError for values that the type cannot hold, which includes NaN and infinity.
+
+    >>> quantize_rows(torch.randn(8, 512), Type.Q4_K).shape
+    torch.Size([8, 288])
+    """
+    if qtype in FLOAT_DTYPES:
+        narrowed = rows.to(FLOAT_DTYPES[qtype]).contiguous()
+        if not is_finite(narrowed):
+            raise OverflowError
+        return narrowed.view(torch.uint8)
+    if not is_finite(rows):
+        raise OverflowError
+    codec = CODECS[qtype]
+    x = by_group(codec, rows)
+    if importance is not None:
+        importance = importance_by_group(codec, importance)
+    scales = fit_scales(codec, x, importance)
+    groups = rows.reshape(len(rows), -1, codec.group)
+    if codec.has_min:
+        groups = groups + scales.minimum[..., None]
+    q = nearest_quants(codec, groups * reciprocal(scales.step)[..., None])
+    return pack_blocks(codec, q, scales)
+
+
+def _test_error(qtype: int, device: torch.device) -> float:
+    rows = torch.randn(16, 512, generator=torch.Generator().manual_seed(0)) / 20
+    packed = quantize_rows(rows.to(device), qtype).cpu().numpy()
+    return (torch.from_numpy(gguf.dequantize(packed, Type(qtype))) - rows).norm().item()
+
+
+def working_device(device: torch.device, qtypes: Iterable[int]) -> torch.device:
+    """`device`, if it quantizes a small weight to these types as well as the CPU does."""
+    cpu = torch.device("cpu")
+    if device == cpu:
+        return cpu
+    try:
+        ratios = [_test_error(q, device) / _test_error(q, cpu) for q in qtypes if q in CODECS]
+        if all(ratio < 1.01 for ratio in ratios):
+            return device
+        why = "it gives wrong values"
+    except (RuntimeError, TypeError, OverflowError) as error:
+        why = brief(error)
+    logger.warning("lazygguf: quantizing on the CPU in place of %s: %s.", device, why)
+    return cpu
