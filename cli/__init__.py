@@ -8,6 +8,7 @@ import importlib
 import io
 import json
 import logging
+import re
 import sys
 from collections.abc import Callable, Sequence
 
@@ -31,6 +32,15 @@ def _text(argument: str) -> str:
 
 def token_id(argument: str) -> int:
     return int(_path(argument))
+
+
+def _size(argument: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,12}(?:[.,][0-9]{1,2})?) ?([KMGT])(I?)B?", argument.upper())
+    if match is None:
+        raise argparse.ArgumentTypeError("give a number and a unit, such as 6GB, 5.5GiB or 800MB")
+    number, unit, is_binary = match.groups()
+    base = 1024 if is_binary else 1000
+    return int(float(number.replace(",", ".")) * base ** (1 + "KMGT".index(unit)))
 
 
 def _inspect(args: argparse.Namespace) -> None:
@@ -67,7 +77,8 @@ def _in_module(name: str) -> Callable[[argparse.Namespace], int | None]:
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     top = argparse.ArgumentParser(
-        prog="lazygguf", description="Look inside GGUF files and run their text encoders."
+        prog="lazygguf",
+        description="Make GGUF files, look inside them and run their text encoders.",
     )
     commands = top.add_subparsers(metavar="COMMAND", required=True)
 
@@ -101,6 +112,46 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--layer", type=int, default=-1, help="0 is the embeddings, -1 the final output (default)")
     add("--chat", action="store_true", help="wrap each prompt as a user's turn")
     add("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
+
+    def add_force(add: Callable[..., object]) -> None:
+        add("--force", action="store_true", help="replace the output if it exists")
+
+    def add_model_options(add: Callable[..., object]) -> None:
+        add("--like", metavar="MODEL", help="a GGUF file or folder with its config and tokenizer")
+        add("--comfyui", metavar="PATH", help="ComfyUI's folder, which has those of most encoders")
+        add("--device", help="a torch device (default: the GPU if there is one)")
+        add_force(add)
+
+    add = command("quantize", _in_module("quantize"), "make a GGUF file", file=False)
+    add("source", metavar="SOURCE", type=_path, help="a model's folder, safetensors or GGUF file")
+    add("-o", "--output", required=True, metavar="OUT", help="the GGUF file to write")
+    either = commands.choices["quantize"].add_mutually_exclusive_group().add_argument
+    either("--type", help="a mix, such as Q8_0, Q6_K, IQ4_XS or Q3_K_M (default: Q4_K_M)")
+    either("--size", type=_size, help="take the best mix that fits, such as 6GB")
+    either = commands.choices["quantize"].add_mutually_exclusive_group().add_argument
+    either("--calibrate", metavar="PROMPTS", help="a file with one prompt per line, or builtin")
+    either("--imatrix", metavar="FILE", help="an importance matrix from llama-imatrix")
+    add_model_options(add)
+
+    add = command("export", _in_module("export"), "turn a GGUF file into a safetensors file")
+    add("-o", "--output", required=True, metavar="OUT", help="the safetensors file to write")
+    dtypes = ("float16", "bfloat16", "float32")
+    add(
+        "--dtype",
+        choices=dtypes,
+        default="float16",
+        help="for quantized weights (default: float16)",
+    )
+    add("--mmproj", default="auto", help="a projector to include, auto (default) or none")
+    add_force(add)
+
+    add = command("compare", _in_module("compare"), "measure what a quant loses", file=False)
+    add("a", metavar="A", type=_path, help="the original: a folder, safetensors or GGUF file")
+    add("b", metavar="B", type=_path, help="another version of the same model")
+    add("--prompts", default="builtin", metavar="PATH", help="a file with one prompt per line")
+    add("--plot", metavar="OUT.svg", help="draw the errors")
+    add("--json", action="store_true", help="print JSON, with each tensor and prompt")
+    add_model_options(add)
 
     add = command(
         "demo", _in_module("demo"), "quantize t5-base and compare it with the original", file=False

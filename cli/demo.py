@@ -1,4 +1,4 @@
-"""`lazygguf demo`: from its arguments to `encode/demo.py`."""
+"""`lazygguf demo`: from its arguments to `quantize/demo.py`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import os
 import sys
 import tempfile
 
-from ..encode import demo
-from ..encode.output import replacing
 from ..errors import GGUFError
+from ..quantize import demo
+from .progress import showing
 
 
 def run(args: argparse.Namespace) -> None:
@@ -19,6 +19,6 @@ def run(args: argparse.Namespace) -> None:
     folder = demo.download()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         path = args.output or os.path.join(scratch, "t5-base-Q8_0.gguf")
-        with replacing(path) as partial:
-            demo.write_gguf(folder, partial)
+        with showing("Quantizing") as progress:
+            demo.write_gguf(folder, path, progress)
         print(demo.compare(folder, path))

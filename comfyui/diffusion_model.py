@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..container import GGUFFile, read_gguf
 from ..convert import rows
-from ..convert.diffusion import read_diffusion_weights
+from ..convert.diffusion import PREDICTION_MARKERS, read_diffusion_weights
 from ..convert.ltx_config import missing_metadata
 from ..convert.read import map_tensors
 from ..dequant import DtypeOption
@@ -121,7 +121,8 @@ def _build(
             raise LookupError("it recognises no model by these tensors")
     loads = [load for load in loads if load.root is patcher.model.diffusion_model]
     # ComfyUI has taken the keys that it used out of the state dict.
-    check_unused(path, [*unused, *state_dict, *(key for load in loads for key in load.unexpected)])
+    unexpected = [*state_dict, *(key for load in loads for key in load.unexpected)]
+    check_unused(path, [*unused, *(key for key in unexpected if not PREDICTION_MARKERS.match(key))])
     absent = check_missing(path, patcher, {key for load in loads for key in load.missing})
     progress.step()
     with naming_lack_of_memory(path):

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from comfy.model_patcher import ModelPatcher
 from torch.nn import Module
 
+from ..convert.scales import PART_OF_A_WEIGHT
 from ..errors import ANOTHER_CONVERSION, GGUFError, printable, some
 from .stubs import Stub, set_outside_module_tree
 
@@ -23,15 +24,10 @@ _SAFE_TO_IGNORE = re.compile(
     r"|.*(_extra_state|num_batches_tracked)$|accum_|__\w+__$|pos_embed$"
 )
 
-# Without such a tensor, the weight beside it has other values.
-_PART_OF_A_WEIGHT = re.compile(
-    r"(^|\.)(weight[_.]\w.*|scale_weight|pre_quant_scale|comfy_quant|qzeros|scales)$"
-)
-
 
 def check_unused(path: str, keys: Collection[str]) -> None:
     keys = sorted(key for key in keys if not _SAFE_TO_IGNORE.match(key))
-    if parts := [key for key in keys if _PART_OF_A_WEIGHT.search(key)]:
+    if parts := [key for key in keys if PART_OF_A_WEIGHT.search(key)]:
         found = f"its weights depend on {some(parts)}, a quantization that cannot be applied"
         raise GGUFError(path, found, "Use a file that was converted from the unquantized model.")
     if keys:

@@ -49,6 +49,14 @@ class Strings(Sequence[str]):
     def __init__(self, data: bytes, count: int) -> None:
         self._data, self._count = data, count
 
+    @classmethod
+    def of(cls, items: Sequence[bytes]) -> Strings:
+        return cls(b"".join([struct.pack("<Q", len(item)) + item for item in items]), len(items))
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._data)
+
     @cached_property
     def raw(self) -> list[bytes]:
         data, at, items = self._data, 0, []

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..container import GGUFFile
+from ..container import GGUFMetadata
 from ..dequant import dequantize_tensor
 from ..errors import GGUFError, brief, printable
 from ..quant.tensor import StateDict, has_plain_rows, pack_floats, with_params
@@ -32,6 +33,11 @@ _INPUT_SCALES = ("input_scale", "scale_input")
 # The largest value of fp8 (E4M3). A scale maps a weight's largest value to this or less.
 _FP8_MAX = 448
 
+# Without such a tensor, the weight beside it has other values.
+PART_OF_A_WEIGHT = re.compile(
+    r"(^|\.)(weight[_.]\w.*|scale_weight|pre_quant_scale|comfy_quant|qzeros|scales)$"
+)
+
 # A `comfy_quant` note: a layer's format and its options.
 Note = dict[str, Any]
 
@@ -41,8 +47,16 @@ def read_note(data: Tensor) -> Note:
     return json.loads(bytes(dequantize_tensor(data).flatten().long().to(torch.uint8).tolist()))
 
 
-def apply_scales(file: GGUFFile, weights: StateDict, prefix: str = "") -> StateDict:
+def apply_scales(file: GGUFMetadata, weights: StateDict, prefix: str = "") -> StateDict:
     """`prefix` is what has been taken off the file's names."""
+    weights, scales = separate_scales(file, weights, prefix)
+    return weights | {key: _scaled(weights[key], scales[key]) for key in scales}
+
+
+def separate_scales(
+    file: GGUFMetadata, weights: StateDict, prefix: str = ""
+) -> tuple[StateDict, StateDict]:
+    """The weights, and under the same keys the scales that are still to multiply some of them."""
     weights = {key: weight for key, weight in weights.items() if not key.endswith("scaled_fp8")}
     notes, scales = _take_notes(file, weights, prefix), {}
     for layer in [key.removesuffix("weight") for key in weights if key.endswith(".weight")]:
@@ -62,19 +76,23 @@ def apply_scales(file: GGUFFile, weights: StateDict, prefix: str = "") -> StateD
     if _are_applied_already(weights, scales):
         message = "lazygguf: %s still has fp8 scales, but its weights are scaled already."
         logger.warning(message + " The scales are left out.", printable(file.path))
-        return weights
-    return weights | {key: _scaled(file, key, weights[key], scales[key]) for key in scales}
+        return weights, {}
+    for key, scale in scales.items():
+        if scale.numel() not in (1, len(weights[key])):
+            why = f"has scales of the shape {tuple(scale.shape)}, for blocks of unknown size"
+            raise _unreadable(file, key.removesuffix("weight"), why)
+    return weights, scales
 
 
 def _is_only_scaled(format_name: str) -> bool:
     return format_name.startswith("float8_") or format_name == "int8_tensorwise"
 
 
-def _unreadable(file: GGUFFile, layer: str, why: str) -> GGUFError:
+def _unreadable(file: GGUFMetadata, layer: str, why: str) -> GGUFError:
     return GGUFError(file.path, f"{brief(layer)}weight {why}", USE_A_GGML_TYPE)
 
 
-def _take_notes(file: GGUFFile, weights: StateDict, prefix: str) -> dict[str, Note]:
+def _take_notes(file: GGUFMetadata, weights: StateDict, prefix: str) -> dict[str, Note]:
     """By the layer's name and a dot. They come as in safetensors files, or in molbal's keys."""
     notes = {}
     try:
@@ -103,7 +121,7 @@ def _from_molbal(note: Note) -> Note:
 
 
 def _as_comfy_quant(
-    file: GGUFFile, layer: str, weight: Tensor, scale: Tensor | None, note: Note | None
+    file: GGUFMetadata, layer: str, weight: Tensor, scale: Tensor | None, note: Note | None
 ) -> StateDict:
     if note is None:
         raise _unreadable(file, layer, "holds integers, and nothing says how they were quantized")
@@ -132,10 +150,7 @@ def _are_applied_already(weights: StateDict, scales: StateDict) -> bool:
     )
 
 
-def _scaled(file: GGUFFile, key: str, weight: Tensor, scale: Tensor) -> Tensor:
-    if scale.numel() not in (1, len(weight)):
-        why = f"has scales of the shape {tuple(scale.shape)}, for blocks of unknown size"
-        raise _unreadable(file, key.removesuffix("weight"), why)
+def _scaled(weight: Tensor, scale: Tensor) -> Tensor:
     if weight.ndim == 2 and has_plain_rows(packed := pack_floats(weight)):
         if scale.numel() == 1:
             return with_params(packed, factor=scale.item())

@@ -19,6 +19,9 @@ from .read import LARGE_BYTES, check_plain_tensors, map_tensors
 from .scales import USE_A_GGML_TYPE, apply_scales
 from .weights import StoredWeights
 
+# The converter stores Llama 3.1's RoPE scaling under this name, as a divisor for each frequency.
+ROPE_FREQS = "rope_freqs.weight"
+
 
 def read_text_encoder(
     encoder: IdentifiedFile, tower: StateDict | None, pack: bool = False
@@ -57,6 +60,14 @@ def read_tower(mmproj: Mmproj | None, pack: bool = False) -> StateDict | None:
 def read_language_model(family: Family, file: GGUFFile, pack: bool = False) -> StateDict:
     validate.check_tensors(family, file)
     return _undo_conversion(family, file, pack)
+
+
+def read_with_rope_freqs(family: Family, file: GGUFFile) -> StateDict:
+    """The packed language model, and the one tensor of it that ComfyUI has no use for."""
+    state_dict = read_language_model(family, file, pack=True)
+    if ROPE_FREQS in file.tensors:
+        state_dict[ROPE_FREQS] = map_tensors(file)[ROPE_FREQS]
+    return state_dict
 
 
 def _packed_and_checked(weights: StateDict, pack: bool) -> StateDict:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..container import GGUFFile
+from ..container import GGUFMetadata
 from ..errors import GGUFError, brief
 from ..families import Family, gemma, llama, qwen, t5
 from ..families.detect import IdentifiedFile, require_text_encoder
@@ -18,7 +18,7 @@ def _count_keys(weights: StateDict, ending: str) -> int:
     return sum(key.endswith(ending) for key in weights)
 
 
-def _t5(file: GGUFFile, weights: StateDict) -> Config:
+def _t5(file: GGUFMetadata, weights: StateDict) -> Config:
     attention = "encoder.block.0.layer.0.SelfAttention."
     mlp = "encoder.block.0.layer.1.DenseReluDense."
     buckets, heads = weights[attention + "relative_attention_bias.weight"].shape
@@ -35,7 +35,7 @@ def _t5(file: GGUFFile, weights: StateDict) -> Config:
     }
 
 
-def _decoder(file: GGUFFile, weights: StateDict) -> Config:
+def _decoder(file: GGUFMetadata, weights: StateDict) -> Config:
     heads = file.count("{arch}.attention.head_count")
     head_dim = max(len(weights["layers.0.self_attn.q_proj.weight"]) // heads, 1)
     config = {
@@ -64,7 +64,7 @@ def _decoder(file: GGUFFile, weights: StateDict) -> Config:
     return config
 
 
-def _gemma2(file: GGUFFile, weights: StateDict) -> Config:
+def _gemma2(file: GGUFMetadata, weights: StateDict) -> Config:
     config = _decoder(file, weights)
     width, heads = config["hidden_size"], config["num_attention_heads"]
     # GGUF does not record the query scale. llama.cpp knows the 27B model by its 46 layers.
@@ -77,9 +77,20 @@ def _gemma2(file: GGUFFile, weights: StateDict) -> Config:
     }
 
 
+def _gemma3(file: GGUFMetadata, weights: StateDict) -> Config:
+    config = _decoder(file, weights)
+    width, heads = config["hidden_size"], config["num_attention_heads"]
+    is_27b = config["num_hidden_layers"] == 62
+    return config | {
+        "query_pre_attn_scalar": width // heads if is_27b else config["head_dim"],
+        "rope_local_base_freq": file.get("{arch}.rope.freq_base_swa", 10_000.0),
+        "sliding_window": file.count("{arch}.attention.sliding_window", 1024),
+    }
+
+
 class TransformersModel(NamedTuple):
     class_name: str
-    configure: Callable[[GGUFFile, StateDict], Config]
+    configure: Callable[[GGUFMetadata, StateDict], Config]
 
 
 # On text alone, the three position axes of the VL models agree, and they equal the plain ones.
@@ -96,6 +107,7 @@ MODELS: dict[Family, TransformersModel] = {
     qwen.QWEN3_VL: TransformersModel("Qwen3Model", _decoder),
     gemma.GEMMA: TransformersModel("GemmaModel", _decoder),
     gemma.GEMMA2: TransformersModel("Gemma2Model", _gemma2),
+    gemma.GEMMA3: TransformersModel("Gemma3TextModel", _gemma3),
 }
 
 

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ..convert.read import map_tensors
-from ..convert.text_encoder import read_language_model
+from ..container import GGUFMetadata
+from ..convert.text_encoder import ROPE_FREQS, read_with_rope_freqs
 from ..dequant import dequantize_tensor
 from ..errors import GGUFError, some
+from ..families import Family
 from ..families.detect import IdentifiedFile
 from ..quant.tensor import StateDict, is_quantized, pack_halves, with_params
 from .config import MODELS, supported_family
@@ -57,11 +58,13 @@ def _set(model: Module, key: str, value: Tensor) -> None:
     setattr(model.get_submodule(path), name, value)
 
 
-def load_model(encoder: IdentifiedFile, device: torch.device) -> transformers.PreTrainedModel:
-    file, family = encoder.file, supported_family(encoder)
-    state_dict = read_language_model(family, file, pack=True)
+def build_model(
+    file: GGUFMetadata, family: Family, state_dict: StateDict, device: torch.device
+) -> transformers.PreTrainedModel:
+    """`state_dict` has ComfyUI's names, and may have ROPE_FREQS. Meta tensors stay such."""
     weights = {key.removeprefix("model."): weight for key, weight in state_dict.items()}
     weights.pop("lm_head.weight", None)
+    divisors = weights.pop(ROPE_FREQS, None)
     class_name, configure = MODELS[family]
     model_class = getattr(transformers, class_name)
     config = model_class.config_class(**configure(file, weights), use_cache=False)
@@ -71,14 +74,18 @@ def load_model(encoder: IdentifiedFile, device: torch.device) -> transformers.Pr
         weights["encoder.embed_tokens.weight"] = weights["shared.weight"]
     _check_shapes(file.path, model, weights)
     for key, weight in weights.items():
-        _set(model, key, Parameter(_in_float32(weight).to(device), requires_grad=False))
-    # The converter stores Llama 3.1's RoPE scaling as a divisor for each frequency.
-    if "rope_freqs.weight" in file.tensors:
-        divisors = map_tensors(file)["rope_freqs.weight"]
-        model.rotary_emb.inv_freq /= dequantize_tensor(divisors, torch.float32)
+        if not weight.is_meta:
+            _set(model, key, Parameter(_in_float32(weight).to(device), requires_grad=False))
+    if divisors is not None:
+        model.rotary_emb.inv_freq /= dequantize_tensor(divisors, torch.float32).cpu()
     for key, buffer in list(model.named_buffers()):
         _set(model, key, buffer.to(device))
     return model
+
+
+def load_model(encoder: IdentifiedFile, device: torch.device) -> transformers.PreTrainedModel:
+    file, family = encoder.file, supported_family(encoder)
+    return build_model(file, family, read_with_rope_freqs(family, file), device)
 
 
 @torch.inference_mode()

@@ -22,6 +22,10 @@ def read_prompts(path: str) -> list[str]:
         ) from error
     if "\0" in text:
         raise GGUFError(path, "this is not UTF-8 text (it has zero bytes)", "Save it as UTF-8.")
+    return prompts_in(text)
+
+
+def prompts_in(text: str) -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 

@@ -32,6 +32,18 @@ def comfyui_name(schema: Schema, name: str) -> str | None:
     return None
 
 
+def stored_name(schema: Schema, key: str) -> str | None:
+    """The inverse of `comfyui_name`. A key's first number is that of its block."""
+    number = re.search(r"(?<=\.)(0|[1-9][0-9]{0,8})(?=\.)", key)
+    pattern = key[: number.start()] + "{}" + key[number.end() :] if number else key
+    layer, _, suffix = pattern.rpartition(".")
+    for entry, named in (*schema.names.items(), *schema.optional_names.items()):
+        if named == pattern or (named == layer and suffix in ("weight", "bias")):
+            name = entry if named == pattern else f"{entry}.{suffix}"
+            return name.format(number and number[0])
+    return None
+
+
 def embedding_length(file: GGUFFile) -> int:
     """The model's width. Without the key, it is that of the embedding table."""
     table = file.tensors.get("token_embd.weight")

@@ -18,7 +18,9 @@ LAYERS = [
     ("families", "ops"),
     ("convert",),
     ("loader",),
-    ("encode", "comfyui"),
+    ("encode",),
+    ("quantize",),
+    ("comfyui",),
     ("nodes", "cli"),
     ("__init__", "__main__"),
 ]

@@ -63,6 +63,12 @@ def _rules(vocab: Vocabulary) -> Rules:
     return RULES[name or "default"]
 
 
+def pre_tokenizer(rules: Rules) -> pre_tokenizers.PreTokenizer:
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([*splits, to_bytes])
+
+
 def _merges(vocab: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
     for merge in vocab.strings("merges"):
@@ -102,9 +108,7 @@ class BPE(Tokenizer):
         model = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rules.ignore_merges))
         if rules.nfc:
             model.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        model.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        model.pre_tokenizer = pre_tokenizer(rules)
         model.decoder = decoders.ByteLevel()
         return model
 

@@ -3,8 +3,8 @@
 llama.cpp runs them in `llm_tokenizer_ugm_session` and `llm_tokenizer_spm_session`. Here the model
 is rebuilt for sentencepiece itself, which is also the form in which ComfyUI wants it.
 
-The `ModelProto` is written field by field. Importing its generated schema instead would clash with
-the copy that transformers registers under the same name.
+The `ModelProto` is read and written field by field. Importing its generated schema instead would
+clash with the copy that transformers registers under the same name.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import functools
 import io
 import itertools
 import re
+from typing import Any
 
 import numpy as np
 from gguf import TokenType
@@ -28,11 +29,11 @@ _BYTE = re.compile(rb"<0x([0-9A-Fa-f]{2})>")
 _VARINT, _LENGTH_DELIMITED, _FIXED32 = 0, 2, 5
 
 # These are the numbers of the fields in sentencepiece_model.proto, one line for each message.
-_PIECES, _TRAINER_SPEC, _NORMALIZER_SPEC = 1, 2, 3
-_PIECE_TEXT, _PIECE_SCORE, _PIECE_TYPE = 1, 2, 3
-_MODEL_TYPE, _BYTE_FALLBACK, _BOS_PIECE, _EOS_PIECE = 3, 35, 46, 47
-_PRECOMPILED_CHARSMAP, _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_WHITESPACES = 2, 3, 4
-_UNIGRAM_MODEL, _BPE_MODEL = 1, 2
+PIECES, TRAINER_SPEC, NORMALIZER_SPEC = 1, 2, 3
+PIECE_TEXT, PIECE_SCORE, PIECE_TYPE = 1, 2, 3
+MODEL_TYPE, BYTE_FALLBACK, BOS_PIECE, EOS_PIECE = 3, 35, 46, 47
+PRECOMPILED_CHARSMAP, ADD_DUMMY_PREFIX, REMOVE_EXTRA_WHITESPACES = 2, 3, 4
+UNIGRAM_MODEL, BPE_MODEL = 1, 2
 
 
 def piece_bytes(piece: bytes, kind: int) -> bytes:
@@ -58,22 +59,48 @@ def _field(number: int, value: bytes | int) -> bytes:
     return _tag(number, _VARINT) + _varint(value)
 
 
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
+    value = shift = 0
+    while data[at] & 128:
+        value, shift, at = value | (data[at] & 127) << shift, shift + 7, at + 1
+        if shift > 63:
+            raise ValueError("it is no SentencePiece model")
+    return value | data[at] << shift, at + 1
+
+
+def read_message(data: bytes) -> dict[int, list[Any]]:
+    """The values of each field, by its number. All but varints are left as bytes."""
+    fields: dict[int, list[Any]] = {}
+    at = 0
+    while at < len(data):
+        tag, at = _read_varint(data, at)
+        value: int | bytes
+        if tag & 7 == _VARINT:
+            value, at = _read_varint(data, at)
+        else:
+            length, at = (4, at) if tag & 7 == _FIXED32 else _read_varint(data, at)
+            value, at = data[at : at + length], at + length
+        fields.setdefault(tag >> 3, []).append(value)
+    return fields
+
+
 # What follows the text in an entry of `pieces`.
 _PIECE_TAIL = np.dtype([("score_tag", "S1"), ("score", "<f4"), ("type_tag", "S1"), ("type", "u1")])
 
 
 def _piece_head(length: int) -> bytes:
     """What precedes a text of this length."""
-    before_text = _tag(_PIECE_TEXT, _LENGTH_DELIMITED) + _varint(length)
+    before_text = _tag(PIECE_TEXT, _LENGTH_DELIMITED) + _varint(length)
     size = len(before_text) + length + _PIECE_TAIL.itemsize
-    return _tag(_PIECES, _LENGTH_DELIMITED) + _varint(size) + before_text
+    return _tag(PIECES, _LENGTH_DELIMITED) + _varint(size) + before_text
 
 
 def _pieces(texts: list[bytes], scores: list[float], types: list[int]) -> bytes:
     """A vocabulary has up to 260,000, so no Python function is called for each."""
     tails = np.empty(len(texts), _PIECE_TAIL)
-    tails["score_tag"], tails["score"] = _tag(_PIECE_SCORE, _FIXED32), scores
-    tails["type_tag"], tails["type"] = _tag(_PIECE_TYPE, _VARINT), types
+    tails["score_tag"], tails["score"] = _tag(PIECE_SCORE, _FIXED32), scores
+    tails["type_tag"], tails["type"] = _tag(PIECE_TYPE, _VARINT), types
     heads = map(functools.cache(_piece_head), map(len, texts))
     entries = zip(heads, texts, tails.view(f"V{tails.itemsize}").tolist(), strict=True)
     pieces = io.BytesIO()
@@ -133,25 +160,25 @@ class SentencePiece(Tokenizer):
     def _proto(self) -> bytes:
         vocab = self.vocab
         texts, scores, types = self._restored()
-        trainer = _field(_MODEL_TYPE, _UNIGRAM_MODEL if self.unigram else _BPE_MODEL)
-        trainer += _field(_BYTE_FALLBACK, types.count(TokenType.BYTE) == 256)
+        trainer = _field(MODEL_TYPE, UNIGRAM_MODEL if self.unigram else BPE_MODEL)
+        trainer += _field(BYTE_FALLBACK, types.count(TokenType.BYTE) == 256)
         # sentencepiece finds BOS and EOS by name. A chat model's file may name its end of turn
         # as EOS, which is not the piece that the original model has.
-        ends = ((_BOS_PIECE, self.bos, b"<bos>"), (_EOS_PIECE, self.eos, b"<eos>"))
+        ends = ((BOS_PIECE, self.bos, b"<bos>"), (EOS_PIECE, self.eos, b"<eos>"))
         for number, token, usual in ends:
             if token is not None and token < len(types) and types[token] == TokenType.CONTROL:
                 trainer += _field(number, texts[token])
             elif usual in texts:
                 trainer += _field(number, usual)
-        normalizer = _field(_ADD_DUMMY_PREFIX, self.space_prefix)
+        normalizer = _field(ADD_DUMMY_PREFIX, self.space_prefix)
         normalizer += _field(
-            _REMOVE_EXTRA_WHITESPACES, vocab.flag("remove_extra_whitespaces", False)
+            REMOVE_EXTRA_WHITESPACES, vocab.flag("remove_extra_whitespaces", False)
         )
         if "tokenizer.ggml.precompiled_charsmap" in vocab.file.metadata:
             charsmap = vocab.numbers("precompiled_charsmap", "iu").astype(np.uint8)
-            normalizer += _field(_PRECOMPILED_CHARSMAP, charsmap.tobytes())
+            normalizer += _field(PRECOMPILED_CHARSMAP, charsmap.tobytes())
         pieces = _pieces(texts, scores, types)
-        return pieces + _field(_TRAINER_SPEC, trainer) + _field(_NORMALIZER_SPEC, normalizer)
+        return pieces + _field(TRAINER_SPEC, trainer) + _field(NORMALIZER_SPEC, normalizer)
 
     def _encode(self, text: str) -> list[int]:
         return self.model.encode(text)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lazygguf import NODE_CLASS_MAPPINGS
-from lazygguf.encode.demo import write_gguf
+from lazygguf.quantize.demo import write_gguf
 from support.browser import build, run, screenshot, toggle_panel, wait_until_ready
 from support.diffusion import weights_of
 from support.files import Model

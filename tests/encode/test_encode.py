@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from lazygguf.container import read_gguf
 from lazygguf.dequant import is_quantized
@@ -19,6 +19,7 @@ from lazygguf.vocab import load_tokenizer
 from support.files import Model, densified, error, sizes
 from support.originals import FIXTURES, manifest, original_model
 from support.places import from_hub
+from support.sources import hugging_face_folder
 
 PROMPT = "a photo of the small red fox on a blue stone in the river, at night"
 RUNS = [
@@ -35,6 +36,7 @@ RUNS = [
     "qwen3-vl",
     "gemma",
     "gemma2",
+    "gemma3",
 ]
 GEMMA = FIXTURES / "gemma2.gguf"
 
@@ -61,6 +63,24 @@ def test_hidden_states_match_transformers(name, encoded, tmp_path):
     found = encoded(FIXTURES / f"{name}.gguf", PROMPT)
     expected = reference(original_model(name, tmp_path), found["input_ids.0"])
     assert len(found["input_ids.0"]) > 8  # Past the fixture's sliding window.
+    assert error(found["hidden_states.0"], expected.last_hidden_state[0]) < 1e-5
+
+
+def test_gemma3s_two_kinds_of_attention_from_its_published_config(command, encoded, tmp_path):
+    """Google's config leaves out all that has its default, and scales only the global layers."""
+    text = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=7, vocab_size=416)
+    text |= dict(sliding_window=4, rope_scaling={"rope_type": "linear", "factor": 8.0})
+    torch.manual_seed(0)
+    original = transformers.Gemma3TextModel(transformers.Gemma3TextConfig(**text)).eval()
+    folder = hugging_face_folder("gemma3", tmp_path / "gemma3")
+    (folder / "config.json").write_text(
+        json.dumps({"text_config": text | {"model_type": "gemma3_text"}})
+    )
+    weights = {f"language_model.model.{key}": w for key, w in original.state_dict().items()}
+    save_file(weights, folder / "model.safetensors")
+    assert command("quantize", folder, "-o", tmp_path / "m.gguf", "--type", "F32")[0] == 0
+    found = encoded(tmp_path / "m.gguf", PROMPT)
+    expected = reference(original, found["input_ids.0"])
     assert error(found["hidden_states.0"], expected.last_hidden_state[0]) < 1e-5
 
 

@@ -47,13 +47,13 @@ def original_model(name, folder):
     if not hasattr(transformers, class_name):
         pytest.skip(f"this transformers has no {class_name}")
     if transformers.__version__.startswith("4."):
-        (folder / "config.json").write_text(json.dumps(_for_transformers_4(config)))
+        (folder / "config.json").write_text(json.dumps(for_transformers_4(config)))
         options = {"torch_dtype": torch.float32}
     model_class = getattr(transformers, class_name)
     return model_class.from_pretrained(folder, attn_implementation="eager", **options).eval()
 
 
-def _for_transformers_4(config):
+def for_transformers_4(config):
     """transformers 5 wrote the configs. It nests a VL model's text part, and the RoPE settings."""
     outer = dict(config)
     flat = outer.pop("text_config", {}) | outer

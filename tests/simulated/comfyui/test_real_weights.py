@@ -1,34 +1,22 @@
 """Real weights, quantized by llama.cpp, through the node on the generated kernels."""
 
-import shutil
-import subprocess
-
-import gguf
 import pytest
 
-from lazygguf.encode.demo import PROMPT, write_gguf
 from lazygguf.nodes import CLIPLoaderGGUF
-from support.files import Model, error
-from support.places import from_hub
+from lazygguf.quantize.demo import PROMPT
+from lazygguf.quantize.sources import open_model
+from lazygguf.quantize.write import Options, quantize
+from support import sources
+from support.files import error
 from support.shrunk import conditioning
 
 
 @pytest.fixture(scope="module")
 def t5_base(tmp_path_factory):
-    if not shutil.which("llama-quantize"):
-        pytest.skip("needs llama-quantize on PATH")
-    folder = tmp_path_factory.mktemp("t5")
-    original = from_hub("google-t5/t5-base", "config.json", "tokenizer.json", "model.safetensors")
-    write_gguf(original, folder / "Q8_0.gguf")
-    # The demo leaves out the keys that only llama.cpp reads.
-    model = Model.read(folder / "Q8_0.gguf")
-    model.set(context_length=512, feed_forward_length=3072, attention__relative_buckets_count=32)
-    command = ["llama-quantize", model.write(folder / "F32.gguf"), folder / "Q4_K_M.gguf", "Q4_K_M"]
-    subprocess.run(command, check=True, capture_output=True)
-    types = {tensor.tensor_type.name for tensor in gguf.GGUFReader(folder / "Q4_K_M.gguf").tensors}
-    assert types == {"Q4_K", "Q6_K", "F32"}
-    yield folder / "Q4_K_M.gguf"
-    shutil.rmtree(folder)
+    path = tmp_path_factory.mktemp("t5") / "Q4_K_M.gguf"
+    quantize(open_model(sources.t5_base()), str(path), Options("Q4_K_M"))
+    yield path
+    path.unlink()
 
 
 @pytest.mark.parametrize("mode", ["dynamic", "full", "novram"])

@@ -1,0 +1,33 @@
+"""`lazygguf compare`: from its arguments to the calls in `quantize/`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+
+from ..errors import GGUFError
+from ..quantize import comparison_text
+from ..quantize.compare import compare
+from ..quantize.output import new_file
+from ..quantize.sources import open_model
+from .devices import default_device, device_named
+from .progress import showing
+from .quantize import origin_from, prompts_from
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.plot and not args.plot.lower().endswith(".svg"):
+        raise GGUFError(args.plot, "the chart is an SVG file", "End its name in .svg.")
+    prompts, device = prompts_from(args.prompts, "comparison"), args.device or default_device()
+    a, b = (open_model(path, origin_from(args), to_compare=True) for path in (args.a, args.b))
+    chart = new_file(args.plot, 0, (), args.force) if args.plot else contextlib.nullcontext()
+    with chart as partial, showing("Comparing") as progress:
+        result = compare(a, b, prompts, device_named(device), progress)
+        if partial:
+            partial.write_text(comparison_text.as_svg(result), "utf-8")
+    if args.json:
+        print(json.dumps(dataclasses.asdict(result), indent=2))
+    else:
+        print(comparison_text.as_text(result))

@@ -1,0 +1,26 @@
+"""A progress bar for the commands that take minutes."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Iterator
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from ..quantize.output import Progress
+
+_FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}"
+
+
+@contextlib.contextmanager
+def showing(title: str) -> Iterator[Progress]:
+    """Meanwhile SIGTERM acts as Ctrl+C does, so that a partial file is removed."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        bar = tqdm(desc=title, total=1000, bar_format=_FORMAT, disable=None, leave=False)
+        with bar, contextlib.nullcontext() if bar.disable else logging_redirect_tqdm():
+            yield lambda share: bar.update(round(1000 * share) - bar.n)
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,211 @@
+"""Measures how far one version of a model is from another."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from ..container.types import NewerType
+from ..container.writer import stored_bytes
+from ..convert.text_encoder import ROPE_FREQS
+from ..errors import GGUFError, some
+from ..families.detect import FileKind
+from . import running
+from .model import CPU, DTYPES, Model, Weight
+from .output import Progress, counting, no_progress
+from .text_encoder import with_comfyui_names
+
+# With padding. Each batch reads all the weights once.
+_BATCH_TOKENS = 4096
+_BLOCK = re.compile(r".*?(blocks?|layers|refiner|blk)\.[0-9]+(?=\.)")
+
+
+@dataclass
+class Layer:
+    """A block, or a layer outside the blocks. Each pair is of A and of B.
+
+    error: the norm of B - A over the norm of A, for all its weights together.
+    tensors: the same for each of them.
+    """
+
+    name: str
+    types: tuple[list[str], list[str]]
+    nbytes: tuple[int, int]
+    error: float
+    tensors: dict[str, float]
+
+
+@dataclass
+class Conditioning:
+    """The relative error of the last hidden states: its mean, and that of each prompt."""
+
+    error: float
+    prompts: list[str]
+    errors: list[float]
+
+
+@dataclass
+class Comparison:
+    """`compare --json` prints these fields. `notes` says what was not compared."""
+
+    paths: tuple[str, str]
+    nbytes: tuple[int, int]
+    weight_error: float
+    layers: list[Layer]
+    conditioning: Conditioning | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def _nbytes(weight: Weight) -> int:
+    if weight.type_name in DTYPES:
+        return weight.size * DTYPES[weight.type_name].itemsize
+    qtype = Type.__members__.get(weight.type_name) or NewerType[weight.type_name]
+    return stored_bytes(weight.shape, qtype)
+
+
+def _squares(
+    a: Model, b: Model, key: str, device: torch.device, advance: Callable[[int], None]
+) -> tuple[float, float]:
+    """The sums of the squares of B - A, and of A."""
+    first, second = a.weights[key], b.weights[key]
+    pairs = zip(first.chunks(device), second.chunks(device), strict=True)
+    if first.shape != second.shape:  # Writers merge axes and drop those of size 1.
+        pairs = zip(
+            [first.values(device).flatten()], [second.values(device).flatten()], strict=True
+        )
+    difference = total = 0.0
+    for x, y in pairs:
+        difference += (b.require_finite(key, y) - a.require_finite(key, x)).norm().item() ** 2
+        total += x.norm().item() ** 2
+        advance(x.numel())
+    return difference, total
+
+
+def _relative(squares: Sequence[tuple[float, float]]) -> float:
+    """Against all zeros, any difference is a whole one."""
+    difference, total = map(sum, zip(*squares, strict=True))
+    return math.sqrt(difference / total) if total else float(difference > 0)
+
+
+def _layer_of(key: str) -> str:
+    block = _BLOCK.match(key)
+    return block[0] if block else key.removesuffix(".weight").removesuffix(".bias")
+
+
+def _in_number_order(name: str) -> str:
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(9), name)
+
+
+def _layer(name: str, a: Model, b: Model, squares: dict[str, tuple[float, float]]) -> Layer:
+    def types(model: Model) -> list[str]:
+        """Those of its matrices, if it has any."""
+        weights = [model.weights[key] for key in squares]
+        return sorted({w.type_name for w in [w for w in weights if len(w.shape) > 1] or weights})
+
+    def nbytes(model: Model) -> int:
+        return sum(_nbytes(model.weights[key]) for key in squares)
+
+    errors = {key: _relative([each]) for key, each in squares.items()}
+    error = _relative(list(squares.values()))
+    return Layer(name, (types(a), types(b)), (nbytes(a), nbytes(b)), error, errors)
+
+
+def _batches(all_ids: Sequence[list[int]]) -> Iterator[list[int]]:
+    """The prompts' numbers, with those of a like length together."""
+    batch: list[int] = []
+    for number in sorted(range(len(all_ids)), key=lambda number: len(all_ids[number])):
+        if batch and (len(batch) + 1) * len(all_ids[number]) > _BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(number)
+    yield batch
+
+
+def conditioning_error(
+    a: Model, b: Model, prompts: Sequence[str], device: torch.device = CPU
+) -> Conditioning:
+    """Both are given the tokens of A's tokenizer."""
+    all_ids, errors = running.tokenize(a, prompts), [0.0] * len(prompts)
+    for numbers in _batches(all_ids):
+        batch = running.Batch.of([all_ids[number] for number in numbers])
+        lengths = batch.mask.sum(1).tolist()
+        states = (running.run(model, batch, device).split(lengths) for model in (a, b))
+        for number, x, y in zip(numbers, *states, strict=True):
+            errors[number] = ((y - x).norm() / x.norm()).item()
+    return Conditioning(statistics.fmean(errors), list(prompts), errors)
+
+
+def _completed(model: Model, other: Model) -> Model:
+    """A file that has only weights takes its config and tokenizer from the other."""
+    if model.kind != FileKind.ENCODER or running.can_run(model):
+        return model
+    weights = with_comfyui_names(model.weights)
+    needed = other.weights.keys() - {ROPE_FREQS, "lm_head.weight"}
+    if model.family or not running.can_run(other) or not needed <= weights.keys():
+        return replace(model, weights=weights)
+    weights = {
+        key: weights.get(key, theirs)
+        for key, theirs in other.weights.items()
+        if key in weights or key == ROPE_FREQS
+    }
+    return replace(model, metadata=other.metadata, family=other.family, weights=weights)
+
+
+def _common_keys(a: Model, b: Model) -> list[str]:
+    common = a.weights.keys() & b.weights.keys()
+    unlike = [key for key in common if a.weights[key].size != b.weights[key].size]
+    # A table may have more rows in one of them, for tokens that were added or are never used.
+    unlike = sorted(key for key in unlike if key not in (*running.TABLES, "lm_head.weight"))
+    if unlike or len(common) < min(len(a.weights), len(b.weights)) / 2:
+        why = f"the shapes of {some(unlike)} differ" if unlike else "few tensors have the same name"
+        found = f"it is not a version of {os.path.basename(a.path)}: {why}"
+        raise GGUFError(b.path, found, "Compare two files of one model, both with ComfyUI's names.")
+    return sorted((k for k in common if not a.weights[k].holds_integers), key=_in_number_order)
+
+
+def _with_equal_tables(a: Model, b: Model, keys: list[str]) -> Model:
+    rows = {k: b.weights[k].shape[0] for k in keys if a.weights[k].size > b.weights[k].size}
+    return replace(a, weights=a.weights | {k: a.weights[k].first_rows(n) for k, n in rows.items()})
+
+
+def compare(
+    a: Model,
+    b: Model,
+    prompts: Sequence[str],
+    device: torch.device = CPU,
+    progress: Progress = no_progress,
+) -> Comparison:
+    """A is taken as the original."""
+    a, b = _completed(a, b), _completed(b, a)
+    keys = _common_keys(a, b)
+    a, b = _with_equal_tables(a, b, keys), _with_equal_tables(b, a, keys)
+    advance = counting(progress, sum(a.weights[key].size for key in keys))
+    by_layer: dict[str, dict[str, tuple[float, float]]] = {}
+    for key in keys:
+        by_layer.setdefault(_layer_of(key), {})[key] = _squares(a, b, key, device, advance)
+    result = Comparison(
+        (a.path, b.path),
+        (sum(map(os.path.getsize, a.files)), sum(map(os.path.getsize, b.files))),
+        _relative([each for squares in by_layer.values() for each in squares.values()]),
+        [_layer(name, a, b, squares) for name, squares in by_layer.items()],
+    )
+    for label, one, other in (("A", a, b), ("B", b, a)):
+        if only := sorted(one.weights.keys() - other.weights.keys()):
+            result.notes.append(f"Only {label} has {some(only)}.")
+    if running.can_run(a) and running.can_run(b):
+        result.conditioning = conditioning_error(a, b, prompts, device)
+        if running.tokenize(a, prompts) != running.tokenize(b, prompts):
+            result.notes.append("B's tokenizer gives other tokens than A's. Both were given A's.")
+    elif a.kind == FileKind.ENCODER:
+        result.notes.append(
+            "Conditioning was not compared. That needs a family that `encode` runs, and its config "
+            "and tokenizer: a llama.cpp file or a Hugging Face folder as A, B or --like."
+        )
+    return result

@@ -1,0 +1,174 @@
+"""A model whose weights are read only when they are asked for, and a few rows at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..container import GGUFMetadata
+from ..container.types import QuantType, quant_type
+from ..convert import rows
+from ..dequant import dequantize_tensor
+from ..errors import GGUFError, brief
+from ..families import Family
+from ..families.detect import FileKind
+from ..ops import embedding
+from ..quant.quantize import chunk_rows, is_finite
+from ..quant.tensor import has_plain_rows, is_quantized, params_of, with_params
+
+CPU = torch.device("cpu")
+
+# By their names in safetensors files. ggml has the same names for those that it has.
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def type_name_of(tensor: Tensor) -> str:
+    if is_quantized(tensor):
+        return quant_type(params_of(tensor).qtype).name
+    return DTYPE_NAMES[tensor.dtype]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One tensor of a model.
+
+    type_name: how the source stores it: a key of DTYPES, or a quant type's name.
+    load: gives it, dense or packed. It is called for each use, so nothing is kept.
+    scale: what multiplies it: one number, or one for each index of its first axis.
+    """
+
+    shape: tuple[int, ...]
+    type_name: str
+    load: Callable[[], Tensor]
+    scale: Tensor | None = None
+
+    @classmethod
+    def of(cls, tensor: Tensor, scale: Tensor | None = None) -> Weight:
+        return cls(tuple(tensor.shape), type_name_of(tensor), lambda: tensor, scale)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def holds_integers(self) -> bool:
+        dtype = DTYPES.get(self.type_name, torch.float32)
+        return not dtype.is_floating_point and self.scale is None
+
+    def first_rows(self, count: int) -> Weight:
+        """Of an embedding table."""
+
+        def load() -> Tensor:
+            table = self.load()
+            if is_quantized(table) and params_of(table).zero_rows:
+                stored = len(table) - params_of(table).zero_rows
+                shape = (max(stored, count), table.shape[1])
+                table = with_params(table, orig_shape=shape, zero_rows=shape[0] - stored)
+            return table if len(table) == count else rows.take(table, slice(count))
+
+        return replace(self, shape=(count, self.shape[1]), load=load)
+
+    def _matrix(self) -> Tensor:
+        """With all axes but the last as one. It stays packed only if single rows can be read."""
+        tensor, width = self.load(), self.shape[-1] if self.shape else 1
+        if is_quantized(tensor):
+            params_of(tensor).check_all()
+            if has_plain_rows(tensor):
+                return with_params(tensor, orig_shape=(self.size // width, width))
+            if params_of(tensor).zero_rows and params_of(tensor).rows_stand_alone:
+                return tensor
+            tensor = dequantize_tensor(tensor, torch.float32)
+        return tensor.reshape(-1, width)
+
+    def _rows(self, matrix: Tensor, index: Tensor | slice, device: torch.device) -> Tensor:
+        if is_quantized(matrix):
+            values = embedding(torch.arange(len(matrix))[index].to(device), matrix, torch.float32)
+        else:
+            values = matrix[index].to(device).float()
+        if self.scale is None:
+            return values
+        scales = self.scale.repeat_interleave(len(matrix) // self.scale.numel())
+        return values * scales[index, None].to(device)
+
+    def rows(self, index: Tensor, device: torch.device) -> Tensor:
+        """Some rows of a matrix, in float32."""
+        return self._rows(self._matrix(), index, device)
+
+    def chunks(self, device: torch.device) -> Iterator[Tensor]:
+        """All of it, as float32 matrices that are as wide as its last axis. They are read-only."""
+        if self.size:
+            matrix = self._matrix()
+            count = chunk_rows(matrix.shape[1], device)
+            for start in range(0, len(matrix), count):
+                yield self._rows(matrix, slice(start, start + count), device)
+
+    def values(self, device: torch.device = CPU) -> Tensor:
+        """All of it at once, in float32. It is read-only too."""
+        return self._rows(self._matrix(), slice(None), device).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Model:
+    """What is to be written or compared.
+
+    path: names it in messages.
+    metadata: the keys of a GGUF file of it.
+    weights: under ComfyUI's names if there is a `family`, and else under those to be written.
+    family: that of a text encoder which is to get llama.cpp's names.
+    files: those that it is read from.
+    notes: what the user is to be told when it is written, such as a part that is left out.
+    """
+
+    path: str
+    kind: FileKind
+    metadata: dict[str, Any]
+    weights: dict[str, Weight]
+    family: Family | None = None
+    files: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def hparams(self) -> GGUFMetadata:
+        return GGUFMetadata(self.path, self.metadata)
+
+    @property
+    def size(self) -> int:
+        return sum(weight.size for weight in self.weights.values())
+
+    def require_finite(self, name: str, values: Tensor) -> Tensor:
+        if not is_finite(values):
+            found = f"the tensor {brief(name)} holds NaN or infinity"
+            remedy = "The model is damaged, or a merge or its training overflowed. Use another one."
+            raise GGUFError(self.path, found, remedy)
+        return values
+
+    @contextlib.contextmanager
+    def naming_overflow(self, name: str, qtype: QuantType, values: Tensor) -> Iterator[None]:
+        """Stands around the quantizing of `values`."""
+        try:
+            yield
+        except OverflowError:
+            self.require_finite(name, values)
+            found = f"the tensor {brief(name)} has values too large for {qtype.name}"
+            remedy = "Choose BF16 or F32, or check that the model is sound."
+            raise GGUFError(self.path, found, remedy) from None

@@ -1,0 +1,53 @@
+"""An output file that appears whole or not at all, and the progress of writing it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from ..encode.output import replacing
+from ..errors import GGUFError
+from ..families.report_text import size_text
+
+# Is given the share of the work that is done, often. It may raise, to cancel.
+Progress = Callable[[float], None]
+
+
+def no_progress(share: float) -> None:
+    pass
+
+
+def counting(progress: Progress, total: int) -> Callable[[int], None]:
+    """A function that is told of each amount of work as it is done."""
+    done = 0
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        done += amount
+        progress(done / max(total, 1))
+
+    return advance
+
+
+def refuse_to_replace(path: str, inputs: Iterable[str], force: bool) -> None:
+    if os.path.exists(path) and any(os.path.samefile(path, other) for other in inputs):
+        raise GGUFError(
+            path, "the output would replace a file that is read", "Choose another name."
+        )
+    if os.path.lexists(path) and not force:
+        raise GGUFError(path, "this file exists", "Choose another name, or give --force.")
+
+
+@contextlib.contextmanager
+def new_file(path: str, nbytes: int, inputs: Iterable[str], force: bool) -> Iterator[Path]:
+    """A temporary path with room for `nbytes`, which becomes `path` if the block completes."""
+    refuse_to_replace(path, inputs, force)
+    with replacing(path) as partial:
+        if (free := shutil.disk_usage(partial.parent).free) < nbytes:
+            found = f"it needs {size_text(nbytes)}, and the disk has {size_text(free)} free"
+            raise GGUFError(path, found, "Free some space, or write to another disk.")
+        yield partial
+        refuse_to_replace(path, (), force)  # It may have appeared meanwhile.

@@ -1,0 +1,95 @@
+"""Runs a text encoder on many prompts at once, with one of its matrices in memory at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from importlib import resources
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..container import GGUFFile
+from ..convert.text_encoder import ROPE_FREQS
+from ..encode.config import MODELS
+from ..encode.prompts import read_prompts, tokenize_prompts
+from ..vocab import load_tokenizer
+from .model import Model
+
+# Given the key of a Linear's weight and its input as [tokens, width], the product.
+Linear = Callable[[str, Tensor], Tensor]
+
+TABLES = ("shared.weight", "model.embed_tokens.weight")
+
+
+class Batch(NamedTuple):
+    """Prompts padded on the right. `mask` is True for their tokens."""
+
+    ids: Tensor
+    mask: Tensor
+
+    @classmethod
+    def of(cls, prompts: Sequence[Sequence[int]]) -> Batch:
+        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), batch_first=True)
+        return cls(ids, torch.arange(ids.shape[1]) < torch.tensor([[len(p)] for p in prompts]))
+
+
+def built_in_prompts(name: str) -> list[str]:
+    """`calibration` or `comparison`. They have no prompt in common."""
+    return read_prompts(str(resources.files(__package__) / "prompts" / f"{name}.txt"))
+
+
+def can_run(model: Model) -> bool:
+    return model.family in MODELS
+
+
+def table_key(model: Model) -> str:
+    return next(key for key in TABLES if key in model.weights)
+
+
+def _is_linear(model: Model, key: str) -> bool:
+    """Whether this is the weight of a Linear that an encode runs."""
+    is_other = key in (*TABLES, "lm_head.weight", ROPE_FREQS) or "attention_bias" in key
+    return len(model.weights[key].shape) == 2 and not is_other
+
+
+def tokenize(model: Model, prompts: Sequence[str]) -> list[list[int]]:
+    tokenizer = load_tokenizer(GGUFFile(model.path, model.metadata, {}))
+    all_ids = tokenize_prompts(tokenizer, prompts, False, model.path)
+    rows = model.weights[table_key(model)].shape[0]
+    if any(token >= rows for ids in all_ids for token in ids):
+        raise tokenizer.vocab.inconsistent(f"it has ids beyond the model's {rows} embeddings")
+    return all_ids
+
+
+@torch.inference_mode()
+def run(model: Model, batch: Batch, device: torch.device, linear: Linear | None = None) -> Tensor:
+    """The last hidden states of all the prompts, as [tokens, width]."""
+    from ..encode.model import build_model  # transformers takes seconds to import.
+
+    assert model.family
+    # The network gets a table of only the rows that the prompts use.
+    used, ids = batch.ids.unique(return_inverse=True)
+    table, mask = table_key(model), batch.mask.to(device)
+    state_dict = {table: model.require_finite(table, model.weights[table].rows(used, device))}
+    linears = [key for key in model.weights if _is_linear(model, key)]
+    for key, weight in model.weights.items():
+        if key in linears:
+            state_dict[key] = torch.empty(weight.shape, device="meta")
+        elif key not in (table, "lm_head.weight"):
+            state_dict[key] = model.require_finite(key, weight.values().clone())
+    network = build_model(model.hparams, model.family, state_dict, device)
+
+    def forward(key: str, bias: Tensor | None, x: Tensor) -> Tensor:
+        """Padding is left out of the product."""
+        product = linear(key, x[mask]) if linear else x[mask] @ model.weights[key].values(device).T
+        out = product.new_zeros(*mask.shape, product.shape[1])
+        out[mask] = product if bias is None else product + bias
+        return out
+
+    for key in linears:
+        layer = network.get_submodule(key.removeprefix("model.").removesuffix(".weight"))
+        layer.forward = functools.partial(forward, key, layer.bias)
+    states = network(ids.to(device), attention_mask=mask.long()).last_hidden_state[mask]
+    return model.require_finite("that the encoder gives", states)

@@ -1,0 +1,129 @@
+"""Opens a Hugging Face folder, a safetensors file or a GGUF file as a `Model`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..container import GGUFFile, GGUFMetadata, is_gguf_name, read_gguf
+from ..convert.diffusion import read_diffusion_weights
+from ..convert.ltx_config import missing_metadata
+from ..convert.read import check_plain_tensors, map_tensors
+from ..convert.text_encoder import read_text_encoder, read_tower
+from ..encode.config import MODELS
+from ..errors import GGUFError, StrPath
+from ..families import original_names
+from ..families.detect import (
+    FileKind,
+    IdentifiedFile,
+    identify,
+    kind_by_names,
+    require_text_encoder,
+)
+from ..families.mmproj import choose_mmproj
+from . import diffusion, text_encoder
+from .model import Model, Weight
+from .safetensors_files import read_checkpoint, with_scales
+from .text_encoder import Origin
+
+_MODELS_ONLY = "Choose a text encoder or a diffusion model."
+
+
+def _require_model(path: StrPath, kind: FileKind) -> None:
+    """A model of an unknown kind may be a diffusion model that is newer than lazygguf."""
+    if kind in (FileKind.LORA, FileKind.VAE, FileKind.VOCABULARY):
+        raise GGUFError(path, f"this is a {kind.value}", _MODELS_ONLY)
+
+
+def _open_safetensors(path: Path, origin: Origin, to_compare: bool) -> Model:
+    tensors, metadata, files, folder = read_checkpoint(path)
+    if not tensors:
+        raise GGUFError(path, "it holds no tensors", _MODELS_ONLY)
+    prefix, noted = diffusion.model_prefix(tensors), GGUFMetadata(str(path), metadata)
+    kind = kind_by_names([name for name in tensors if name.startswith(prefix)])
+    _require_model(path, kind)
+    encoder = original_names.find_encoder(tensors)
+    if prefix or kind != FileKind.ENCODER or encoder is None:
+        weights = with_scales(noted, diffusion.model_part(tensors, prefix), prefix)
+        model = diffusion.diffusion_model(str(path), weights, metadata)
+        return replace(model, files=files, notes=diffusion.notes_on_the_rest(tensors))
+    # Hugging Face's multimodal models have their language model under a prefix of its own.
+    prefix = "" if "language_model" in encoder.prefix else encoder.prefix
+    tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+    weights = with_scales(noted, tensors, prefix)
+    try:
+        model = text_encoder.from_original(str(path), weights, replace(origin, folder=folder))
+    except GGUFError:
+        if origin.like or not to_compare:
+            raise
+        model = text_encoder.with_original_names(str(path), weights)
+    return replace(model, files=files)
+
+
+def files_of(file: GGUFFile) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([file.path, *(info.path for info in file.tensors.values())]))
+
+
+def read_diffusion_model(identified: IdentifiedFile) -> Model:
+    file, stored = identified.file, map_tensors(identified.file)
+    prefix = diffusion.model_prefix(stored)
+    tensors = read_diffusion_weights(file, diffusion.model_part(stored, prefix), prefix)
+    weights = with_scales(GGUFMetadata(file.path, {}), tensors)
+    metadata = file.metadata | missing_metadata(file, tensors)
+    model = diffusion.diffusion_model(file.path, weights, metadata)
+    return replace(model, files=files_of(file), notes=diffusion.notes_on_the_rest(stored))
+
+
+def read_whole_encoder(identified: IdentifiedFile, mmproj: str | None) -> Model:
+    """With ComfyUI's names, and with its tower and tokenizer, as in ComfyUI's own files."""
+    require_text_encoder(identified)
+    chosen = choose_mmproj(identified, mmproj)
+    chosen = chosen if chosen and chosen.projector.in_comfyui else None
+    tensors = read_text_encoder(identified, read_tower(chosen, pack=True), pack=True)
+    path = identified.file.path
+    model = text_encoder.with_original_names(path, with_scales(GGUFMetadata(path, {}), tensors))
+    return replace(
+        model, files=files_of(identified.file) + (files_of(chosen.file) if chosen else ())
+    )
+
+
+def open_encoder_to_rewrite(path: str, mmproj: str | None) -> Model:
+    """One whose weights can be replaced under ComfyUI's names, whatever its family."""
+    identified = identify(read_gguf(path))
+    if identified.family and identified.family in MODELS:
+        return text_encoder.from_gguf(identified.file, identified.family)
+    return read_whole_encoder(identified, mmproj)
+
+
+def _as_stored(identified: IdentifiedFile) -> Model:
+    """llama.cpp's names and transforms stay, so this serves any of its architectures."""
+    file, tensors = identified.file, map_tensors(identified.file)
+    check_plain_tensors(tensors)
+    weights = {name: Weight.of(tensor) for name, tensor in tensors.items()}
+    return Model(file.path, identified.kind, dict(file.metadata), weights)
+
+
+def _open_gguf(path: Path, to_compare: bool) -> Model:
+    identified = identify(read_gguf(path))
+    file, kind, family = identified.file, identified.kind, identified.family
+    _require_model(path, kind)
+    if family and (family in MODELS or to_compare):
+        model = text_encoder.from_gguf(file, family)
+    elif kind == FileKind.PROJECTOR or "token_embd.weight" in file.tensors:
+        model = _as_stored(identified)
+    elif kind == FileKind.ENCODER:
+        model = read_whole_encoder(identified, None)
+    else:
+        model = read_diffusion_model(identified)
+    return replace(model, files=files_of(file))
+
+
+def open_model(path: StrPath, origin: Origin | None = None, to_compare: bool = False) -> Model:
+    """No weight is read yet. With `to_compare`, the weights alone will do.
+
+    >>> open_model("t5-base").family.name
+    'T5 v1.0'
+    """
+    if is_gguf_name(path) and not Path(path).is_dir():
+        return _open_gguf(Path(path), to_compare)
+    return _open_safetensors(Path(path), origin or Origin(), to_compare)

@@ -1,0 +1,119 @@
+"""llama.cpp's programs on our files, and our files beside theirs."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from lazygguf.container import read_gguf
+from lazygguf.quantize import mixes
+from lazygguf.quantize.compare import conditioning_error
+from lazygguf.quantize.running import built_in_prompts
+from lazygguf.quantize.sources import open_model
+from lazygguf.quantize.text_encoder import stored_weights
+from support import llama_cpp
+from support.files import Model, sizes
+from support.sources import read_back, smollm2, t5_base
+
+PROMPT = "A red fox asleep on a mossy stone"
+
+
+def types_in(path):
+    return {name: info.qtype for name, info in read_gguf(path).tensors.items()}
+
+
+def grown(name, width, blocks):
+    model = Model.fixture(name).resized(sizes(width, mlp=width)).with_blocks(blocks)
+    return model.set(embedding_length=width, feed_forward_length=width)
+
+
+@pytest.mark.parametrize("mix", [mix for mix in mixes.MIXES if mix != "Q2_K_S"])
+def test_each_mix_has_llama_quantizes_types(mix, tmp_path):
+    """Attention's output is 64 wide here, so it falls back. Q2_K_S needs an imatrix there."""
+    for name in ("llama", "qwen3", "t5"):
+        source = grown(name, 256, 17).write(tmp_path / "source.gguf")
+        llama_cpp.run("llama-quantize", source, tmp_path / "theirs.gguf", mix)
+        model, theirs = open_model(source), types_in(tmp_path / "theirs.gguf")
+        ours = mixes.choose_types(mix, model, stored_weights(model))
+        assert (
+            mixes.file_type(mix)
+            == read_gguf(tmp_path / "theirs.gguf").metadata["general.file_type"]
+        )
+        if name == "t5":  # It counts T5's blocks in the order of their names: 0, 1, 10, 11...
+            ours, theirs = (
+                Counter((re.sub(r"\d+", "", k), t) for k, t in types.items() if "rel_b" not in k)
+                for types in (ours, theirs)
+            )
+        assert ours == theirs
+
+
+def test_llama_cpp_runs_our_t5_base(quantized):
+    folder = t5_base()
+    options = ["--pooling", "mean", "--embd-normalize", "-1", "--embd-output-format", "array"]
+    options += ["--attention", "non-causal"]
+    printed = llama_cpp.run(
+        "llama-embedding", "-m", quantized(folder, "Q5_K_M"), "-p", PROMPT, *options
+    )
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt").input_ids
+    expected = transformers.T5EncoderModel.from_pretrained(folder)(ids).last_hidden_state.mean(1)
+    assert torch.cosine_similarity(torch.tensor(json.loads(printed)), expected) > 0.99
+
+
+def test_llama_cpp_runs_our_smollm2_which_calibration_improves(quantized, tmp_path):
+    folder, theirs = smollm2(), tmp_path / "theirs.gguf"
+    llama_cpp.run("llama-quantize", quantized(folder, name="wide.gguf"), theirs, "Q4_K_M")
+    (tmp_path / "prompts.txt").write_text("\n".join(built_in_prompts("calibration")[:50]), "utf-8")
+    ours = quantized(folder, "Q4_K_M", "--calibrate", tmp_path / "prompts.txt")
+    options = ["-p", "The capital of France is", "-n", 4, "--temp", 0, "-no-cnv"]
+    assert "is Paris" in llama_cpp.run("llama-completion", "-m", ours, *options)
+    assert ours.stat().st_size <= theirs.stat().st_size
+    original, unseen = open_model(folder), built_in_prompts("comparison")[:12]
+    errors = [conditioning_error(original, open_model(p), unseen).error for p in (ours, theirs)]
+    assert errors[0] < 0.75 * errors[1]
+
+
+@pytest.fixture
+def with_imatrix(tmp_path):
+    """A model, and what llama-imatrix finds for it, in both of its formats."""
+    source = grown("qwen3", 256, 8)
+    source.tensors["blk.0.ffn_norm.weight"] *= torch.logspace(-1, 1, 256)[
+        torch.arange(256) * 37 % 256
+    ].numpy()
+    path, text = source.write(tmp_path / "source.gguf"), tmp_path / "text.txt"
+    text.write_text("a red fox in the light of the night, a small stone in the river. " * 30)
+    for form in ("gguf", "dat"):
+        options = ["-o", tmp_path / f"imatrix.{form}", "--output-format", form, "-c", 64]
+        llama_cpp.run("llama-imatrix", "-m", path, "-f", text, *options)
+    return path, tmp_path / "imatrix.gguf", tmp_path / "imatrix.dat"
+
+
+@pytest.mark.parametrize("mix", ["Q4_K_M", "Q4_0", "IQ4_XS", "Q2_K_S"])
+def test_imatrix(mix, with_imatrix, quantized, tmp_path):
+    source, imatrix, old_imatrix = with_imatrix
+    theirs, name = tmp_path / "theirs.gguf", "blk.0.ffn_up.weight"
+    llama_cpp.run("llama-quantize", "--imatrix", imatrix, source, theirs, mix)
+    roots, weight = (
+        read_back(imatrix)[1][f"{name}.in_sum2"][1].sqrt(),
+        read_back(source)[1][name][1],
+    )
+
+    def error(path):
+        return ((read_back(path)[1][name][1] - weight) * roots).norm()
+
+    for path in (imatrix, old_imatrix):
+        ours = quantized(source, mix, "--imatrix", path)
+        assert types_in(ours) == types_in(theirs)
+        assert error(ours) < 1.02 * error(theirs)
+    assert error(theirs) < 0.95 * error(quantized(source, mix))
+
+
+def test_an_imatrix_that_does_not_fit(with_imatrix, llama, refusal, tmp_path):
+    source, imatrix, old_imatrix = with_imatrix
+    assert "values for blk." in refusal(llama, "--imatrix", imatrix)
+    assert "none of the model's tensors" in refusal(llama, "--imatrix", source)
+    for data in (b"", b"a fox\n" * 9, old_imatrix.read_bytes()[:3000]):
+        old_imatrix.write_bytes(data)
+        assert "not an importance matrix" in refusal(source, "--imatrix", old_imatrix)

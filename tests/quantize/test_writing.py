@@ -1,0 +1,207 @@
+"""What `quantize` does with sizes, prompts, faulty sources and its output."""
+
+import json
+import os
+import shutil
+import signal
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fixtures.vocabularies import WORDS
+from lazygguf.container import read_gguf
+from lazygguf.container.writer import planned_size
+from lazygguf.errors import GGUFError
+from lazygguf.quantize import write
+from lazygguf.quantize.compare import conditioning_error
+from lazygguf.quantize.running import built_in_prompts
+from lazygguf.quantize.sources import open_model
+from support.files import Model, sizes
+from support.originals import FIXTURES, seeded
+from support.sources import hugging_face_folder, read_back
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def change_weights(folder, changes):
+    path = folder / "model.safetensors"
+    weights = {key: weight.clone() for key, weight in load_file(path).items()} | changes
+    save_file({key: weight for key, weight in weights.items() if weight is not None}, path)
+
+
+def test_size_takes_the_best_mix_that_fits(quantized, command, refusal, tmp_path):
+    model = Model.fixture("qwen3").resized(sizes(256, mlp=1024)).set(embedding_length=256)
+    source, path = model.write(tmp_path / "source.gguf"), tmp_path / "sized.gguf"
+    for mix in ("Q8_0", "Q5_K_M", "Q3_K_S"):
+        exact = quantized(source, mix)
+        assert 0 <= planned_size(read_gguf(exact)) - exact.stat().st_size < 1000
+        limit = exact.stat().st_size // 1000 + 2
+        _, printed, _ = command("quantize", source, "-o", path, "--size", f"{limit} kB", "--force")
+        assert f": {mix}," in printed and path.read_bytes() == exact.read_bytes()
+    assert "The smallest is Q2_K_S" in refusal(source, "--size", "0,1MiB")
+    with pytest.raises(SystemExit):
+        command("quantize", source, "-o", path, "--size", "6")
+
+
+@pytest.mark.parametrize("name", ["t5", "umt5", "llama", "qwen2.5-vl", "qwen3", "gemma2", "gemma3"])
+def test_calibration_helps_each_family_at_the_same_size(name, quantized, tmp_path):
+    folder = hugging_face_folder(name, tmp_path / name)
+    queries = {k: w / 4 for k, w in load_file(folder / "model.safetensors").items() if ".q." in k}
+    change_weights(folder, queries)  # T5 leaves scaling them to the weights.
+    words = WORDS.split()[:17]
+    prompts = [" ".join(words[(n * m + m * m) % 17] for m in range(5 + n % 9)) for n in range(150)]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts[:120]))
+    plain = quantized(folder, "Q4_K_M", name="plain.gguf")
+    calibrated = quantized(folder, "Q4_K_M", "--calibrate", tmp_path / "prompts.txt")
+    assert calibrated.stat().st_size == plain.stat().st_size
+    original = open_model(folder)
+    errors = [
+        conditioning_error(original, open_model(p), prompts[120:]).error
+        for p in (calibrated, plain)
+    ]
+    assert errors[0] < 0.95 * errors[1]
+
+
+def test_the_built_in_prompts_are_apart():
+    assert not set(built_in_prompts("calibration")) & set(built_in_prompts("comparison"))
+
+
+def test_few_prompts_and_none(llama, quantized, refusal, tmp_path, caplog):
+    path = tmp_path / "prompts.txt"
+    path.write_text("\ufeffa fox\r\n", "utf-8")
+    quantized(llama, "Q4_0", "--calibrate", path)
+    assert "few to calibrate with" in caplog.text
+    assert "cannot run" in refusal(FIXTURES / "gpt-oss.gguf", "--calibrate", path)
+    path.write_text("\n")
+    assert "no prompt" in refusal(llama, "--calibrate", path)
+
+
+@pytest.mark.parametrize("options", [[], ["--type", "F32"], ["--calibrate", "builtin"]])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_nan_in_the_source(value, options, llama, refusal):
+    change_weights(llama, {UP: seeded(UP, (96, 32)).index_fill(0, torch.tensor([95]), value)})
+    assert "up" in (message := refusal(llama, *options)) and "holds NaN or infinity" in message
+
+
+def test_a_type_that_cannot_hold_a_tensor(llama, quantized, refusal):
+    change_weights(llama, {UP: seeded(UP, (96, 32)) * 1e9})
+    assert "blk.1.ffn_up.weight has values too large for F16" in refusal(llama, "--type", "f16")
+    assert "too large for Q8_0" in refusal(llama, "--type", "Q8_0")
+    assert read_back(quantized(llama, "BF16"))[1]["blk.1.ffn_up.weight"][1].max() > 1e8
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({UP: None}, "missing the weights blk.1.ffn_up.weight"),
+        ({"score.weight": torch.ones(2, 32)}, "score.weight have no place"),
+        ({UP + "_scale_inv": torch.ones(1, 1)}, "a quantization that cannot be undone"),
+        ({UP: torch.ones(96, 16, dtype=torch.uint8)}, "bf16, fp16 or fp8"),
+    ],
+)
+def test_weights_that_cannot_be_written(changes, message, llama, refusal):
+    change_weights(llama, changes)
+    assert message in refusal(llama)
+
+
+def test_sources_that_are_no_model(llama, refusal, tmp_path):
+    path = tmp_path / "model.ckpt"
+    torch.save({"a": torch.ones(3)}, path)
+    assert "pickles" in refusal(path)
+    save_file({"diffusion_model.blocks.0.q.lora_A.weight": torch.ones(2, 2)}, path)
+    assert "this is a LoRA" in refusal(path)
+    assert "No such file" in refusal(tmp_path / "absent.safetensors")
+    assert "It has F32, F16" in refusal(llama, "--type", "Q4_K_XL")
+    os.truncate(llama / "model.safetensors", 5000)
+    assert "not a whole safetensors file" in refusal(llama)
+
+
+def test_a_header_that_leaves_the_weights_unaligned(llama, quantized):
+    expected, path = quantized(llama, "Q5_0").read_bytes(), llama / "model.safetensors"
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    path.write_bytes((end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:])
+    assert quantized(llama, "Q5_0").read_bytes() == expected
+
+
+def test_quantizing_twice_is_warned_of(quantized, caplog):
+    quantized(FIXTURES / "llama_cpp_output/llama-Q4_K_M.gguf", "Q8_0")
+    assert "quantized already" in caplog.text
+
+
+def test_nothing_is_replaced_unasked(llama, quantized, command, tmp_path):
+    path = quantized(llama)
+    before = path.read_bytes()
+    assert "--force" in command("quantize", llama, "-o", path)[2]
+    assert "a file that is read" in command("quantize", path, "-o", path, "--force")[2]
+    assert (
+        "a file that is read"
+        in command("quantize", llama, "-o", path, "--like", path, "--force")[2]
+    )
+    assert (
+        "end in .gguf"
+        in command("quantize", llama, "-o", llama / "model.safetensors", "--force")[2]
+    )
+    assert path.read_bytes() == before
+    late = tmp_path / "late.gguf"
+    with pytest.raises(GGUFError, match="exists"):
+        write.quantize(
+            open_model(llama), str(late), write.Options(), lambda _: late.write_text("mine")
+        )
+    assert late.read_text() == "mine"
+
+
+def test_the_free_space_is_checked_first(llama, refusal, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2000))
+    assert "the disk has 2.00 kB free" in refusal(llama)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_file(number, llama, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(write, "quantize_rows", lambda *_: signal.raise_signal(number))
+    assert command("quantize", llama, "-o", tmp_path / "out.gguf")[0] == 130
+    assert list(tmp_path.iterdir()) == [llama]
+
+
+def test_progress_rises_to_one(llama, tmp_path):
+    for name, prompts in (("a.gguf", ()), ("b.gguf", ["a red fox"])):
+        shares = []
+        write.quantize(
+            open_model(llama), str(tmp_path / name), write.Options(prompts=prompts), shares.append
+        )
+        assert len(shares) > 15 and shares == sorted(shares) and shares[-1] == 1
+
+
+def test_a_diffusion_model_keeps_what_is_small_or_sensitive_wide(quantized, tmp_path, caplog):
+    shapes = {
+        "blocks.0.attn.q.weight": ((256, 256), "Q4_K"),
+        "blocks.0.attn.v.weight": ((256, 256), "Q6_K"),
+        "blocks.0.odd.weight": ((64, 96), "Q5_0"),
+        "blocks.0.odder.weight": ((64, 100), "BF16"),
+        "blocks.0.small.weight": ((4, 256), "F32"),
+        "blocks.0.attn.q.bias": ((2048,), "F32"),
+        "blocks.0.modulation": ((1, 6, 256), "F32"),
+        "blocks.0.ff.gate.weight": ((8, 256), "BF16"),
+        "blocks.0.conv.weight": ((64, 64, 3, 3), "BF16"),
+        "patch_embedding.weight": ((256, 16, 1, 2, 2), "F32"),
+        "time_embedding.0.weight": ((256, 256), "BF16"),
+        "final_layer.adaLN_modulation.1.weight": ((256, 256), "BF16"),
+    }
+    weights = {
+        f"model.diffusion_model.{k}": seeded(k, s).bfloat16() for k, (s, _) in shapes.items()
+    }
+    weights |= {"vae.decoder.conv_in.weight": torch.ones(3), "v_pred": torch.empty(0)}
+    config = json.dumps({"transformer": {"heads": 2}})
+    save_file(
+        weights, tmp_path / "new.safetensors", {"config": config, "modelspec.hash_sha256": "0"}
+    )
+    wide = quantized(tmp_path / "new.safetensors", name="wide.gguf")
+    for source in (tmp_path / "new.safetensors", wide):
+        file = read_gguf(quantized(source, "Q4_K_M"))
+        found = {name: (info.shape, info.qtype.name) for name, info in file.tensors.items()}
+        assert found == shapes | {"v_pred": ((0,), "F32")}
+        assert [key for key in file.metadata if not key.startswith("general.")] == ["config"]
+        assert file.metadata["config"] == config
+    assert "without vae" in caplog.text
