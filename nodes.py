@@ -16,6 +16,7 @@ from .comfyui import (
     editor,
     folders,
     inspection,
+    saving,
     text_encoder,
     token_counts,
 )
@@ -24,6 +25,7 @@ from .comfyui.layers import GGMLOps
 from .comfyui.other_packs import TwoStepLoading
 from .families.detect import TITLES
 from .families.mmproj import AUTO, NONE
+from .quantize.mixes import MIXES
 
 # Other packs take all but the first two from ComfyUI-GGUF's `nodes`.
 __all__ = [
@@ -313,6 +315,50 @@ class TokenizeGGUF(_Reader):
         return editor.ShownOutputs(token_counts.report_on(path, text, add_special, clip))
 
 
+class SaveAsGGUF:
+    TITLE = saving.TITLE
+    DESCRIPTION = "Quantizes a model or a text encoder to GGUF, with its LoRAs and merges baked in."
+    SEARCH_ALIASES = ("gguf", "quantize", "save model", "save clip", "convert to gguf")
+    CATEGORY = "model/merging"
+    FUNCTION = "save"
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("STRING",)
+    RETURN_NAMES = ("files",)
+    OUTPUT_TOOLTIPS = ("A line for each file that was written, with its size.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        required = {
+            "type": _input(list(MIXES), "The quant, from largest to smallest.", default="Q4_K_M"),
+            "filename_prefix": _input(
+                "STRING", "The start of each name, in the output folder.", default="gguf/ComfyUI"
+            ),
+        }
+        optional = {
+            "model": _input("MODEL", "A diffusion model to save."),
+            "clip": _input("CLIP", "Text encoders to save, each as a file of its own."),
+            "calibrate": _input(
+                "BOOLEAN", "Slower, but a text encoder loses much less.", default=False
+            ),
+            "prompts": _input(
+                "STRING", "To calibrate with, one on each line. Empty: built-in.", multiline=True
+            ),
+        }
+        return {"required": required, "optional": optional}
+
+    def save(
+        self,
+        type: str,
+        filename_prefix: str,
+        model: ModelPatcher | None = None,
+        clip: CLIP | None = None,
+        calibrate: bool = False,
+        prompts: str = "",
+    ) -> tuple[str]:
+        text = saving.save(model, clip, type, filename_prefix, prompts if calibrate else None)
+        return editor.ShownOutputs((text,))
+
+
 LOADERS: tuple[type[UnetLoaderGGUF | _CLIPLoader], ...] = (
     UnetLoaderGGUF,
     UnetLoaderGGUFAdvanced,
@@ -321,10 +367,11 @@ LOADERS: tuple[type[UnetLoaderGGUF | _CLIPLoader], ...] = (
     TripleCLIPLoaderGGUF,
     QuadrupleCLIPLoaderGGUF,
 )
-_NODES: tuple[type[UnetLoaderGGUF | _CLIPLoader | _Reader], ...] = (
+_NODES: tuple[type[UnetLoaderGGUF | _CLIPLoader | _Reader | SaveAsGGUF], ...] = (
     *LOADERS,
     InspectGGUF,
     TokenizeGGUF,
+    SaveAsGGUF,
 )
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: node.TITLE for node in _NODES}

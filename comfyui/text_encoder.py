@@ -80,6 +80,9 @@ def _fix_and_check(request: BuildRequest, clip: comfy.sd.CLIP, loads: list[LoadR
             fix(built)
         validate.check_keys(built)
         validate.warn_of_other_hyperparameters(built)
+        if built.state_dict.encoder:  # For `saving.py`.
+            mmproj = built.state_dict.mmproj
+            built.root.lazygguf_source = (built.state_dict.path, mmproj and mmproj.file.path)
     validate.check_no_layer_is_empty(request, clip)
     # The patcher now measures the model again, without the towers that were left out.
     clip.patcher.size = 0

@@ -7,6 +7,7 @@ import { app } from "../../scripts/app.js";
 const READERS = {
   InspectGGUF: { indent: 14, size: [640, 440] },
   TokenizeGGUF: { indent: 0, size: [380, 440] },
+  SaveAsGGUF: { indent: 0, size: [380, 360] },
 };
 const CLIP_LOADER = /^(Dual|Triple|Quadruple)?CLIPLoaderGGUF$/;
 const OPTIONS = { device: "default", mmproj: "auto" };

@@ -17,15 +17,18 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 import lazygguf
-from lazygguf.encode.demo import write_gguf
+from lazygguf.dequant import dequantize_tensor
+from lazygguf.loader import gguf_sd_loader
 from lazygguf.quant.samples import random_rows
+from lazygguf.quantize.demo import write_gguf
 from support.damage import DAMAGED
 from support.diffusion import BUILD, FLUX, lora_for, weights_of
 from support.files import Model, random_t5_base
 from support.originals import FIXTURES, seeded
 from support.pack import ROOT
 from support.places import COMFYUI, from_hub
-from support.server import PACK_FOLDER, TEMPLATES, files_of, node, serving, workflow
+from support.server import DIFFERENCE, PACK_FOLDER, TEMPLATES, files_of, node, serving, workflow
+from support.sources import t5_base
 
 T5 = "t5-base-Q8_0.gguf"
 
@@ -69,6 +72,7 @@ def server(tmp_path_factory):
     (base / "custom_nodes").mkdir()
     (base / "custom_nodes/exhaust.py").write_text(EXHAUST)
     (base / "custom_nodes/links.py").write_text(LINKS)
+    (base / "custom_nodes/difference.py").write_text(DIFFERENCE)
     with serving(base) as running:
         yield running
     shutil.rmtree(base)
@@ -289,6 +293,61 @@ def test_recovery_after_a_refusal_a_cancel_and_a_lack_of_memory(server, t5):
         in server.failure({"1": encoding()["1"], "2": node("Exhaust", clip=["1", 0])})
         and recovers()
     )
+
+
+def test_save_as_gguf_bakes_a_lora_in_and_can_be_cancelled(server):
+    """From real t5-base in the stock loader, so the tokenizer is ComfyUI's."""
+    models, output = server.base / "models", server.base / "output"
+    (models / "text_encoders/t5.safetensors").symlink_to(t5_base() / "model.safetensors")
+    Model.of(weights_of("wan")).quantized().write(models / "diffusion_models/small.gguf")
+    layer = "t5base.transformer.encoder.block.{}.layer.0.SelfAttention.v.weight"
+    weights = {layer.format(n): torch.empty(768, 768) for n in range(12)}
+    lora = lora_for(weights, 1, "text_encoders.") | lora_for(weights_of("wan"), 1)
+    save_file(lora, models / "loras/both.safetensors")
+    strengths = dict(strength_model=1.0, strength_clip=8.0)
+    graph = {
+        "clip": node("CLIPLoader", clip_name="t5.safetensors", type="stable_audio"),
+        "model": node("UnetLoaderGGUF", unet_name="small.gguf"),
+        "lora": node(
+            "LoraLoader",
+            model=["model", 0],
+            clip=["clip", 0],
+            lora_name="both.safetensors",
+            **strengths,
+        ),
+    }
+
+    def saving(mix, **inputs):
+        return graph | {
+            "save": node("SaveAsGGUF", type=mix, filename_prefix="t", clip=["lora", 1], **inputs)
+        }
+
+    prompt = server.submit(saving("Q4_K_M", calibrate=True))
+    server.until(lambda: list(output.glob(".lazygguf-*/partial")))
+    server.call("/interrupt", {})
+    assert server.finish(prompt)["status"]["messages"][-1][0] == "execution_interrupted"
+    assert list(output.glob("*gguf*")) == []
+
+    (text,) = server.run(saving("Q8_0", model=["lora", 0]))["save"]["text"]
+    unet, encoder = (line.split(",")[0] for line in text.splitlines())
+    assert reloads_as_merged(output / unet, models / "diffusion_models/small.gguf", lora)
+    shutil.move(output / encoder, models / "text_encoders")
+    graph["saved"] = node("CLIPLoaderGGUF", clip_name=encoder, type="stable_audio")
+    for name, clip in (("a", ["saved", 0]), ("b", ["clip", 0]), ("merged", ["lora", 1])):
+        graph[name] = node("CLIPTextEncode", text="a red fox asleep on a stone", clip=clip)
+    graph |= {f"{name} error": node("Difference", a=[name, 0], b=["merged", 0]) for name in "ab"}
+    outputs = server.run(graph)
+    assert outputs["a error"]["error"][0] < 0.02 and outputs["b error"]["error"][0] > 0.05
+
+
+def reloads_as_merged(saved, base, lora):
+    """Q8_0 is within half a step of 1/127 of a block's largest value."""
+    found, key = Model.read(saved).dense(), "blocks.1.ffn.0"
+    up, down = (lora[f"diffusion_model.{key}.lora_{half}.weight"] for half in ("up", "down"))
+    merged = (
+        dequantize_tensor(gguf_sd_loader(base)[0][f"{key}.weight"], torch.float32) + up @ down / 2
+    )
+    return (found[f"{key}.weight"] - merged).abs().max() < merged.abs().max() / 200
 
 
 def test_many_cycles_leave_memory_and_open_files_flat(server, t5):
