@@ -24,7 +24,7 @@ import torch
 from common import ROOT, backends_on, find_comfyui, import_folder, table
 
 # By when, in seconds from the start, each part must have ended. What one saves, the next may use.
-DEADLINES = {"tests": 170, "kernels": 230, "lora": 260, "diffusion": 350, "encoders": 460}
+DEADLINES = {"tests": 170, "kernel_speed": 230, "lora": 260, "diffusion": 350, "encoders": 460}
 
 # The types that most files use.
 TYPES = ["Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
@@ -130,7 +130,7 @@ def _benchmarks(device: torch.device, args: argparse.Namespace) -> dict[str, lis
     kernels = ["--device", device, "--types", *TYPES, "--repeats", 3, *peer]
     kernels += ["--tokens", 1] if on_cpu else ["--dtype", "bfloat16", "--tokens", 1, 4, 8, 16, 4096]
     if not args.comfyui:
-        return {"kernels": kernels}
+        return {"kernel_speed": kernels}
     packs = ["--comfyui", args.comfyui, *peer]
     where = ["--device", "cpu" if on_cpu else "gpu"]
     # T5-XXL in float32 is 19 GB, and ComfyUI builds it in RAM first.
@@ -139,7 +139,7 @@ def _benchmarks(device: torch.device, args: argparse.Namespace) -> dict[str, lis
     compiled = [f"{name}-only" for name in backends_on(device) if name != "torch"]
     contenders = [*(compiled or ["torch-only"]), *dense, "ComfyUI-GGUF"]
     return {
-        "kernels": kernels,
+        "kernel_speed": kernels,
         "lora": [*packs, "--device", device, "--repeats", 5],
         "diffusion": [*packs, *where, *(["--size", 64, "--depth", 1, "--repeats", 1] * on_cpu)],
         "encoders": [*packs, *where, "--model", "t5-xxl", "--repeats", 1, "--only", *contenders],

@@ -7,7 +7,14 @@ from support.pack import ROOT
 
 
 def test_the_kernels_are_timed_for_a_type_that_gguf_py_lacks():
-    command = [sys.executable, ROOT / "benchmarks/kernels.py", "--device", "cpu", "--repeats", "1"]
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/kernel_speed.py",
+        "--device",
+        "cpu",
+        "--repeats",
+        "1",
+    ]
     command += ["--types", "Q2_0", "Q4_K", "--tokens"]
     output = subprocess.check_output(command, text=True)
     assert "\n| Q2_0 | " in output and "\n| Q4_K | " in output
