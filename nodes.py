@@ -316,7 +316,7 @@ class TokenizeGGUF(_Reader):
 
 
 class SaveAsGGUF:
-    TITLE = saving.TITLE
+    TITLE = TITLES["SaveAsGGUF"]
     DESCRIPTION = "Quantizes a model or a text encoder to GGUF, with its LoRAs and merges baked in."
     SEARCH_ALIASES = ("gguf", "quantize", "save model", "save clip", "convert to gguf")
     CATEGORY = "model/merging"

@@ -11,10 +11,10 @@ from ..encode.prompts import read_prompts
 from ..errors import GGUFError, printable
 from ..families.report_text import size_text
 from ..quantize import from_comfyui, mixes
+from ..quantize.origin import Origin
 from ..quantize.output import refuse_to_replace
 from ..quantize.running import built_in_prompts
 from ..quantize.sources import open_model
-from ..quantize.text_encoder import Origin
 from ..quantize.write import Options, quantize
 from .devices import default_device, device_named
 from .progress import showing

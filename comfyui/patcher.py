@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -21,10 +22,13 @@ from comfy.patcher_extension import CallbacksMP
 from torch.nn import Module, Parameter
 
 from ..dequant import dequantize_tensor
+from ..families.detect import SAVE_NODE, TITLES
 from ..quant.tensor import is_quantized
 from . import memory
 from .lora import Patch, resizes, tensors_of
 from .patched_layer import PatchedLayer
+
+logger = logging.getLogger("lazygguf")
 
 
 class PackedModelPatcher(ModelPatcher):
@@ -67,6 +71,12 @@ class PackedModelPatcher(ModelPatcher):
                 _remove_lowvram_patches(module)
                 if isinstance(module, PatchedLayer):
                     module.set_patches(())
+
+    def model_state_dict_for_saving(self, *args: Any, **options: Any) -> Any:
+        """The stock save nodes call this. Those of ComfyUI 0.8.0 do not."""
+        message = "lazygguf: this node writes dense weights. For a file as small as the one that "
+        logger.warning(message + "was loaded, use %s.", TITLES[SAVE_NODE])
+        return super().model_state_dict_for_saving(*args, **options)
 
     # Hooks.
 

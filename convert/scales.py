@@ -35,7 +35,7 @@ _FP8_MAX = 448
 
 # Without such a tensor, the weight beside it has other values.
 PART_OF_A_WEIGHT = re.compile(
-    r"(^|\.)(weight[_.]\w.*|scale_weight|pre_quant_scale|comfy_quant|qzeros|scales)$"
+    r"(^|\.)(weight[_.]\w.*|scale_weight|pre_quant_scale|comfy_quant|qweight|qzeros|scales)$"
 )
 
 # A `comfy_quant` note: a layer's format and its options.

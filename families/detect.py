@@ -55,6 +55,7 @@ class Place(NamedTuple):
 UNET_LOADER = "UnetLoaderGGUF"
 CLIP_LOADER, DUAL_CLIP_LOADER = "CLIPLoaderGGUF", "DualCLIPLoaderGGUF"
 TRIPLE_CLIP_LOADER, QUADRUPLE_CLIP_LOADER = "TripleCLIPLoaderGGUF", "QuadrupleCLIPLoaderGGUF"
+SAVE_NODE = "SaveAsGGUF"
 
 # What the editor calls each of those node ids. Messages use these.
 TITLES = {
@@ -63,6 +64,7 @@ TITLES = {
     DUAL_CLIP_LOADER: "DualCLIPLoader (GGUF)",
     TRIPLE_CLIP_LOADER: "TripleCLIPLoader (GGUF)",
     QUADRUPLE_CLIP_LOADER: "QuadrupleCLIPLoader (GGUF)",
+    SAVE_NODE: "Save as GGUF",
 }
 
 _ENCODERS = Place(CLIP_LOADER, "models/text_encoders")
@@ -97,7 +99,8 @@ _TELLING_NAMES = {
     FileKind.DIFFUSION: re.compile(
         r"^(model\.diffusion_model\.|net\.blocks\.|(model\.)?("
         r"(double|single|joint|input|transformer|down)_(blocks|layers)|(noise|context)_refiner|"
-        r"double_stream_blocks|(x|t)_embedder|img_in|time_embed(ding)?|patch_embedding)\.)"
+        r"double_stream_blocks|(x|t)_embedder|img_in|time_embed(ding)?|patch_embedding|"
+        r"txtfusion)\.)"
     ),
     FileKind.VAE: re.compile(
         r"^(vae\.|first_stage_model\.)?(decoder\.(conv_in|conv1)|post_quant_conv)\."

@@ -12,6 +12,8 @@ INFORMAL_TAGS = ("", "pig", "cow", "cat")
 # This marks LTX-2's second file, whose other tensors are named like a diffusion model's.
 LTX_PROJECTION = "text_embedding_projection."
 
+_BARE_LAYERS = "layers.0.self_attn."
+
 # An encoder is known by the name of its first block. What stands before that is a writer's prefix.
 _FIRST_BLOCKS = {
     "thinker.layers.0.": "language model",
@@ -21,7 +23,7 @@ _FIRST_BLOCKS = {
     "model.encoder.layers.0.": "T5Gemma or Jina CLIP",
     "model.language_model.layers.0.": "language model",
     "model.layers.0.": "language model",
-    "layers.0.self_attn.": "language model",
+    _BARE_LAYERS: "language model",
     LTX_PROJECTION: "LTX projection",
 }
 _TOWER = re.compile("vision|visual|audio|connector")
@@ -40,7 +42,11 @@ def find_encoder(names: Collection[str]) -> OriginalEncoder | None:
         # A language model's towers and connectors have blocks named like other encoders'.
         prefixes = [prefix for prefix in prefixes if not _TOWER.search(prefix)]
         if prefixes:
-            return OriginalEncoder(kind, min(prefixes, key=len))
+            prefix = min(prefixes, key=len)
+            # ACE-Step 1.5's diffusion model has such layers under `decoder.`, but no tokens.
+            if first == _BARE_LAYERS and prefix and f"{prefix}embed_tokens.weight" not in names:
+                continue
+            return OriginalEncoder(kind, prefix)
     return None
 
 

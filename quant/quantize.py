@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterable
-
-import gguf
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from ..errors import brief
 from .fitting import Scales, fit_scales, nearest_quants, reciprocal
 from .packing import CODECS, Blocks, Codec
-
-logger = logging.getLogger("lazygguf")
 
 FLOAT_DTYPES: dict[int, torch.dtype] = {
     Type.F32: torch.float32,
@@ -82,25 +75,3 @@ def quantize_rows(rows: Tensor, qtype: int, importance: Tensor | None = None) ->
         groups = groups + scales.minimum[..., None]
     q = nearest_quants(codec, groups * reciprocal(scales.step)[..., None])
     return pack_blocks(codec, q, scales)
-
-
-def _test_error(qtype: int, device: torch.device) -> float:
-    rows = torch.randn(16, 512, generator=torch.Generator().manual_seed(0)) / 20
-    packed = quantize_rows(rows.to(device), qtype).cpu().numpy()
-    return (torch.from_numpy(gguf.dequantize(packed, Type(qtype))) - rows).norm().item()
-
-
-def working_device(device: torch.device, qtypes: Iterable[int]) -> torch.device:
-    """`device`, if it quantizes a small weight to these types as well as the CPU does."""
-    cpu = torch.device("cpu")
-    if device == cpu:
-        return cpu
-    try:
-        ratios = [_test_error(q, device) / _test_error(q, cpu) for q in qtypes if q in CODECS]
-        if all(ratio < 1.01 for ratio in ratios):
-            return device
-        why = "it gives wrong values"
-    except (RuntimeError, TypeError, OverflowError) as error:
-        why = brief(error)
-    logger.warning("lazygguf: quantizing on the CPU in place of %s: %s.", device, why)
-    return cpu

@@ -14,14 +14,13 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from ..errors import GGUFError
-from ..families.names import stored_name
 from ..quant import dispatch
 from ..quant.feedback import Feedback, quantize_with_feedback
 from ..quant.packing import CODECS
 from . import running
 from .model import Model
 from .running import Batch
-from .text_encoder import convert_tensor
+from .stored import convert_tensor, name_in_file
 
 logger = logging.getLogger("lazygguf")
 
@@ -83,7 +82,7 @@ def quantize_linears(
     def linear(key: str, x: Tensor) -> Tensor:
         nonlocal last
         assert model.family
-        name = stored_name(model.family, key) or key
+        name = name_in_file(model.family, key)
         weight = model.require_finite(key, model.weights[key].values(device))
         if types[name] not in CODECS:
             return x @ weight.T

@@ -53,7 +53,11 @@ class Conditioning:
 
 @dataclass
 class Comparison:
-    """`compare --json` prints these fields. `notes` says what was not compared."""
+    """`compare --json` prints these fields.
+
+    weight_error: the mean of the tensors' errors, each counted by its number of weights.
+    notes: what was not compared.
+    """
 
     paths: tuple[str, str]
     nbytes: tuple[int, int]
@@ -186,15 +190,18 @@ def compare(
     a, b = _completed(a, b), _completed(b, a)
     keys = _common_keys(a, b)
     a, b = _with_equal_tables(a, b, keys), _with_equal_tables(b, a, keys)
-    advance = counting(progress, sum(a.weights[key].size for key in keys))
+    total = sum(a.weights[key].size for key in keys)
+    advance = counting(progress, total)
     by_layer: dict[str, dict[str, tuple[float, float]]] = {}
     for key in keys:
         by_layer.setdefault(_layer_of(key), {})[key] = _squares(a, b, key, device, advance)
+    layers = [_layer(name, a, b, squares) for name, squares in by_layer.items()]
+    errors = {key: error for layer in layers for key, error in layer.tensors.items()}
     result = Comparison(
         (a.path, b.path),
         (sum(map(os.path.getsize, a.files)), sum(map(os.path.getsize, b.files))),
-        _relative([each for squares in by_layer.values() for each in squares.values()]),
-        [_layer(name, a, b, squares) for name, squares in by_layer.items()],
+        sum(errors[key] * a.weights[key].size for key in keys) / max(total, 1),
+        layers,
     )
     for label, one, other in (("A", a, b), ("B", b, a)):
         if only := sorted(one.weights.keys() - other.weights.keys()):

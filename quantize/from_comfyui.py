@@ -24,7 +24,9 @@ _TOKENIZERS = {
     "qwen2_5_vl": "qwen25_tokenizer",
     "qwen3": "qwen25_tokenizer",
 }
-_PILE_T5_WIDTH = 2048
+# Parts of keys that only Mistral, Qwen3-VL, Qwen3.5 and Gemma 4 have.
+_OF_OTHER_FAMILIES = ("tekken", "deepstack", "linear_attn", "layer_scalar")
+_PILE_T5_WIDTH, _BYT5_TOKENS = 2048, 1510
 
 
 def is_comfyui(folder: Path) -> bool:
@@ -40,15 +42,13 @@ def model_type_of(shapes: Shapes) -> str | None:
     """What the keys say, much as in `comfy.sd.detect_te_model`. None for any other encoder."""
     if "encoder.block.0.layer.0.SelfAttention.q.weight" in shapes:
         biases = sum(key.startswith("encoder.") and "attention_bias" in key for key in shapes)
-        is_byt5 = shapes.get("shared.weight", (0,))[0] == 1510
+        is_byt5 = shapes.get("shared.weight", (0,))[0] == _BYT5_TOKENS
         return None if is_byt5 else "umt5" if biases > 1 else "t5"
 
     def has(name: str) -> bool:
         return f"model.layers.0.{name}" in shapes
 
-    is_another_family = any(
-        marker in key for key in shapes for marker in ("tekken", "deepstack", "layer_scalar")
-    )
+    is_another_family = any(marker in key for key in shapes for marker in _OF_OTHER_FAMILIES)
     if is_another_family or not has("mlp.up_proj.weight"):
         return None
     if has("post_feedforward_layernorm.weight"):

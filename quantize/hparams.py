@@ -164,4 +164,4 @@ ARCHITECTURES = {
 def text_config(config: Config) -> Config:
     """A multimodal model's config, flattened to that of its language model."""
     flat = config | (config.get("text_config") or {})
-    return flat | {"model_type": str(flat.get("model_type")).removesuffix("_text")}
+    return flat | {"model_type": str(flat.get("model_type")).partition("_text")[0]}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,6 +118,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(tensors, metadata, tuple(map(str, files)), folder)
 
 
+def refuse_other_quantization(path: str, keys: Iterable[str]) -> None:
+    parts = [k for k in keys if PART_OF_A_WEIGHT.search(k) and not k.endswith(_WEIGHT_NORM)]
+    if parts:
+        found = f"its weights depend on {some(parts)}, a quantization that cannot be undone"
+        raise GGUFError(path, found, _USE_A_WIDER_FILE)
+
+
 def with_scales(file: GGUFMetadata, tensors: StateDict, prefix: str = "") -> dict[str, Weight]:
     """Scaled fp8 and int8 weights with their scales. Any other quantization is refused."""
     try:
@@ -128,8 +136,5 @@ def with_scales(file: GGUFMetadata, tensors: StateDict, prefix: str = "") -> dic
         if note["format"] == "int8_tensorwise" and not note.get("convrot"):
             scales[layer + "weight"] = tensors.pop(layer + "weight_scale")
             del tensors[layer + "comfy_quant"]
-    parts = [k for k in tensors if PART_OF_A_WEIGHT.search(k) and not k.endswith(_WEIGHT_NORM)]
-    if parts:
-        found = f"its weights depend on {some(parts)}, a quantization that cannot be undone"
-        raise GGUFError(file.path, found, _USE_A_WIDER_FILE)
+    refuse_other_quantization(file.path, tensors)
     return {key: Weight.of(tensor, scales.get(key)) for key, tensor in tensors.items()}

@@ -11,7 +11,7 @@ from ..convert.ltx_config import missing_metadata
 from ..convert.read import check_plain_tensors, map_tensors
 from ..convert.text_encoder import read_text_encoder, read_tower
 from ..encode.config import MODELS
-from ..errors import GGUFError, StrPath
+from ..errors import GGUFError, StrPath, brief
 from ..families import original_names
 from ..families.detect import (
     FileKind,
@@ -23,8 +23,8 @@ from ..families.detect import (
 from ..families.mmproj import choose_mmproj
 from . import diffusion, text_encoder
 from .model import Model, Weight
-from .safetensors_files import read_checkpoint, with_scales
-from .text_encoder import Origin
+from .origin import USE_THE_CONVERTER, Origin
+from .safetensors_files import read_checkpoint, read_json, with_scales
 
 _MODELS_ONLY = "Choose a text encoder or a diffusion model."
 
@@ -33,6 +33,12 @@ def _require_model(path: StrPath, kind: FileKind) -> None:
     """A model of an unknown kind may be a diffusion model that is newer than lazygguf."""
     if kind in (FileKind.LORA, FileKind.VAE, FileKind.VOCABULARY):
         raise GGUFError(path, f"this is a {kind.value}", _MODELS_ONLY)
+
+
+def _refuse_a_transformers_model(folder: Path | None) -> None:
+    if folder and (classes := read_json(folder / "config.json").get("architectures")):
+        found = f"quantize does not convert {brief(classes)}"
+        raise GGUFError(folder, found, USE_THE_CONVERTER)
 
 
 def _open_safetensors(path: Path, origin: Origin, to_compare: bool) -> Model:
@@ -46,7 +52,11 @@ def _open_safetensors(path: Path, origin: Origin, to_compare: bool) -> Model:
     if prefix or kind != FileKind.ENCODER or encoder is None:
         weights = with_scales(noted, diffusion.model_part(tensors, prefix), prefix)
         model = diffusion.diffusion_model(str(path), weights, metadata)
-        return replace(model, files=files, notes=diffusion.notes_on_the_rest(tensors))
+        notes = diffusion.notes_on_the_rest(tensors)
+        if kind == FileKind.UNKNOWN:
+            _refuse_a_transformers_model(folder)
+            notes += ("lazygguf does not know this model, and writes it as a diffusion model.",)
+        return replace(model, files=files, notes=notes)
     # Hugging Face's multimodal models have their language model under a prefix of its own.
     prefix = "" if "language_model" in encoder.prefix else encoder.prefix
     tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}

@@ -1,64 +1,42 @@
-"""A text encoder's original weights, given the metadata and tensor names that llama.cpp has."""
+"""A text encoder's original weights, with the metadata that a llama.cpp file of them has."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from gguf import GGMLQuantizationType as Type
-from torch import Tensor
 
 from ..container import GGUFFile, is_gguf_name, read_gguf
 from ..container.writer import plan_file
 from ..convert.text_encoder import ROPE_FREQS, read_with_rope_freqs
-from ..convert.weights import StoredWeights
 from ..encode.config import MODELS
 from ..errors import GGUFError, brief, some
 from ..families import Family, gemma, names, ollama, t5, validate
 from ..families.detect import FileKind, identify
-from ..vocab.tokenizer_files import SPIECE_MODEL, TOKENIZER_KEYS
-from ..vocab.write import USE_LIKE, has_tokenizer, tokenizer_metadata
-from . import from_comfyui, hparams
+from ..vocab.tokenizer_files import TOKENIZER_KEYS
+from ..vocab.write import USE_LIKE
+from . import hparams
 from .hparams import ARCHITECTURES, Config
 from .model import Model, Weight
-from .safetensors_files import read_json
+from .origin import Origin, find_config, find_tokenizer
+from .stored import name_in_file
 
 T = TypeVar("T")
 Weights = dict[str, Weight]
 
-_USE_THE_CONVERTER = (
-    "Convert it with llama.cpp's convert_hf_to_gguf.py, which needs no compiler, "
-    "and quantize that file."
-)
-
-# Where multimodal checkpoints and bare models have what ComfyUI calls `model.` or `lm_head`.
+# Where multimodal checkpoints and bare models have what ComfyUI's models call otherwise.
 _RENAMES = (
     (r"^(model\.language_model|language_model\.model|language_model)\.(?!lm_head)", "model."),
     (r"^(language_model|model)\.lm_head\.", "lm_head."),
+    (r"^model\.visual\.", "visual."),
     (r"^(?=layers\.|embed_tokens\.|norm\.)", "model."),
 )
 _TOWER = re.compile(r"(model\.)?(visual|vision_tower|vision_model|multi_modal_projector)\.")
 _UNUSED = re.compile(r"decoder\.|(.*\.)?(logit_scale|rotary_emb\.inv_freq|position_ids)$")
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where to find what the weights do not say. The first of these that has it is used.
-
-    like: a GGUF file or a Hugging Face folder of the same model.
-    folder: the weights' own Hugging Face folder.
-    config: that of the model that ComfyUI has built from them.
-    comfyui: ComfyUI's folder.
-    """
-
-    like: Path | None = None
-    folder: Path | None = None
-    config: Config | None = None
-    comfyui: Path | None = None
 
 
 def with_comfyui_names(weights: dict[str, T]) -> dict[str, T]:
@@ -85,55 +63,6 @@ def _language_model(path: str, weights: Weights, family: Family) -> Weights:
     return kept
 
 
-def _missing(path: str, what: str, origin: Origin) -> GGUFError:
-    if origin.comfyui:
-        return GGUFError(path, f"neither it nor ComfyUI has its {what}", USE_LIKE)
-    return GGUFError(path, f"it has no {what}", f"{USE_LIKE} Or give --comfyui ComfyUI's folder.")
-
-
-def _find_config(path: str, weights: Weights, origin: Origin) -> Config | None:
-    """None for an encoder of which lazygguf writes no llama.cpp files."""
-    if folder := origin.like or origin.folder:
-        config = hparams.text_config(read_json(folder / "config.json"))
-        if config["model_type"] not in ARCHITECTURES:
-            found = f"quantize does not convert the model_type '{brief(config['model_type'])}'"
-            raise GGUFError(
-                folder, found, _USE_THE_CONVERTER, f"it knows {', '.join(ARCHITECTURES)}"
-            )
-        return config
-    shapes = {key: weight.shape for key, weight in weights.items()}
-    model_type = from_comfyui.model_type_of(shapes)
-    if model_type is None:
-        return None
-    if model_type in ("t5", "umt5"):  # Their shapes say it all.
-        return {"model_type": model_type}
-    if origin.config:
-        return from_comfyui.as_hugging_face_config(model_type, origin.config)
-    if found_config := origin.comfyui and from_comfyui.config_in(
-        origin.comfyui, model_type, shapes
-    ):
-        return found_config
-    raise _missing(path, "config", origin)
-
-
-def _find_tokenizer(path: str, weights: Weights, model_type: str, origin: Origin) -> dict[str, Any]:
-    rows, width = (weights.get("shared.weight") or weights["model.embed_tokens.weight"]).shape
-    folders = []
-    if folder := origin.like or origin.folder:
-        # A diffusers pipeline has `tokenizer_2` beside `text_encoder_2`.
-        sibling = folder.absolute().parent / folder.absolute().name.replace(
-            "text_encoder", "tokenizer"
-        )
-        folders += [folder, sibling]
-    if SPIECE_MODEL.key in weights and not any(map(has_tokenizer, folders)):
-        return tokenizer_metadata(path, rows, weights[SPIECE_MODEL.key].load().numpy().tobytes())
-    if shipped := origin.comfyui and from_comfyui.tokenizer_in(origin.comfyui, model_type, width):
-        folders.append(shipped)
-    if found := next(filter(has_tokenizer, folders), None):
-        return tokenizer_metadata(found, rows)
-    raise _missing(path, "tokenizer", origin)
-
-
 def _from_config(path: str, weights: Weights, config: Config, origin: Origin) -> Model:
     architecture, family, keys_of = ARCHITECTURES[config["model_type"]]
     if "encoder.block.0.layer.1.DenseReluDense.wi.weight" in weights:
@@ -142,7 +71,7 @@ def _from_config(path: str, weights: Weights, config: Config, origin: Origin) ->
     shapes = {key: weight.shape for key, weight in kept.items()}
     try:
         keys, divisors = keys_of(config, shapes), hparams.rope_freqs(config, shapes)
-        tokenizer = _find_tokenizer(path, weights, config["model_type"], origin)
+        tokenizer = find_tokenizer(path, weights, config["model_type"], origin)
     except GGUFError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -210,7 +139,7 @@ def from_gguf(file: GGUFFile, family: Family) -> Model:
 def _checked(model: Model) -> Model:
     """With the family that a loader will take it for, and nothing missing."""
     assert model.family
-    tensors = {_stored_name(model.family, k): (w.shape, Type.F32) for k, w in model.weights.items()}
+    tensors = {name_in_file(model.family, k): (w.shape, Type.F32) for k, w in model.weights.items()}
     identified = identify(plan_file(model.path, model.metadata, tensors))
     assert identified.family
     try:
@@ -231,7 +160,7 @@ def from_original(path: str, weights: Weights, origin: Origin) -> Model:
     renamed = with_comfyui_names(weights)
     if origin.like and is_gguf_name(origin.like):
         model = _like_gguf(path, renamed, origin.like)
-    elif config := _find_config(path, renamed, origin):
+    elif config := find_config(path, renamed, origin):
         model = _checked(_from_config(path, renamed, config, origin))
     else:
         return with_original_names(path, weights)
@@ -241,37 +170,3 @@ def from_original(path: str, weights: Weights, origin: Origin) -> Model:
 def notes_on_tower(left_out: Iterable[str]) -> tuple[str, ...]:
     note = "the vision tower is left out. For images, put the model's mmproj file beside this one."
     return (note,) if any(map(_TOWER.match, left_out)) else ()
-
-
-def _stored_name(family: Family, key: str) -> str:
-    return names.stored_name(family, key) or key
-
-
-def convert_tensor(model: Model, name: str, tensor: Tensor, undo: bool = False) -> Tensor:
-    """The converter's steps for one dense tensor, or with `undo` the way back."""
-    assert model.family
-    steps, weights = model.family.converter_steps, StoredWeights({name: tensor})
-    try:
-        for step in reversed(steps) if undo else steps:
-            (step.from_gguf if undo else step.to_gguf)(weights, model.hparams)
-    except ValueError as error:
-        raise GGUFError(model.path, f"a weight is misshapen: {brief(error)}", USE_LIKE) from error
-    return weights[name]
-
-
-def stored_weights(model: Model) -> Weights:
-    """The weights as the file will have them, block by block."""
-    if (family := model.family) is None:
-        return dict(model.weights)
-
-    def converted(name: str, weight: Weight) -> Weight:
-        stand_in = torch.empty(weight.shape, device="meta")
-        if convert_tensor(model, name, stand_in) is stand_in:
-            return weight
-        return replace(
-            weight, load=lambda: convert_tensor(model, name, weight.values()), scale=None
-        )
-
-    weights = {_stored_name(family, key): weight for key, weight in model.weights.items()}
-    order = sorted(weights, key=lambda name: ("blk." in name, names.split_block_number(name)[1]))
-    return {name: converted(name, weights[name]) for name in order}

@@ -19,12 +19,13 @@ from ..container.writer import plan_file, planned_size, writing
 from ..errors import GGUFError, printable
 from ..families.report_text import size_text
 from ..quant.packing import CODECS
-from ..quant.quantize import quantize_rows, working_device
+from ..quant.quantize import quantize_rows
 from . import calibration, mixes
+from .devices import working_device
 from .imatrix import read_imatrix
 from .model import CPU, DTYPES, Model, Weight
 from .output import Progress, counting, new_file, no_progress
-from .text_encoder import stored_weights
+from .stored import stored_weights
 
 logger = logging.getLogger("lazygguf")
 
@@ -50,9 +51,16 @@ class Options:
     device: torch.device = CPU
     force: bool = False
 
+    @property
+    def has_importance(self) -> bool:
+        return bool(self.prompts or self.imatrix)
 
-def _plan(model: Model, weights: Mapping[str, Weight], mix: str, options: Options) -> GGUFFile:
-    types = mixes.choose_types(mix, model, weights, bool(options.prompts or options.imatrix))
+
+def plan(
+    model: Model, weights: Mapping[str, Weight], mix: str, has_importance: bool = False
+) -> GGUFFile:
+    """The header of its file. `weights` are from `stored_weights`."""
+    types = mixes.choose_types(mix, model, weights, has_importance)
     metadata = {k: v for k, v in model.metadata.items() if not k.startswith(_STALE_KEYS)}
     metadata["general.file_type"] = mixes.file_type(mix)
     metadata["general.quantization_version"] = GGML_QUANT_VERSION
@@ -64,7 +72,10 @@ def _plan(model: Model, weights: Mapping[str, Weight], mix: str, options: Option
 def _choose_mix(model: Model, weights: Mapping[str, Weight], options: Options) -> str:
     if options.size is None:
         return options.type
-    sizes = {mix: planned_size(_plan(model, weights, mix, options)) for mix in mixes.BY_QUALITY}
+    sizes = {
+        mix: planned_size(plan(model, weights, mix, options.has_importance))
+        for mix in mixes.BY_QUALITY
+    }
     if fitting := [mix for mix, size in sizes.items() if size <= options.size]:
         return fitting[0]
     smallest = min(sizes, key=sizes.__getitem__)
@@ -118,11 +129,11 @@ def quantize(model: Model, path: str, options: Options, progress: Progress = no_
     """
     waiting = stored_weights(model)
     mix = _choose_mix(model, waiting, options)
-    file = _plan(model, waiting, mix, options)
+    file = plan(model, waiting, mix, options.has_importance)
     types = {name: Type(info.qtype) for name, info in file.tensors.items()}
     importance = read_imatrix(options.imatrix, waiting) if options.imatrix else {}
     batch = calibration.prepare(model, options.prompts) if options.prompts else None
-    device = working_device(options.device, set(types.values()))
+    device = working_device(options.device, set(types.values()), batch is not None)
     advance = counting(progress, model.size)
     inputs = (*model.files, *filter(None, [options.imatrix]))
     for warning in _warnings(model, file, mix):

@@ -28,7 +28,7 @@ from support.encoders import load, load_for_flux, parts, through_the_model
 from support.files import Model, densified, error
 from support.logs import warnings_in
 from support.originals import seeded
-from support.shrunk import CASES, conditioning, stock_clip
+from support.shrunk import CASES, conditioning, small_clip, stock_clip
 from support.twins import Subject
 
 
@@ -247,3 +247,43 @@ def test_files_are_numbered(flux, tmp_path, monkeypatch):
     assert [text.split(",")[0] for text in texts] == ["a_Q8_0_00001_.gguf", "a_Q8_0_00002_.gguf"]
     with pytest.raises(GGUFError, match="Connect a MODEL or a CLIP"):
         SaveAsGGUF().save("Q8_0", "a")
+
+
+def test_another_packs_weights_are_refused(unets, save):
+    class TheirTensor(torch.Tensor):
+        pass
+
+    model = stock_model(weights_of("wan"))
+    layer = model.model.diffusion_model.blocks[0].self_attn.q
+    layer.weight = torch.nn.Parameter(layer.weight.as_subclass(TheirTensor), requires_grad=False)
+    with pytest.raises(GGUFError, match="another pack's format"):
+        save(unets, model=model)
+
+
+@pytest.mark.parametrize("name", ["ministral", "qwen3-vl-4b", "qwen3.5", "gemma4-e2b", "gpt-oss"])
+def test_comfyuis_file_of_another_family_keeps_its_names(
+    name, encoders, monkeypatch, command, tmp_path
+):
+    case, source = CASES[name], tmp_path / "encoder.safetensors"
+    command("export", case.install(encoders, monkeypatch), "-o", source, "--dtype", "float32")
+    assert command("quantize", source, "-o", encoders / "q.gguf", "--type", "Q8_0")[0] == 0
+    assert read_gguf(encoders / "q.gguf").architecture == "comfyui"
+    assert error(encoded(load(case.type, "q.gguf")), encoded(load(case.type))) < 0.04
+
+
+def test_a_patch_that_no_file_can_hold_is_warned_of(encoders, monkeypatch, save, caplog):
+    CASES["qwen2.5-vl"].install(encoders, monkeypatch)
+    clip = load("qwen_image").clone()
+    weights = clip.cond_stage_model.state_dict()
+    keys = [next(key for key in weights if part in key) for part in ("visual.blocks", "v_proj")]
+    clip.add_patches({key: (torch.ones(weights[key].shape),) for key in keys})
+    save(encoders, clip=clip)
+    assert f"the patches of {keys[0]} are in none" in caplog.text
+    assert "vision tower is left out" in caplog.text
+
+
+def test_stray_memory_in_place_of_clips_projection_is_left_out(encoders, monkeypatch, save):
+    weights = small_clip(monkeypatch, 3)
+    weights["text_projection.weight"] *= torch.nan
+    (file,) = save(encoders, clip=stock_clip([weights], "stable_diffusion"))
+    assert read_gguf(encoders / file).tensors.keys() == weights.keys() - {"text_projection.weight"}

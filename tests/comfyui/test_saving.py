@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from comfy.model_patcher import ModelPatcher
 from gguf import GGMLQuantizationType as Type
 
 from support.files import error
@@ -12,11 +13,13 @@ from support.twins import Subject
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])
-def test_model_save_and_clip_save(lora, subject, tmp_path, monkeypatch):
+def test_model_save_and_clip_save(lora, subject, tmp_path, monkeypatch, caplog):
     subject = subject.patched(subject.lora(1), 1.0) if lora else subject
     before = subject.run()
     assert_alike(*saved_weights(subject, tmp_path, monkeypatch), 1e-6 if lora else 0)
     assert torch.equal(subject.run(), before)
+    if hasattr(ModelPatcher, "model_state_dict_for_saving"):
+        assert caplog.text.count("use Save as GGUF") == 1
 
 
 @pytest.mark.parametrize("qtype", [Type.F16, Type.BF16], ids=lambda qtype: qtype.name)

@@ -9,10 +9,11 @@ from gguf import GGMLQuantizationType as Type
 from safetensors import safe_open
 
 from lazygguf.cli.devices import default_device
-from lazygguf.quant import quantize
 from lazygguf.quant.feedback import Feedback, quantize_with_feedback
 from lazygguf.quant.packing import CODECS
-from lazygguf.quant.quantize import quantize_rows, working_device
+from lazygguf.quant.quantize import quantize_rows
+from lazygguf.quantize import devices
+from lazygguf.quantize.devices import working_device
 from support.llama_cpp import ggml_quantize_chunk
 from support.sources import smollm2, t5_base
 
@@ -126,7 +127,7 @@ def test_feedback_between_unrelated_columns_changes_nothing(qtype):
 
 
 def test_a_device_that_quantizes_wrongly_is_not_used(monkeypatch, caplog):
-    monkeypatch.setattr(quantize, "_test_error", lambda _, device: 1 + (device.type != "cpu"))
+    monkeypatch.setattr(devices, "_error", lambda _, device, __: 1 + (device.type != "cpu"))
     with caplog.at_level(logging.WARNING):
         assert working_device(torch.device("meta"), [Type.F32, Type.Q4_K]).type == "cpu"
     assert "wrong values" in caplog.text
@@ -137,7 +138,7 @@ def test_a_device_that_quantizes_wrongly_is_not_used(monkeypatch, caplog):
 @each_type
 def test_a_gpu_does_as_well_as_the_cpu(qtype):
     device, weight = torch.device(default_device()), normal(256, 1024) / 20
-    assert working_device(device, [qtype]) == device
+    assert working_device(device, [qtype]) == working_device(device, [qtype], True) == device
     importance = normal(1024).exp()
     on_gpu = quantize_rows(weight.to(device), qtype, importance.to(device))
     on_cpu = quantize_rows(weight, qtype, importance)

@@ -146,6 +146,8 @@ def test_a_language_models_config_is_taken_from_comfyui(quantized, refusal, tmp_
     """Qwen3 0.6B's sizes, in a file whose weights are a hole."""
     import transformers
 
+    if "Qwen3_06BConfig" not in (COMFYUI / "comfy/text_encoders/llama.py").read_text("utf-8"):
+        pytest.skip("this ComfyUI has no Qwen3 0.6B")
     config = transformers.Qwen3Config(
         vocab_size=151936,
         hidden_size=1024,

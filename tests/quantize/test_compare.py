@@ -84,6 +84,7 @@ def test_diffusion_models(compared, tmp_path):
         [16384, 2304],
     )
     assert block["error"] == pytest.approx(expected) and outside["error"] == 0
+    assert found["weight_error"] == pytest.approx(expected / 2)
     assert found["conditioning"] is None and found["notes"] == []
 
 

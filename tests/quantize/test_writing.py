@@ -13,7 +13,9 @@ from safetensors.torch import load_file, save_file
 from fixtures.vocabularies import WORDS
 from lazygguf.container import read_gguf
 from lazygguf.container.writer import planned_size
+from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
+from lazygguf.loader import gguf_clip_loader
 from lazygguf.quantize import write
 from lazygguf.quantize.compare import conditioning_error
 from lazygguf.quantize.running import built_in_prompts
@@ -205,3 +207,34 @@ def test_a_diffusion_model_keeps_what_is_small_or_sensitive_wide(quantized, tmp_
         assert [key for key in file.metadata if not key.startswith("general.")] == ["config"]
         assert file.metadata["config"] == config
     assert "without vae" in caplog.text
+
+
+def test_a_diffusion_model_with_a_language_models_layers(quantized, refusal, llama, caplog):
+    """As ACE-Step 1.5 has. Its names stay whole, and it is said to be unknown."""
+    layers = (
+        "decoder.layers.0.self_attn.q_proj",
+        "encoder.lyric_encoder.layers.0.self_attn.q_proj",
+    )
+    weights = {
+        f"{name}.weight": seeded(name, (64, 64))
+        for name in (*layers, "encoder.lyric_encoder.embed_tokens")
+    }
+    save_file(weights, source := llama.parent / "ace.safetensors")
+    for path in (
+        quantized(source, name="wide.gguf"),
+        quantized(llama.parent / "wide.gguf", "Q8_0"),
+    ):
+        assert read_gguf(path).tensors.keys() == weights.keys()
+    assert "does not know this model" in caplog.text
+    save_file(weights, llama / "model.safetensors")
+    assert "convert_hf_to_gguf.py" in refusal(llama)
+
+
+def test_clip_from_a_folder_keeps_its_names(quantized, tmp_path):
+    import transformers
+
+    config = transformers.CLIPTextConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    transformers.CLIPTextModelWithProjection(config).save_pretrained(tmp_path / "clip")
+    original = load_file(tmp_path / "clip/model.safetensors")
+    found = gguf_clip_loader(quantized(tmp_path / "clip", "Q8_0"))
+    assert found.keys() == original.keys() and sum(map(is_quantized, found.values())) == 6

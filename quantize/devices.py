@@ -1,0 +1,48 @@
+"""Tries a GPU on a small weight before a whole model is quantized on it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from ..errors import brief
+from ..quant.feedback import Feedback, quantize_with_feedback
+from ..quant.packing import CODECS
+from ..quant.quantize import quantize_rows
+from .model import CPU
+
+logger = logging.getLogger("lazygguf")
+
+
+def _error(qtype: Type, device: torch.device, with_feedback: bool) -> float:
+    weight = torch.randn(32, 256, generator=torch.Generator().manual_seed(0)) / 20
+    if with_feedback:
+        feedback = Feedback((weight.T @ weight + torch.eye(256)).to(device))
+        packed = quantize_with_feedback(weight.to(device), qtype, feedback)
+    else:
+        packed = quantize_rows(weight.to(device), qtype)
+    return (torch.from_numpy(gguf.dequantize(packed.cpu().numpy(), qtype)) - weight).norm().item()
+
+
+def working_device(
+    device: torch.device, qtypes: Iterable[Type], with_feedback: bool = False
+) -> torch.device:
+    """`device` if it does as well as the CPU for these types, and else the CPU."""
+    if device == CPU:
+        return CPU
+    try:
+        if all(
+            _error(qtype, device, with_feedback) < 1.01 * _error(qtype, CPU, with_feedback)
+            for qtype in qtypes
+            if qtype in CODECS
+        ):
+            return device
+        why = "it gives wrong values"
+    except (RuntimeError, TypeError, OverflowError) as error:
+        why = brief(error)
+    logger.warning("lazygguf: quantizing on the CPU in place of %s: %s.", device, why)
+    return CPU
