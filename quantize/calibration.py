@@ -32,7 +32,7 @@ FEW_TOKENS = 1_000
 _T5_PAD, _ONE_PADDED_IN = 0, 8
 
 # A few thousand tokens show only roughly how columns move together, so the Hessian's diagonal is
-# raised by this share. With GPTQ's usual 1%, the result fits those prompts and no others.
+# raised by this share. With GPTQ's usual 1%, the result would fit only those prompts.
 _DAMPING = 0.5
 
 

@@ -67,10 +67,9 @@ def as_hugging_face_config(model_type: str, fields: Mapping[str, Any]) -> Config
         config["model_type"] = "qwen2_5_vl"
         config["rope_scaling"] = {"mrope_section": fields["rope_dims"]}
     if model_type == "gemma3":
-        # ComfyUI 0.8.0 lists the local layers' values first, and later releases the global ones.
-        config["rope_local_base_freq"], config["rope_theta"] = sorted(fields["rope_theta"])
-        config["rope_scaling"] = {"type": "linear", "factor": max(fields["rope_scale"])}
-        config["sliding_window"] = max(fields["sliding_attention"])
+        config["rope_theta"], config["rope_local_base_freq"] = fields["rope_theta"]
+        config["rope_scaling"] = {"type": "linear", "factor": fields["rope_scale"][0]}
+        config["sliding_window"] = fields["sliding_attention"][0]
     return config
 
 

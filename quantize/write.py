@@ -19,7 +19,7 @@ from ..container.writer import plan_file, planned_size, writing
 from ..errors import GGUFError, printable
 from ..families.report_text import size_text
 from ..quant.packing import CODECS
-from ..quant.quantize import quantize_rows
+from ..quant.quantize import keep_freed_chunks, quantize_rows
 from . import calibration, mixes
 from .devices import working_device
 from .imatrix import read_imatrix
@@ -138,6 +138,8 @@ def quantize(model: Model, path: str, options: Options, progress: Progress = no_
     inputs = (*model.files, *filter(None, [options.imatrix]))
     for warning in _warnings(model, file, mix):
         logger.warning(printable(f"lazygguf: {Path(model.path).name}: {warning}"))
+
+    keep_freed_chunks()
 
     def counted(pieces: Iterable[tuple[Tensor, int]]) -> Iterator[np.ndarray]:
         for data, count in pieces:
