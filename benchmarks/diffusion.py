@@ -32,11 +32,10 @@ def write_flux(path: Path, depth: int, quant: str) -> None:
     from comfy.ldm.flux.model import Flux
 
     from lazygguf.quant.samples import random_rows
+    from models import FLUX_DEV
 
     model = Flux(
-        **dict(in_channels=16, out_channels=16, vec_in_dim=768, context_in_dim=4096),
-        **dict(hidden_size=3072, mlp_ratio=4.0, num_heads=24, axes_dim=[16, 56, 56], theta=10000),
-        **dict(patch_size=2, qkv_bias=True, guidance_embed=False, txt_ids_dims=[]),
+        **FLUX_DEV,
         **dict(depth=depth, depth_single_blocks=2 * depth),
         **dict(device="meta", operations=comfy.ops.manual_cast),
     )

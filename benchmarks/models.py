@@ -35,6 +35,11 @@ MODELS = {
     "umt5-xxl": Shape("t5encoder", "wan", 24, 4096, 10240, 64, 64, 64, 256_384),
 }
 
+# ComfyUI's arguments for Flux.1, but for its depth.
+FLUX_DEV = dict(in_channels=16, out_channels=16, vec_in_dim=768, context_in_dim=4096)
+FLUX_DEV |= dict(hidden_size=3072, mlp_ratio=4.0, num_heads=24, axes_dim=[16, 56, 56], theta=10000)
+FLUX_DEV |= dict(patch_size=2, qkv_bias=True, guidance_embed=False, txt_ids_dims=[])
+
 _IQ = {
     "attn_q": "IQ2_XS",
     "attn_k": "IQ3_S",
@@ -59,7 +64,7 @@ def _qtype(quant: str, part: str, block: int, blocks: int) -> Type:
     )
 
 
-def _tensors(s: Shape) -> Iterator[tuple[str, str, int, tuple[int, ...]]]:
+def tensor_shapes(s: Shape) -> Iterator[tuple[str, str, int, tuple[int, ...]]]:
     t5, q, kv = s.architecture == "t5encoder", s.heads * s.head_size, s.kv_heads * s.head_size
     root = "enc." if t5 else ""
     block: dict[str, tuple[int, ...]] = {
@@ -129,7 +134,7 @@ def write_model(path: Path, shape: Shape, quant: str) -> Path:
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_relative_attn_buckets_count(32)
     _add_vocabulary(writer, shape.tokens, "t5" if shape.architecture == "t5encoder" else "llama")
-    for seed, (prefix, part, block, size) in enumerate(_tensors(shape)):
+    for seed, (prefix, part, block, size) in enumerate(tensor_shapes(shape)):
         name = f"{prefix}{part}.weight"
         if len(size) == 1 or part == "attn_rel_b":
             writer.add_tensor(

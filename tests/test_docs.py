@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import re
-import runpy
+import subprocess
 import sys
 
 import pytest
@@ -39,9 +39,10 @@ def test_the_models_table_is_the_family_table():
     assert {use.family for use in USES} == {f for f in FAMILIES if f.te_model_prefixes}
 
 
-def test_the_chart_is_drawn_from_the_table():
-    draw = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["draw"]
-    assert draw(read("docs/performance.md")) == read("docs/performance.svg")
+def test_the_charts_are_drawn_from_the_tables(tmp_path):
+    subprocess.run([sys.executable, ROOT / "benchmarks/chart.py", tmp_path], check=True)
+    drawn = {path.name: path.read_text("utf-8") for path in tmp_path.iterdir()}
+    assert drawn == {path.name: path.read_text("utf-8") for path in ROOT.glob("docs/*.svg")}
 
 
 def test_every_limit_is_stated():
@@ -68,8 +69,8 @@ def test_links_lead_to_files():
 
 
 def test_nothing_in_the_checkout_hides_a_library():
-    """Python run from the checkout finds its files first. transformers imports `kernels`."""
-    ours = {path.stem for path in ROOT.glob("*.py")}
+    """Python finds the files beside a script first. transformers imports `kernels`."""
+    ours = {path.stem for path in (*ROOT.glob("*.py"), *ROOT.glob("benchmarks/*.py"))}
     ours |= {path.parent.name for path in ROOT.glob("*/__init__.py")}
     libraries = {"kernels", *sys.stdlib_module_names, *importlib.metadata.packages_distributions()}
     assert {name for name in ours & libraries if not name.startswith("__")} == set()

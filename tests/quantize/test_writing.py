@@ -21,6 +21,7 @@ from lazygguf.quantize.compare import conditioning_error
 from lazygguf.quantize.running import built_in_prompts
 from lazygguf.quantize.sources import open_model
 from support.files import Model, sizes
+from support.ollama import as_ollama
 from support.originals import FIXTURES, seeded
 from support.sources import hugging_face_folder, read_back
 
@@ -238,3 +239,27 @@ def test_clip_from_a_folder_keeps_its_names(quantized, tmp_path):
     original = load_file(tmp_path / "clip/model.safetensors")
     found = gguf_clip_loader(quantized(tmp_path / "clip", "Q8_0"))
     assert found.keys() == original.keys() and sum(map(is_quantized, found.values())) == 6
+
+
+def test_int8_weights_are_multiplied_out_unless_they_are_rotated(quantized, refusal, tmp_path):
+    layer, source = "double_blocks.0.img_attn.proj", tmp_path / "int8.safetensors"
+    integers, scales = (seeded("q", (64, 64)) * 200).to(torch.int8), seeded("scales", (64, 1))
+
+    def write_source(**options):
+        listed = json.dumps({"layers": {layer: {"format": "int8_tensorwise", **options}}})
+        weights = {f"{layer}.weight": integers, f"{layer}.weight_scale": scales}
+        save_file(weights, source, {"_quantization_metadata": listed})
+        return source
+
+    found = read_back(quantized(write_source(), "F32"))[1]
+    assert list(found) == [f"{layer}.weight"]
+    assert torch.equal(found[f"{layer}.weight"][1], integers * scales)
+    assert "cannot be undone" in refusal(write_source(convrot=True))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen2.5-vl", "qwen3.5"])
+def test_from_ollamas_file(name, quantized, tmp_path):
+    source = as_ollama(name).write(tmp_path / "ollama.gguf")
+    found, expected = (gguf_clip_loader(path, None) for path in (quantized(source, "F32"), source))
+    assert found.keys() == expected.keys()
+    assert all(torch.equal(found[key].float(), expected[key].float()) for key in expected)

@@ -1,0 +1,100 @@
+"""Size against conditioning error for each mix, on real weights, and beside `llama-quantize`.
+
+Calibration and comparison each use their built-in prompts, which have none in common.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from common import ROOT, import_folder, table
+
+import_folder("lazygguf", ROOT, run=False)
+
+from lazygguf.quantize import mixes, running  # noqa: E402
+from lazygguf.quantize.compare import conditioning_error  # noqa: E402
+from lazygguf.quantize.model import CPU  # noqa: E402
+from lazygguf.quantize.sources import open_model  # noqa: E402
+from lazygguf.quantize.write import Options, quantize  # noqa: E402
+
+QUANTIZED = [name for name in mixes.MIXES if "Q" in name]
+CALIBRATED = ["Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K"]
+BESIDE_LLAMA_CPP = ["Q4_K_M", "Q3_K_M"]
+
+
+class Subject:
+    def __init__(self, folder: Path, scratch: Path) -> None:
+        self.original, self.scratch = open_model(folder), scratch
+        self.prompts = running.built_in_prompts("comparison")
+        scratch.mkdir()
+
+    def ours(self, mix: str, calibrated: bool = False) -> Path:
+        path = self.scratch / f"{mix}-{calibrated}.gguf"
+        if not path.exists():
+            prompts = running.built_in_prompts("calibration") if calibrated else ()
+            quantize(self.original, str(path), Options(mix, prompts=prompts))
+        return path
+
+    def llama_cpps(self, program: str, mix: str) -> Path:
+        path = self.scratch / f"{mix}-llama.gguf"
+        subprocess.run([program, self.ours("F32"), path, mix], check=True, capture_output=True)
+        return path
+
+    def error(self, path: Path) -> float:
+        return 100 * conditioning_error(self.original, open_model(path), self.prompts).error
+
+    def padded_error(self, path: Path) -> float | None:
+        """As Flux runs T5: padded to 256 tokens, with no mask."""
+        if running.table_key(self.original) != "shared.weight":
+            return None
+        all_ids = running.tokenize(self.original, self.prompts[:8])
+        batch = running.Batch.of([ids + [0] * (256 - len(ids)) for ids in all_ids])
+        x, y = (running.run(model, batch, CPU) for model in (self.original, open_model(path)))
+        return 100 * ((y - x).norm() / x.norm()).item()
+
+
+def each_mix(subjects: dict[str, Subject], names: list[str]) -> Iterator[list[object]]:
+    for mix in names:
+        row: list[object] = [mix]
+        for subject in subjects.values():
+            calibrated = subject.error(subject.ours(mix, True)) if mix in CALIBRATED else None
+            path = subject.ours(mix)
+            row += [os.path.getsize(path) / 1e6, subject.error(path), calibrated]
+        yield row
+
+
+def beside_llama_cpp(subjects: dict[str, Subject], program: str) -> Iterator[list[object]]:
+    for name, subject in subjects.items():
+        for mix in BESIDE_LLAMA_CPP:
+            paths = subject.llama_cpps(program, mix), subject.ours(mix, True)
+            theirs, ours = map(subject.error, paths)
+            grown = os.path.getsize(paths[1]) - os.path.getsize(paths[0])
+            less = f"{1 - ours / theirs:.0%}"
+            yield [name, mix, grown, theirs, less, *map(subject.padded_error, paths)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", metavar="NAME=FOLDER", help="Hugging Face folders")
+    parser.add_argument("--llama-quantize", metavar="PATH")
+    parser.add_argument("--types", nargs="*", default=QUANTIZED)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = dict(model.split("=", 1) for model in args.models)
+        subjects = {name: Subject(Path(folders[name]), Path(scratch, name)) for name in folders}
+        columns = [each for name in subjects for each in (f"{name}, MB", "Plain", "Calibrated")]
+        table("Conditioning error, %", ["Type", *columns], each_mix(subjects, args.types))
+        if args.llama_quantize:
+            columns = ["Model", "Type", "Bytes more", "llama-quantize", "Less error"]
+            columns += ["Padded: llama-quantize", "Padded: calibrated"]
+            rows = beside_llama_cpp(subjects, args.llama_quantize)
+            table("Calibrated, beside llama-quantize's plain files", columns, rows)
+
+
+if __name__ == "__main__":
+    main()
