@@ -162,7 +162,9 @@ def test_the_free_space_is_checked_first(llama, refusal, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_no_file(number, llama, command, tmp_path, monkeypatch):
+def test_a_signal_leaves_no_file(number, llama, command, tmp_path, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(write, "quantize_rows", lambda *_: signal.raise_signal(number))
     assert command("quantize", llama, "-o", tmp_path / "out.gguf")[0] == 130
     assert list(tmp_path.iterdir()) == [llama]
