@@ -1,0 +1,116 @@
+"""SHA-256 digests of values and of files, which are the same on every machine."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .atomic import write_whole
+
+Stamps = tuple[tuple[int, int, int, int], ...]
+
+_READ_BYTES = 4 << 20
+_SAMPLES, _SAMPLE_BYTES = 16, 1024
+
+# By the state that a file was in when this process read it.
+_digests: dict[str, str] = {}
+
+
+class NotData(TypeError):
+    """A value, such as a function, whose meaning can be neither compared nor stored."""
+
+    def __init__(self, value: object) -> None:
+        super().__init__(f"a value of the type {type(value).__name__}")
+
+
+def is_dense(value: object) -> bool:
+    """Whether it is a tensor whose bytes are all there is to it."""
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, torch.nn.Parameter):
+        return False
+    return value.layout == torch.strided and not value.is_meta
+
+
+def _refuse(value: object) -> object:
+    raise NotData(value)
+
+
+def fingerprint(value: object, as_data: Callable[[object], object] = _refuse) -> str:
+    """For tensors, numbers and text in any lists and dicts. `as_data` turns the rest into such."""
+
+    def spelled(part: object) -> object:
+        if part is None or isinstance(part, bool | str):
+            return part
+        if isinstance(part, numbers.Real):  # NumPy's too.
+            return int(part) if isinstance(part, numbers.Integral) else float(part)
+        if isinstance(part, list | tuple):  # In a patch, the two mean different things.
+            return ["list" if isinstance(part, list) else "tuple", *map(spelled, part)]
+        if isinstance(part, dict):
+            items = sorted(part.items(), key=lambda item: repr(item[0]))
+            return ["dict", *map(spelled, items)]
+        if isinstance(part, torch.dtype):
+            return ["dtype", str(part)]
+        if isinstance(part, Tensor) and is_dense(part):
+            flat = part.detach().cpu().flatten().contiguous()
+            flat = flat.as_strided(flat.shape, (1,))  # One value alone may have any stride.
+            digest = hashlib.sha256(flat.view(torch.uint8).numpy().data if len(flat) else b"")
+            return ["tensor", str(part.dtype), list(part.shape), digest.hexdigest()]
+        return ["object", spelled(as_data(part))]
+
+    return hashlib.sha256(json.dumps(spelled(value)).encode()).hexdigest()
+
+
+def stamps(paths: Iterable[str]) -> Stamps:
+    """Changes when one of the files is written to, replaced or removed."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            stat = os.stat(path)
+            found.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return tuple(found)
+
+
+def _samples(path: str) -> str:
+    """On Windows and on FAT, a file that is copied over another can keep that one's stamp."""
+    size, digest = os.path.getsize(path), hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        for number in range(_SAMPLES):
+            file.seek(size * number // _SAMPLES)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def file_digest(
+    path: str, notes: Path | None = None, progress: Callable[[int], object] | None = None
+) -> str:
+    """The file is read once. Its digest is then kept in the folder `notes`, until it changes.
+
+    `progress` is told of each count of bytes read.
+    """
+    state = fingerprint([os.path.realpath(path), stamps([path]), _samples(path)])
+    note = notes / f"{state}.sha256" if notes else None
+    if note:
+        with contextlib.suppress(OSError, ValueError):
+            if re.fullmatch("[0-9a-f]{64}", noted := note.read_text("ascii")):
+                return noted
+    if state not in _digests:
+        digest = hashlib.sha256()
+        with open(path, "rb") as file:
+            while data := file.read(_READ_BYTES):
+                digest.update(data)
+                if progress:
+                    progress(len(data))
+        _digests[state] = digest.hexdigest()
+    if note:
+        with contextlib.suppress(OSError):  # A cache that cannot be written still gives hits.
+            note.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(note, _digests[state].encode())
+    return _digests[state]
