@@ -11,6 +11,7 @@ from comfy.sd import CLIP
 
 from .comfyui import (
     advice,
+    caching,
     changes,
     diffusion_model,
     editor,
@@ -23,6 +24,7 @@ from .comfyui import (
 from .comfyui.as_comfyui_gguf import GGUFModelPatcher, gguf_clip_loader, gguf_sd_loader
 from .comfyui.layers import GGMLOps
 from .comfyui.other_packs import TwoStepLoading
+from .encode.cache import DEFAULT_LIMIT
 from .families.detect import TITLES
 from .families.mmproj import AUTO, NONE
 from .quantize.mixes import MIXES
@@ -235,6 +237,34 @@ class QuadrupleCLIPLoaderGGUF(_CLIPLoader):
         return self._load((clip_name1, clip_name2, clip_name3, clip_name4), type, device, mmproj)
 
 
+class CLIPCacheGGUF:
+    TITLE = "CLIP Disk Cache (GGUF)"
+    DESCRIPTION = "Keeps a text encoder's results on disk, so that a prompt is encoded only once."
+    SEARCH_ALIASES = ("gguf", "cache conditioning", "cache prompt", "cache text encoder")
+    CATEGORY = "model/conditioning"
+    FUNCTION = "cache"
+    RETURN_TYPES = ("CLIP",)
+    OUTPUT_TOOLTIPS = ("The same text encoder. Each text-encode node after it uses the cache.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        required = {
+            "clip": _input("CLIP", "From one of the GGUF loaders, with or without LoRAs."),
+            "max_size_gb": _input(
+                "FLOAT",
+                "Past this size of the folder, the least recently used encodings are removed.",
+                default=DEFAULT_LIMIT / 10**9,
+                min=0.01,
+                max=100_000,
+                step=0.01,
+            ),
+        }
+        return {"required": required}
+
+    def cache(self, clip: CLIP, max_size_gb: float = DEFAULT_LIMIT / 10**9) -> tuple[CLIP]:
+        return (caching.with_cache(clip, max_size_gb),)
+
+
 class _Reader:
     """A node that tells of one file, and shows its text itself."""
 
@@ -367,11 +397,12 @@ LOADERS: tuple[type[UnetLoaderGGUF | _CLIPLoader], ...] = (
     TripleCLIPLoaderGGUF,
     QuadrupleCLIPLoaderGGUF,
 )
-_NODES: tuple[type[UnetLoaderGGUF | _CLIPLoader | _Reader | SaveAsGGUF], ...] = (
+_NODES: tuple[type[UnetLoaderGGUF | _CLIPLoader | _Reader | SaveAsGGUF | CLIPCacheGGUF], ...] = (
     *LOADERS,
     InspectGGUF,
     TokenizeGGUF,
     SaveAsGGUF,
+    CLIPCacheGGUF,
 )
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: node.TITLE for node in _NODES}

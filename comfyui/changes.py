@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-from collections.abc import Iterable
 
 from ..container import is_gguf_name, part_paths, read_gguf
+from ..encode.fingerprints import Stamps, stamps
 from ..errors import GGUFError
 from ..families.detect import identify
 from ..families.mmproj import choose_mmproj, projector_paths_beside
 from . import folders
-
-Stamps = tuple[tuple[int, int, int, int], ...]
-
-
-def _stamps(paths: Iterable[str]) -> Stamps:
-    found = []
-    for path in paths:
-        with contextlib.suppress(OSError):
-            stat = os.stat(path)
-            found.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return tuple(found)
 
 
 @functools.lru_cache(maxsize=64)
@@ -41,8 +28,8 @@ def _fingerprint(key: str, name: str, with_projector: bool) -> str:
         return ""
     paths = part_paths(path)
     if with_projector and is_gguf_name(path) and (beside := projector_paths_beside(path)):
-        paths += _projector_paths(path, _stamps([*paths, *beside]))
-    return str(_stamps(paths))
+        paths += _projector_paths(path, stamps([*paths, *beside]))
+    return str(stamps(paths))
 
 
 class Watch:

@@ -27,7 +27,10 @@ class TwoStepLoading:
     """MultiGPU calls a CLIP loader's two halves itself."""
 
     def load_data(self, ckpt_paths: Sequence[str]) -> list[EncoderStateDict]:
-        return read_state_dicts(ckpt_paths)
+        state_dicts = read_state_dicts(ckpt_paths)
+        for state_dict in state_dicts:
+            state_dict.as_read = dict(state_dict)
+        return state_dicts
 
     def load_patcher(
         self,
@@ -39,6 +42,8 @@ class TwoStepLoading:
             data if isinstance(data, EncoderStateDict) else EncoderStateDict(path, data)
             for path, data in zip(clip_paths, clip_data, strict=False)
         ]
+        for state_dict in state_dicts:
+            state_dict.forget_files_if_altered()
         type_name = getattr(clip_type, "name", clip_type).lower()
         clip = build_clip(state_dicts, type_name)
         clip.patcher.cached_patcher_init = (load_clip_patcher, (clip_paths, type_name))

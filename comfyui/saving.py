@@ -10,7 +10,7 @@ import comfy.utils
 import folder_paths
 from comfy.model_patcher import ModelPatcher
 
-from ..encode.prompts import prompts_in
+from ..encode.prompt_files import prompts_in
 from ..errors import GGUFError, brief
 from ..families.report_text import size_text
 from ..quantize import running

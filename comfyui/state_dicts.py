@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import comfy.sd
 import comfy.utils
 from torch import Tensor
 
-from ..container import is_gguf_name, read_gguf
+from ..container import is_gguf_name, part_paths, read_gguf
 from ..convert.text_encoder import read_text_encoder, read_tower
+from ..encode.fingerprints import Stamps, stamps
 from ..errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory
 from ..families.clip_types import Use, uses_of
 from ..families.detect import (
@@ -31,12 +33,27 @@ from .loading import Progress, explained
 from .memory import as_loaded_by_comfyui
 
 
+class Files(NamedTuple):
+    """The paths of all parts, and their stamps from before the weights were read."""
+
+    encoder: list[str]
+    projector: list[str]
+    stamps: Stamps
+
+    @classmethod
+    def of(cls, path: str, mmproj: Mmproj | None = None) -> Files:
+        encoder, projector = part_paths(path), part_paths(mmproj.file.path) if mmproj else []
+        return cls(encoder, projector, stamps([*encoder, *projector]))
+
+
 class EncoderStateDict(dict[str, Tensor]):
     """One file's state dict, with what the file was identified as.
 
     encoder: None for a safetensors file.
     family: None for that too, and for a GGUF file that kept its original names.
     mmproj: the projector chosen for it. Its tower is in the dict if ComfyUI can run it.
+    files: None if the weights are not just those of the files.
+    as_read: a copy, from before another pack was handed this.
     """
 
     def __init__(
@@ -45,10 +62,17 @@ class EncoderStateDict(dict[str, Tensor]):
         weights: StateDict,
         encoder: IdentifiedFile | None = None,
         mmproj: Mmproj | None = None,
+        files: Files | None = None,
     ) -> None:
         super().__init__(weights)
-        self.path, self.encoder, self.mmproj = path, encoder, mmproj
+        self.path, self.encoder, self.mmproj, self.files = path, encoder, mmproj, files
         self.family = encoder.family if encoder else None
+        self.as_read: StateDict = {}
+
+    def forget_files_if_altered(self) -> None:
+        as_read, self.as_read = self.as_read, {}
+        if as_read.keys() != self.keys() or any(as_read[key] is not self[key] for key in self):
+            self.files = None
 
     @cached_property
     def te_model(self) -> str:
@@ -91,11 +115,12 @@ def _read_safetensors(path: str) -> EncoderStateDict:
     def explain(error: Exception) -> GGUFError:
         return GGUFError(path, "ComfyUI cannot read this file", DOWNLOAD_AGAIN, brief(error))
 
+    files = Files.of(path)
     with explained(path, explain):
         weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
     # `comfy.sd.load_clip` skips this when given custom operations, and fp8 scales would be ignored.
     weights, _ = comfy.utils.convert_old_quants(weights, model_prefix="", metadata=metadata)
-    return EncoderStateDict(path, weights)
+    return EncoderStateDict(path, weights, files=files)
 
 
 def read_encoder(path: str, encoder: IdentifiedFile, mmproj: Mmproj | None) -> EncoderStateDict:
@@ -104,9 +129,10 @@ def read_encoder(path: str, encoder: IdentifiedFile, mmproj: Mmproj | None) -> E
         if mmproj and mmproj.projector.in_comfyui:
             tower = read_tower(mmproj, pack=True)
             mmproj = mmproj if tower else None
+        files = Files.of(path, mmproj)
         weights = read_text_encoder(encoder, tower, pack=True)
         require_formats(path, weights)
-        return EncoderStateDict(path, as_loaded_by_comfyui(weights, path), encoder, mmproj)
+        return EncoderStateDict(path, as_loaded_by_comfyui(weights, path), encoder, mmproj, files)
 
 
 def read_state_dicts(paths: Sequence[str], mmproj: str = AUTO) -> list[EncoderStateDict]:

@@ -18,6 +18,7 @@ from ..families.detect import CLIP_LOADER, DUAL_CLIP_LOADER
 from ..families.mmproj import AUTO, warn_of_leaving_out
 from ..quant.backends.selection import suggest_llvmlite
 from . import advice, model_fixes, skipping, validate
+from .caching.origin import record_origin
 from .clip import CLIP
 from .layers import GGMLOps
 from .load_hooks import LoadRecord, ShapeMismatch, record_loads
@@ -155,6 +156,7 @@ def _build_clip(
     skipping.attach(clip)
     clip.__class__ = CLIP
     clip.cond_stage_model.lazygguf_paths = paths_of(state_dicts)
+    record_origin(clip, state_dicts, type_name, request.model_options)
     if not is_trial:
         advice.warn_of_type(state_dicts, type_name, model_fixes.can_generate_text(clip))
         for state_dict in request.state_dicts:

@@ -217,3 +217,23 @@ def test_multigpus_loaders(kind, renamed):
     for loras in (LORAS, {"a.safetensors": 0.3}, {}):
         assert max(errors(renamed, unet, clip, loras=loras)) < 1e-5
     assert renamed.log().count(DISTORCH_RAN) - loads_before == (6 if kind else 0)
+
+
+@pytest.mark.parametrize("kind", ["", "MultiGPU", "DisTorch2MultiGPU"], ids=lambda k: k or "ours")
+def test_the_disk_cache_works_beside_them(kind, renamed):
+    options = {"expert_mode_allocations": "cpu,0.5", "virtual_vram_gb": 0.1} if "2" in kind else {}
+    rows = {"lora_1": {"on": True, "lora": "a.safetensors", "strength": 0.8}}
+    graph = {
+        "loader": node(f"CLIPLoaderGGUF{kind}", **OUR_CLIP["inputs"], **options, device="cpu"),
+        "unet": OUR_UNET,
+        "lora": node("Power Lora Loader (rgthree)", **rows, model=["unet", 0], clip=["loader", 0]),
+        "plain": node("CLIPTextEncode", text=f"a fox {kind}", clip=["lora", 1]),
+        "text": node("CLIPTextEncode", text=f"a fox {kind}", clip=["cache", 0]),
+        "result": node("Difference", a=["text", 0], b=["plain", 0]),
+    }
+    hits_before = renamed.log().count("came from the cache")
+    for size in (1, 2):  # With another input, the nodes run again.
+        graph["cache"] = node("CLIPCacheGGUF", clip=["lora", 1], max_size_gb=size)
+        assert renamed.run(graph)["result"]["error"] == [0]
+    assert "not cached" not in renamed.log()
+    assert renamed.log().count("came from the cache") == hits_before + 1

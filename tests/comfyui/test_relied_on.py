@@ -73,10 +73,19 @@ RELIED_ON = {
     "comfy.model_detection:detect_unet_config": ["metadata"],
     "comfy.sd:detect_te_model": ["TEModel"],
     "comfy.sd:CLIP.__init__": ['"initial_device"', '"load_device"', '"offload_device"', '"dtype"'],
-    "comfy.sd:CLIP.encode_from_tokens_scheduled": ["encode_from_tokens"],
+    "comfy.sd:CLIP.encode_from_tokens": [
+        "self.load_model(",
+        "self.layer_idx",
+        "self.add_hooks_to_dict(out)",
+    ],
+    "comfy.sd:CLIP.encode_from_tokens_scheduled": [
+        "self.encode_from_tokens(tokens, return_pooled=return_pooled, return_dict=True)",
+        "all_hooks is None or not self.use_clip_schedule",
+        'add_dict["start_percent"]',
+        'add_dict["end_percent"]',
+    ],
     "comfy.sd:CLIP.clone": ["n.patcher", "n.cond_stage_model"],
     "comfy.sd1_clip:SDClipModel.process_tokens": ["preprocess_embed"],
-    "comfy.sd:CLIP.encode_from_tokens": ["self.load_model("],
     "comfy.sd1_clip:SDClipModel.forward": [
         "self.layer_idx",
         "isinstance(self.layer, list)",

@@ -109,7 +109,7 @@ class Server:
 @contextlib.contextmanager
 def serving(base, options=("--cpu",), pack_folder=PACK_FOLDER):
     unshipped = shutil.ignore_patterns(".*", "tests", "benchmarks", "build", "dist", "__pycache__")
-    shutil.copytree(ROOT, base / "custom_nodes" / pack_folder, ignore=unshipped)
+    shutil.copytree(ROOT, base / "custom_nodes" / pack_folder, ignore=unshipped, dirs_exist_ok=True)
     for folder in (
         "models/text_encoders",
         "models/diffusion_models",

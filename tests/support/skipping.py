@@ -4,12 +4,14 @@ import contextlib
 import inspect
 from dataclasses import replace
 
+import comfy.model_management
 import comfy.sd
 import comfy.sd1_clip
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from lazygguf.comfyui import encode_progress
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import DualCLIPLoaderGGUF
 from lazygguf.ops import GGMLOps
@@ -135,3 +137,21 @@ def assert_same_conditioning(found, expected, what=""):
             assert difference <= 1e-5 * value.double().norm(), (what, key)
         else:
             assert found[key] == value, (what, key)
+
+
+@contextlib.contextmanager
+def encoder_use():
+    """Lists each layer that runs, and each move of a model to its device.
+
+    The disk cache would take `work_done` for another pack's patch.
+    """
+    used, load_models = [], comfy.model_management.load_models_gpu
+
+    def moving(patchers, **options):
+        used.extend(patchers)
+        return load_models(patchers, **options)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(encode_progress, "reach", used.append)
+        monkeypatch.setattr(comfy.model_management, "load_models_gpu", moving)
+        yield used

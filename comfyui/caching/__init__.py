@@ -1,0 +1,83 @@
+"""Keeps a CLIP's results on disk. docs/encoding.md says what a key covers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import comfy.sd
+import folder_paths
+
+from ...encode.cache import EncodingCache
+from ...encode.fingerprints import NotData
+from ...errors import brief, is_out_of_memory
+from .keys import encoder_key, entry_key
+from .origin import NotCacheable, origin_of
+
+logger = logging.getLogger("lazygguf")
+
+# As a key in extra_model_paths.yaml, it moves the cache.
+FOLDER_KEY = "lazygguf_cache"
+
+
+def default_folder() -> Path:
+    chosen, _ = folder_paths.folder_names_and_paths.get(FOLDER_KEY, ([], set()))
+    return Path(chosen[0] if chosen else folder_paths.get_system_user_directory(FOLDER_KEY))
+
+
+def _say_not_cached(why: object) -> None:
+    logger.warning("lazygguf: the encoding is not cached, because %s.", why)
+
+
+def with_cache(clip: comfy.sd.CLIP, gigabytes: float) -> comfy.sd.CLIP:
+    """A clone, whose own clones use the cache too."""
+    if not hasattr(clip, "disk_cache"):
+        logger.warning(
+            "lazygguf: nothing is cached, because the files of this text encoder are unknown. "
+            "Load it with CLIPLoader (GGUF) or one of its siblings. They take safetensors too."
+        )
+        return clip
+    clone = clip.clone()
+    clone.disk_cache = EncodingCache(default_folder(), round(gigabytes * 10**9))
+    return clone
+
+
+def _store(clip: comfy.sd.CLIP, cache: EncodingCache, key: str, result: Any) -> None:
+    try:
+        origin_of(clip).require_unchanged_files()  # They were read during the encode.
+        if not cache.put(key, result):
+            _say_not_cached("it is larger than the size limit of the whole cache")
+        cache.trim()
+    except NotCacheable as why:
+        _say_not_cached(why)
+    except NotData as what:
+        _say_not_cached(f"it holds {what}")
+    except OSError as error:
+        if is_out_of_memory(error):
+            raise
+        _say_not_cached(f"{brief(cache.folder, 300)} cannot be written ({error.strerror})")
+
+
+def _key(clip: comfy.sd.CLIP, cache: EncodingCache, arguments: dict[str, Any]) -> str | None:
+    try:
+        return entry_key(encoder_key(clip, cache.file_notes), arguments)
+    except NotCacheable as why:
+        _say_not_cached(why)
+        return None
+
+
+def cached(clip: comfy.sd.CLIP, arguments: dict[str, Any], encode: Callable[[], Any]) -> Any:
+    """The result of `encode()`, which must depend on nothing but `clip` and `arguments`."""
+    cache: EncodingCache | None = clip.disk_cache
+    if cache is None or (key := _key(clip, cache, arguments)) is None:
+        return encode()
+    result = cache.get(key, comfy.model_management.intermediate_device())
+    if result is None:
+        result = encode()
+        _store(clip, cache, key, result)
+    else:
+        logger.info("lazygguf: the encoding came from the cache.")
+    return result

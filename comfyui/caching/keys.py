@@ -1,0 +1,126 @@
+"""The key of a result: a digest of all that can change it, and of nothing about the machine."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import time
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import comfy.sd
+import comfyui_version
+from comfy.weight_adapter import WeightAdapterBase
+
+from ...encode.cache import FORMAT_VERSION
+from ...encode.fingerprints import NotData, file_digest, fingerprint
+from ...errors import brief
+from .foreign_code import refuse_foreign_code
+from .origin import NotCacheable, Origin, is_plain, origin_of, settings_of
+
+_STARTED = time.time()
+_OUR_FOLDER = Path(__file__).resolve().parents[2]
+
+
+def _digest_of_sources(root: Path, paths: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for name, path in sorted((path.relative_to(root).as_posix(), path) for path in paths):
+        if _STARTED < path.stat().st_mtime <= time.time():
+            raise NotCacheable(f"{brief(path, 300)} was updated, and ComfyUI needs a restart")
+        # git on Windows changes the line ends.
+        digest.update(name.encode() + path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()
+
+
+@functools.cache
+def code_digests() -> tuple[str, str]:
+    """Of ComfyUI and of lazygguf. Most users run commits between two releases."""
+    comfy_folder = Path(comfy.sd.__file__).parent
+    configs = [*comfy_folder.glob("*.json"), *comfy_folder.glob("text_encoders/*.json")]
+    ours = list(_OUR_FOLDER.glob("*.py"))
+    for package in _OUR_FOLDER.glob("*/__init__.py"):
+        ours += [*package.parent.rglob("*.py"), *package.parent.rglob("*.h")]
+    theirs = [*comfy_folder.rglob("*.py"), *configs]
+    return _digest_of_sources(comfy_folder, theirs), _digest_of_sources(_OUR_FOLDER, ours)
+
+
+def file_digests(origin: Origin, notes: Path) -> list[dict[str, list[str]]]:
+    def digest(path: str) -> str:
+        may_cancel = comfy.model_management.throw_exception_if_processing_interrupted
+        return file_digest(path, notes, lambda _: may_cancel())
+
+    origin.require_unchanged_files()
+    return [
+        {"encoder": list(map(digest, files.encoder)), "mmproj": list(map(digest, files.projector))}
+        for files in origin.known_files()
+    ]
+
+
+def _adapter_as_data(value: object) -> object:
+    """A LoRA, LoKr and so on. Another pack's class could apply its weights in any way."""
+    if isinstance(value, WeightAdapterBase) and type(value).__module__.startswith("comfy."):
+        return [type(value).__name__, value.weights]
+    raise NotData(value)
+
+
+def _hooks(clip: comfy.sd.CLIP) -> object:
+    """ComfyUI applies the forced hooks whenever it loads the model, with or without a schedule."""
+    if (hooks := clip.patcher.forced_hooks) is None:
+        return None
+    return [
+        {
+            "patches": clip.patcher.hook_patches.get(hook.hook_ref, {}),
+            "strength": hook.strength,
+            "keyframes": [[at.start_percent, at.strength] for at in hook.hook_keyframe.keyframes],
+        }
+        for hook in hooks.hooks
+    ]
+
+
+def _settings_of_clip(clip: comfy.sd.CLIP) -> dict[str, Any]:
+    """`layer_idx`, and any that a later ComfyUI adds. The tokenizer's show in the tokens."""
+    own = {name: value for name, value in vars(clip).items() if name != "tokenizer_options"}
+    return {name: value for name, value in own.items() if value is not None and is_plain(value)}
+
+
+def _changed_settings(clip: comfy.sd.CLIP, origin: Origin) -> dict[str, Any]:
+    """Without the object patches, which the model has from whichever clone ran last."""
+    now = settings_of(clip.cond_stage_model)
+    patched = {*clip.patcher.object_patches, *clip.patcher.object_patches_backup}
+    paths = (now.keys() | origin.settings.keys()) - patched
+    return {path: now.get(path) for path in paths if now.get(path) != origin.settings.get(path)}
+
+
+def encoder_key(clip: comfy.sd.CLIP, notes: Path) -> str:
+    """All but the prompt. `notes` is for `file_digest`."""
+    origin, patcher = origin_of(clip), clip.patcher
+    refuse_foreign_code(clip, origin)
+    try:
+        parts = {
+            "format": FORMAT_VERSION,
+            "comfyui": comfyui_version.__version__,
+            "code": code_digests(),
+            "files": file_digests(origin, notes),
+            "type": origin.type_name,
+            "dtype": origin.dtype,
+            "clip": _settings_of_clip(clip),
+            "patches": patcher.patches,
+            "hooks": _hooks(clip),
+            "object_patches": patcher.object_patches,
+            "model_options": patcher.model_options,
+            "settings": _changed_settings(clip, origin),
+        }
+        return fingerprint(parts, _adapter_as_data)
+    except NotData as what:
+        raise NotCacheable(f"a merge or another pack has patched the encoder with {what}") from what
+    except OSError as error:
+        raise NotCacheable(f"a file cannot be read ({brief(error, 300)})") from error
+
+
+def entry_key(of_encoder: str, arguments: dict[str, Any]) -> str:
+    """`arguments` has the tokens, with their weights, embeddings and images."""
+    try:
+        return fingerprint([of_encoder, arguments])
+    except NotData as what:
+        raise NotCacheable(f"its tokens hold {what}") from what
