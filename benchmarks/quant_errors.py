@@ -16,6 +16,7 @@ from common import ROOT, import_folder, table
 
 import_folder("lazygguf", ROOT, run=False)
 
+from lazygguf.encode.prompts import Batch  # noqa: E402
 from lazygguf.quantize import mixes, running  # noqa: E402
 from lazygguf.quantize.compare import conditioning_error  # noqa: E402
 from lazygguf.quantize.model import CPU  # noqa: E402
@@ -53,7 +54,7 @@ class Subject:
         if running.table_key(self.original) != "shared.weight":
             return None
         all_ids = running.tokenize(self.original, self.prompts[:8])
-        batch = running.Batch.of([ids + [0] * (256 - len(ids)) for ids in all_ids])
+        batch = Batch.of([ids + [0] * (256 - len(ids)) for ids in all_ids])
         x, y = (running.run(model, batch, CPU) for model in (self.original, open_model(path)))
         return 100 * ((y - x).norm() / x.norm()).item()
 

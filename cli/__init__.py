@@ -18,6 +18,8 @@ from ..families import report, report_text, tokens
 # Marks what follows `--`, which argparse loses track of among mixed options and positionals.
 _LITERAL = "\0"
 
+_DTYPES = ("float16", "bfloat16", "float32")
+
 
 def _path(argument: str) -> str:
     return argument.removeprefix(_LITERAL)
@@ -75,6 +77,54 @@ def _in_module(name: str) -> Callable[[argparse.Namespace], int | None]:
     return lambda args: importlib.import_module(f".{name}", __name__).run(args)
 
 
+def _count(argument: str) -> int:
+    if not re.fullmatch("[1-9][0-9]{0,3}", argument):
+        raise argparse.ArgumentTypeError("give a whole number from 1 to 9999")
+    return int(argument)
+
+
+def _add_encode_options(parser: argparse.ArgumentParser) -> None:
+    add, either = (
+        parser.add_argument,
+        parser.add_mutually_exclusive_group(required=True).add_argument,
+    )
+    add("prompt", metavar="PROMPT", nargs="*", type=_text)
+    either("-o", "--output", metavar="OUT", help="the safetensors file to write")
+    either("--output-dir", metavar="DIR", help="for many prompts: write shards, and go on if rerun")
+    add(
+        "-f",
+        "--prompt-file",
+        metavar="PATH",
+        help="a text, CSV or JSON Lines file, or a folder of captions",
+    )
+    add("--column", metavar="NAME", help="the prompts' heading in CSV, or their key in JSON Lines")
+    add("--layer", type=int, help="0 is the embeddings, -1 the final output (default)")
+    add("--chat", action="store_true", help="wrap each prompt as a user's turn")
+    add(
+        "--device",
+        help="a torch device (default: cpu, or with --output-dir the GPU if there is one)",
+    )
+    # Scripts may abbreviate the first options in ways that now fit the later ones too.
+    either("--o", "--ou", "--out", "--outp", "--outpu", dest="output", help=argparse.SUPPRESS)
+    add("--c", dest="chat", action="store_true", help=argparse.SUPPRESS)
+    add("--d", dest="device", help=argparse.SUPPRESS)
+
+    add = parser.add_argument_group("with --output-dir").add_argument
+    add("--dtype", choices=_DTYPES, help="what the shards hold (default: float32)")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster, or on a new one with local")
+    add("--workers", type=_count, metavar="N", help="on Ray (default: one per GPU, or per machine)")
+    add("--comfyui", metavar="PATH", help="run this ComfyUI's encoder, and fill the node's cache")
+
+    add = parser.add_argument_group(
+        "with --comfyui, where --layer is CLIP Set Last Layer"
+    ).add_argument
+    add("--type", help="as in the loader node, such as wan or lumina2")
+    add("--with", action="append", metavar="FILE", help="the loader's next file, such as CLIP-L")
+    add("--mmproj", metavar="FILE", help="a projector, auto (default) or none")
+    add("--cache-dir", metavar="DIR", help="the node's cache, if it is not in its usual place")
+    add("--cache-size", type=_size, metavar="SIZE", help="as in the node (default: 10GB)")
+
+
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     top = argparse.ArgumentParser(
         prog="lazygguf",
@@ -105,13 +155,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("id", metavar="ID", nargs="*", type=token_id)
     add("--special", action="store_true", help="keep control tokens")
 
-    add = command("encode", _in_module("encode"), "run a text encoder, and save its hidden states")
-    add("prompt", metavar="PROMPT", nargs="*", type=_text)
-    add("-o", "--output", required=True, metavar="OUT", help="the safetensors file to write")
-    add("-f", "--prompt-file", metavar="PATH", help="a UTF-8 file with one prompt per line")
-    add("--layer", type=int, default=-1, help="0 is the embeddings, -1 the final output (default)")
-    add("--chat", action="store_true", help="wrap each prompt as a user's turn")
-    add("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
+    command("encode", _in_module("encode"), "run a text encoder, and save its hidden states")
+    _add_encode_options(commands.choices["encode"])
 
     def add_force(add: Callable[..., object]) -> None:
         add("--force", action="store_true", help="replace the output if it exists")
@@ -135,10 +180,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     add = command("export", _in_module("export"), "turn a GGUF file into a safetensors file")
     add("-o", "--output", required=True, metavar="OUT", help="the safetensors file to write")
-    dtypes = ("float16", "bfloat16", "float32")
     add(
         "--dtype",
-        choices=dtypes,
+        choices=_DTYPES,
         default="float16",
         help="for quantized weights (default: float16)",
     )

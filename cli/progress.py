@@ -15,12 +15,18 @@ _FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}"
 
 
 @contextlib.contextmanager
-def showing(title: str) -> Iterator[Progress]:
+def stopping_on_sigterm() -> Iterator[None]:
     """Meanwhile SIGTERM acts as Ctrl+C does, so that a partial file is removed."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        bar = tqdm(desc=title, total=1000, bar_format=_FORMAT, disable=None, leave=False)
-        with bar, contextlib.nullcontext() if bar.disable else logging_redirect_tqdm():
-            yield lambda share: bar.update(round(1000 * share) - bar.n)
+        yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+@contextlib.contextmanager
+def showing(title: str) -> Iterator[Progress]:
+    bar = tqdm(desc=title, total=1000, bar_format=_FORMAT, disable=None, leave=False)
+    logs_above_it = contextlib.nullcontext() if bar.disable else logging_redirect_tqdm()
+    with stopping_on_sigterm(), bar, logs_above_it:
+        yield lambda share: bar.update(round(1000 * share) - bar.n)

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from ..container import is_gguf_name
-from ..encode.prompts import read_prompts
+from ..encode.prompt_files import read_prompts
 from ..errors import GGUFError, printable
 from ..families.report_text import size_text
 from ..quantize import from_comfyui, mixes

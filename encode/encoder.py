@@ -1,19 +1,37 @@
-"""Runs a GGUF text encoder on a list of prompts."""
+"""Runs a GGUF text encoder in transformers: on one prompt at a time, or in batches."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
 import torch
+import transformers
 
+from ..container import part_paths, read_gguf
 from ..damage.finding import not_finite
 from ..errors import GGUFError
-from ..families.detect import IdentifiedFile
+from ..families.detect import IdentifiedFile, identify
 from ..quant.backends.selection import suggest_llvmlite
 from ..vocab import load_tokenizer
-from .model import hidden_states, load_model
+from .bulk import Encoded
+from .cache import EncodingCache
+from .config import supported_family
+from .fingerprints import file_digest
+from .model import hidden_states, hidden_states_of_batch, load_model
 from .output import Encoding
-from .prompts import tokenize_prompts
+from .prompts import batch_tokens, by_length, require_embeddings, token_ids, tokenize_prompts
+
+
+def _load(
+    encoder: IdentifiedFile, device: torch.device, layer: int
+) -> transformers.PreTrainedModel:
+    model = load_model(encoder, device)
+    layers = model.config.num_hidden_layers
+    if not -layers - 1 <= layer <= layers:
+        remedy = f"Choose from {-layers - 1} to {layers}."
+        raise GGUFError(encoder.file.path, f"there is no layer {layer}", remedy)
+    suggest_llvmlite(device)
+    return model
 
 
 def encode_prompts(
@@ -27,15 +45,8 @@ def encode_prompts(
     """Check everything and load the model now. Each prompt then runs when its turn comes."""
     path, tokenizer = encoder.file.path, load_tokenizer(encoder.file)
     all_ids = tokenize_prompts(tokenizer, prompts, chat, prompt_file or path)
-    model = load_model(encoder, device)
-    layers, rows = model.config.num_hidden_layers, len(model.get_input_embeddings().weight)
-    if not -layers - 1 <= layer <= layers:
-        raise GGUFError(
-            path, f"there is no layer {layer}", f"Choose from {-layers - 1} to {layers}."
-        )
-    if any(token >= rows for ids in all_ids for token in ids):
-        raise tokenizer.vocab.inconsistent(f"it has ids beyond the model's {rows} embeddings")
-    suggest_llvmlite(device)
+    model = _load(encoder, device, layer)
+    require_embeddings(tokenizer, all_ids, len(model.get_input_embeddings().weight))
 
     def encode(prompt: str, ids: list[int]) -> Encoding:
         states = hidden_states(model, ids, layer)
@@ -44,3 +55,37 @@ def encode_prompts(
         return Encoding(prompt, ids, states)
 
     return map(encode, prompts, all_ids)
+
+
+class TransformersEncoder:
+    """A `bulk.Encoder`. Its results are no conditioning, so it has no cache to fill."""
+
+    cache: EncodingCache | None = None
+
+    def __init__(self, path: str, layer: int, chat: bool, device: torch.device) -> None:
+        encoder = identify(read_gguf(path))
+        supported_family(encoder)
+        self.path, self.layer, self.chat, self.device = path, layer, chat, device
+        self.tokenizer = load_tokenizer(encoder.file)
+        token_ids(self.tokenizer, "", chat)  # Without chat markers, no prompt could be encoded.
+        self.model = _load(encoder, device, layer)
+        files = [{"encoder": list(map(file_digest, part_paths(path))), "mmproj": []}]
+        self.settings = {"files": files, "layer": layer, "chat": chat}
+
+    def count_tokens(self, prompt: str) -> int:
+        ids = token_ids(self.tokenizer, prompt, self.chat)
+        require_embeddings(self.tokenizer, [ids], len(self.model.get_input_embeddings().weight))
+        return len(ids)
+
+    def cache_key(self, prompt: str) -> str:
+        return ""
+
+    def encode(self, prompts: Sequence[str]) -> list[Encoded]:
+        all_ids = [token_ids(self.tokenizer, prompt, self.chat) for prompt in prompts]
+        encoded = {}
+        for group in by_length(list(map(len, all_ids)), batch_tokens(self.device)):
+            batch = hidden_states_of_batch(self.model, [all_ids[at] for at in group], self.layer)
+            for at, states in zip(group, batch, strict=True):
+                ids = torch.tensor(all_ids[at])
+                encoded[at] = Encoded({"hidden_states": states.clone(), "input_ids": ids})
+        return [encoded[at] for at in range(len(prompts))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import transformers
@@ -20,6 +20,7 @@ from ..families import Family
 from ..families.detect import IdentifiedFile
 from ..quant.tensor import StateDict, is_quantized, pack_halves, with_params
 from .config import MODELS, supported_family
+from .prompts import Batch
 
 
 @contextlib.contextmanager
@@ -89,9 +90,16 @@ def load_model(encoder: IdentifiedFile, device: torch.device) -> transformers.Pr
 
 
 @torch.inference_mode()
-def hidden_states(model: transformers.PreTrainedModel, ids: list[int], layer: int = -1) -> Tensor:
-    """[tokens, width]. Layer 0 is the embeddings, and only the last is normalized."""
-    device = model.get_input_embeddings().weight.device
-    output = model(torch.tensor([ids], device=device), output_hidden_states=layer != -1)
+def hidden_states_of_batch(
+    model: transformers.PreTrainedModel, all_ids: Sequence[Sequence[int]], layer: int = -1
+) -> list[Tensor]:
+    """[tokens, width] for each. Layer 0 is the embeddings, and only the last is normalized."""
+    batch, device = Batch.of(all_ids), model.get_input_embeddings().weight.device
+    mask = None if batch.mask.all() else batch.mask.to(device, torch.long)
+    output = model(batch.ids.to(device), attention_mask=mask, output_hidden_states=layer != -1)
     states = output.last_hidden_state if layer == -1 else output.hidden_states[layer]
-    return states[0].cpu()
+    return [padded[: len(ids)] for padded, ids in zip(states.cpu(), all_ids, strict=True)]
+
+
+def hidden_states(model: transformers.PreTrainedModel, ids: list[int], layer: int = -1) -> Tensor:
+    return hidden_states_of_batch(model, [ids], layer)[0]

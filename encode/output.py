@@ -1,23 +1,25 @@
-"""The file that `lazygguf encode` writes. docs/headless.md describes its format."""
+"""The file that `lazygguf encode -o` writes. docs/encoding.md describes its format."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ..container import is_gguf_name
-from ..errors import GGUFError, printable
+from ..errors import GGUFError, brief, printable
+from .atomic import replacing
 
 FORMAT_VERSION = "1"
+
+# safetensors allows a header of this size. It holds the prompts, and two tensors for each.
+_HEADER_BYTES, _LEAST_BYTES_PER_PROMPT = 100_000_000, 140
 
 
 class Encoding(NamedTuple):
@@ -28,34 +30,37 @@ class Encoding(NamedTuple):
 
 def refuse_to_replace(path: str, inputs: Iterable[str]) -> None:
     is_input = os.path.exists(path) and any(os.path.samefile(path, other) for other in inputs)
-    if is_input or is_gguf_name(path):
+    if is_input or is_gguf_name(path) or is_gguf_name(os.path.realpath(path)):
         found = "the output would replace an input or a model"
         raise GGUFError(path, found, "End -o with .safetensors.")
 
 
-@contextlib.contextmanager
-def replacing(path: str) -> Iterator[Path]:
-    """A temporary path that becomes `path` only if the block completes."""
-    target = Path(path)
-    if target.is_dir() or not target.parent.is_dir():
-        raise GGUFError(path, "this is not a file name in an existing folder", "Choose another -o.")
-    with tempfile.TemporaryDirectory(prefix=".lazygguf-", dir=target.parent) as folder:
-        yield Path(folder, "partial")
-        os.replace(Path(folder, "partial"), target)
+def require_room_for(path: str, prompts: Sequence[str]) -> None:
+    in_header = len(json.dumps(json.dumps(prompts))) + _LEAST_BYTES_PER_PROMPT * len(prompts)
+    if in_header > _HEADER_BYTES:
+        found = "these prompts do not fit the 100 MB header of one safetensors file"
+        raise GGUFError(path, found, "Give --output-dir in place of -o.")
 
 
 def save_encodings(
-    path: Path, encodings: Sequence[Encoding], model_path: str, layer: int, chat: bool
+    path: str, encodings: Iterable[Encoding], model_path: str, layer: int, chat: bool
 ) -> None:
-    tensors = {}
-    for number, encoding in enumerate(encodings):
-        tensors[f"hidden_states.{number}"] = encoding.hidden_states.contiguous()
-        tensors[f"input_ids.{number}"] = torch.tensor(encoding.input_ids)
-    metadata = {
-        "lazygguf.encoding": FORMAT_VERSION,
-        "model": printable(os.path.basename(model_path)),
-        "layer": str(layer),
-        "chat": json.dumps(chat),
-        "prompts": json.dumps([encoding.prompt for encoding in encodings]),
-    }
-    save_file(tensors, path, metadata)
+    """A path that cannot be written is refused before the first encoding is asked for."""
+    with replacing(path) as partial:
+        tensors, prompts = {}, []
+        for number, encoding in enumerate(encodings):
+            tensors[f"hidden_states.{number}"] = encoding.hidden_states.contiguous()
+            tensors[f"input_ids.{number}"] = torch.tensor(encoding.input_ids)
+            prompts.append(encoding.prompt)
+        metadata = {
+            "lazygguf.encoding": FORMAT_VERSION,
+            "model": printable(os.path.basename(model_path)),
+            "layer": str(layer),
+            "chat": json.dumps(chat),
+            "prompts": json.dumps(prompts),
+        }
+        try:
+            save_file(tensors, partial, metadata)
+        except SafetensorError as error:
+            remedy = "Free some space, or give --output-dir, which keeps what is finished."
+            raise GGUFError(path, f"it could not be written ({brief(error)})", remedy) from error

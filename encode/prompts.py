@@ -1,9 +1,12 @@
-"""Prompts, from a file and to token ids."""
+"""Prompts as token ids, and in batches of like length."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from ..errors import GGUFError
 from ..vocab import Tokenizer
@@ -13,20 +16,8 @@ from ..vocab.chat import as_user_turn
 MAX_TOKENS = 8192
 
 
-def read_prompts(path: str) -> list[str]:
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise GGUFError(
-            path, f"this is not UTF-8 text (byte {error.start})", "Save it as UTF-8."
-        ) from error
-    if "\0" in text:
-        raise GGUFError(path, "this is not UTF-8 text (it has zero bytes)", "Save it as UTF-8.")
-    return prompts_in(text)
-
-
-def prompts_in(text: str) -> list[str]:
-    return [line.strip() for line in text.split("\n") if line.strip()]
+def token_ids(tokenizer: Tokenizer, prompt: str, chat: bool) -> list[int]:
+    return tokenizer.encode(as_user_turn(tokenizer, prompt) if chat else prompt)
 
 
 def tokenize_prompts(
@@ -35,9 +26,46 @@ def tokenize_prompts(
     """`source` is the file that an error names."""
     encoded = []
     for number, prompt in enumerate(prompts, 1):
-        ids = tokenizer.encode(as_user_turn(tokenizer, prompt) if chat else prompt)
+        ids = token_ids(tokenizer, prompt, chat)
         if not 0 < len(ids) <= MAX_TOKENS:
             found = f"prompt {number} has {len(ids)} tokens"
             raise GGUFError(source, found, f"encode takes 1 to {MAX_TOKENS}.")
         encoded.append(ids)
     return encoded
+
+
+def require_embeddings(tokenizer: Tokenizer, all_ids: Sequence[Sequence[int]], rows: int) -> None:
+    if any(token >= rows for ids in all_ids for token in ids):
+        raise tokenizer.vocab.inconsistent(f"it has ids beyond the model's {rows} embeddings")
+
+
+class Batch(NamedTuple):
+    """Prompts padded on the right. `mask` is True for their tokens."""
+
+    ids: Tensor
+    mask: Tensor
+
+    @classmethod
+    def of(cls, prompts: Sequence[Sequence[int]]) -> Batch:
+        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), batch_first=True)
+        return cls(ids, torch.arange(ids.shape[1]) < torch.tensor([[len(p)] for p in prompts]))
+
+
+def batch_tokens(device: torch.device) -> int:
+    """The most in one batch, with its padding. A CPU slows down once a batch leaves its cache."""
+    return 512 if device.type == "cpu" else 2048
+
+
+def by_length(lengths: Sequence[int], tokens: int, most: int | None = None) -> Iterator[list[int]]:
+    """Groups of positions in `lengths`, shortest first, each of at most `tokens` when padded.
+
+    If whole groups are taken out, the rest is grouped as before. A rerun relies on that.
+    """
+    group: list[int] = []
+    for at in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if group and (len(group) == most or (len(group) + 1) * lengths[at] > tokens):
+            yield group
+            group = []
+        group.append(at)
+    if group:
+        yield group

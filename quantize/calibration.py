@@ -13,13 +13,13 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from ..encode.prompts import Batch
 from ..errors import GGUFError
 from ..quant import dispatch
 from ..quant.feedback import Feedback, quantize_with_feedback
 from ..quant.packing import CODECS
 from . import running
 from .model import Model
-from .running import Batch
 from .stored import convert_tensor, name_in_file
 
 logger = logging.getLogger("lazygguf")

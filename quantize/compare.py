@@ -6,7 +6,7 @@ import math
 import os
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -15,6 +15,7 @@ from gguf import GGMLQuantizationType as Type
 from ..container.types import NewerType
 from ..container.writer import stored_bytes
 from ..convert.text_encoder import ROPE_FREQS
+from ..encode.prompts import Batch, by_length
 from ..errors import GGUFError, some
 from ..families.detect import FileKind
 from . import running
@@ -121,24 +122,13 @@ def _layer(name: str, a: Model, b: Model, squares: dict[str, tuple[float, float]
     return Layer(name, (types(a), types(b)), (nbytes(a), nbytes(b)), error, errors)
 
 
-def _batches(all_ids: Sequence[list[int]]) -> Iterator[list[int]]:
-    """The prompts' numbers, with those of a like length together."""
-    batch: list[int] = []
-    for number in sorted(range(len(all_ids)), key=lambda number: len(all_ids[number])):
-        if batch and (len(batch) + 1) * len(all_ids[number]) > _BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(number)
-    yield batch
-
-
 def conditioning_error(
     a: Model, b: Model, prompts: Sequence[str], device: torch.device = CPU
 ) -> Conditioning:
     """Both are given the tokens of A's tokenizer."""
     all_ids, errors = running.tokenize(a, prompts), [0.0] * len(prompts)
-    for numbers in _batches(all_ids):
-        batch = running.Batch.of([all_ids[number] for number in numbers])
+    for numbers in by_length(list(map(len, all_ids)), _BATCH_TOKENS):
+        batch = Batch.of([all_ids[number] for number in numbers])
         lengths = batch.mask.sum(1).tolist()
         states = (running.run(model, batch, device).split(lengths) for model in (a, b))
         for number, x, y in zip(numbers, *states, strict=True):

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ..encode.output import replacing
+from ..encode.atomic import replacing
 from ..errors import GGUFError
 from ..families.report_text import size_text
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from importlib import resources
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +12,8 @@ from torch import Tensor
 from ..container import GGUFFile
 from ..convert.text_encoder import ROPE_FREQS
 from ..encode.config import MODELS
-from ..encode.prompts import read_prompts, tokenize_prompts
+from ..encode.prompt_files import read_prompts
+from ..encode.prompts import Batch, require_embeddings, tokenize_prompts
 from ..vocab import load_tokenizer
 from .model import Model
 
@@ -21,18 +21,6 @@ from .model import Model
 Linear = Callable[[str, Tensor], Tensor]
 
 TABLES = ("shared.weight", "model.embed_tokens.weight")
-
-
-class Batch(NamedTuple):
-    """Prompts padded on the right. `mask` is True for their tokens."""
-
-    ids: Tensor
-    mask: Tensor
-
-    @classmethod
-    def of(cls, prompts: Sequence[Sequence[int]]) -> Batch:
-        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), batch_first=True)
-        return cls(ids, torch.arange(ids.shape[1]) < torch.tensor([[len(p)] for p in prompts]))
 
 
 def built_in_prompts(name: str) -> list[str]:
@@ -57,9 +45,7 @@ def _is_linear(model: Model, key: str) -> bool:
 def tokenize(model: Model, prompts: Sequence[str]) -> list[list[int]]:
     tokenizer = load_tokenizer(GGUFFile(model.path, model.metadata, {}))
     all_ids = tokenize_prompts(tokenizer, prompts, False, model.path)
-    rows = model.weights[table_key(model)].shape[0]
-    if any(token >= rows for ids in all_ids for token in ids):
-        raise tokenizer.vocab.inconsistent(f"it has ids beyond the model's {rows} embeddings")
+    require_embeddings(tokenizer, all_ids, model.weights[table_key(model)].shape[0])
     return all_ids
 
 

@@ -109,7 +109,13 @@ def test_only_its_own_folder_and_the_nodes_import_comfyui():
     importers = {m for m in SOURCE if any(within(name, *COMFYUI) for name in imports(m))}
     assert {module.partition(".")[0] for module in importers} == {"comfyui", "nodes"}
     ours = {m for m in SOURCE if any(within(name, "comfyui", "nodes") for name in own_imports(m))}
-    assert {module.partition(".")[0] for module in ours} == {"comfyui", "nodes", "ops", "__init__"}
+    assert {module.partition(".")[0] for module in ours} == {
+        "comfyui",
+        "nodes",
+        "ops",
+        "cli",
+        "__init__",
+    }
 
 
 def test_only_the_tensors_module_touches_its_private_fields():

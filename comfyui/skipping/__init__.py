@@ -17,13 +17,13 @@ from torch.nn import Module
 
 from ...errors import is_out_of_memory
 from ..memory import is_dynamic
-from . import padding, unread_layers
+from . import batches, padding, unread_layers
 from .stacks import Stack, find_stack, is_from_comfyui, shadowed
 
 
 def _run_stack(wrapper: SkippingWrapper, stack: Stack, *args: Any, **options: Any) -> Any:
     arguments = dict(inspect.signature(stack.forward).bind(*args, **options).arguments)
-    forward = unread_layers.without_unread_layers(wrapper, stack)
+    forward = batches.in_a_batch(unread_layers.without_unread_layers(wrapper, stack), stack)
     if wrapper.zero_out_masked:
         return padding.run_without_zeroed_padding(forward, stack, arguments)
     if wrapper.padding_is_cut_off:

@@ -17,17 +17,20 @@ Arguments = dict[str, Any]
 
 # The arguments that are [batch, positions, ...], and those that have nothing to do with positions.
 # With any other, such as an image's positions, nothing is left out.
-_BY_POSITION = {"x", "embeds", "attention_mask"}
+BY_POSITION = {"x", "embeds", "attention_mask"}
 _WITHOUT_POSITIONS = {"num_tokens", "intermediate_output", "final_layer_norm_intermediate", "dtype"}
+
+
+def padding_is_harmless(stack: Stack, arguments: Arguments) -> bool:
+    """Whether masked positions can be added or taken away, with no effect on the others."""
+    given = {name for name, value in arguments.items() if value is not None} - {"embeds_info"}
+    has_media = any(each["type"] != "embedding" for each in arguments.get("embeds_info") or ())
+    return stack.kind.masks_padding and given <= BY_POSITION | _WITHOUT_POSITIONS and not has_media
 
 
 def _attended_span(stack: Stack, arguments: Arguments) -> slice | None:
     """From the first to the last position that any prompt of the batch attends to."""
-    given = {name for name, value in arguments.items() if value is not None} - {"embeds_info"}
-    if not stack.kind.masks_padding or not given <= _BY_POSITION | _WITHOUT_POSITIONS:
-        return None
-    has_media = any(each["type"] != "embedding" for each in arguments.get("embeds_info") or ())
-    if has_media or "attention_mask" not in given:
+    if not padding_is_harmless(stack, arguments) or arguments.get("attention_mask") is None:
         return None
     attended = arguments["attention_mask"].cpu().any(dim=0).nonzero().flatten().tolist()
     return slice(attended[0], attended[-1] + 1) if attended else None
@@ -39,7 +42,7 @@ def _run_on_span(
     shortened = arguments | {
         name: value[:, span].contiguous()
         for name, value in arguments.items()
-        if name in _BY_POSITION and value is not None
+        if name in BY_POSITION and value is not None
     }
     # T5's positions are relative. RoPE's are too, but for how their angles are rounded.
     if "position_ids" in inspect.signature(stack.forward).parameters:

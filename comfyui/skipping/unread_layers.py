@@ -35,9 +35,10 @@ def without_unread_layers(wrapper: Any, stack: Stack) -> Callable[..., Any]:
     shortened: dict[str, object] = {stack.kind.layers: stack.layers[:count]}
     if not wrapper.layer_norm_hidden_state:
         shortened["norm"] = None
+    reads_one_layer = wrapper.layer == "hidden"
 
     def forward(**arguments: Any) -> Any:
-        if wrapper.layer == "hidden":  # A negative number would count from the new end.
+        if reads_one_layer:  # A negative number would count from the new end.
             arguments["intermediate_output"] = count - 1
         with shadowed(stack.module, **shortened):
             _, intermediate = stack.forward(**arguments)

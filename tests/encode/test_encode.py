@@ -1,10 +1,12 @@
 """`lazygguf encode` against transformers on the original weights."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from safetensors import safe_open
@@ -209,6 +211,29 @@ def test_a_cancel_while_writing_leaves_the_old_file(command, tmp_path, monkeypat
     (tmp_path / "out.safetensors").write_bytes(b"old")
     assert command("encode", GEMMA, "a", "-o", tmp_path / "out.safetensors")[0] == 130
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links and FIFOs")
+def test_a_link_or_a_fifo_is_written_through(command, tmp_path):
+    plain, link, fifo = (tmp_path / name for name in ("plain", "link", "fifo"))
+    plain.write_bytes(b"old")
+    plain.chmod(0o604)
+    link.symlink_to("plain")
+    assert command("encode", GEMMA, "a", "-o", link)[0] == 0
+    assert link.is_symlink() and plain.stat().st_mode & 0o777 == 0o604
+    os.mkfifo(fifo)
+    with ThreadPoolExecutor(1) as reader:
+        received = reader.submit(fifo.read_bytes)
+        assert command("encode", GEMMA, "a", "-o", fifo)[:2] == (0, "")
+    found = safetensors.torch.load(received.result())["hidden_states.0"]
+    assert fifo.is_fifo() and torch.equal(found, load_file(plain)["hidden_states.0"])
+
+
+def test_a_link_to_a_model_is_not_written_through(command, tmp_path):
+    (tmp_path / "other.gguf").write_bytes(b"model")
+    (tmp_path / "link").symlink_to("other.gguf")
+    assert "would replace" in command("encode", GEMMA, "a", "-o", tmp_path / "link")[2]
+    assert (tmp_path / "other.gguf").read_bytes() == b"model"
 
 
 def test_building_a_model_leaves_other_threads_their_weights():
