@@ -1,4 +1,4 @@
-"""Keeps a CLIP's results on disk. docs/encoding.md says what a key covers."""
+"""Keeps a CLIP's results on disk. `keys.py` says what a key covers."""
 
 from __future__ import annotations
 

@@ -323,7 +323,7 @@ def test_save_as_gguf_bakes_a_lora_in_and_can_be_cancelled(server):
         }
 
     prompt = server.submit(saving("Q4_K_M", calibrate=True))
-    server.until(lambda: list(output.glob(".lazygguf-*/partial")))
+    server.until(lambda: list(output.glob(".lazygguf-*.partial")))
     server.call("/interrupt", {})
     assert server.finish(prompt)["status"]["messages"][-1][0] == "execution_interrupted"
     assert list(output.glob("*gguf*")) == []
