@@ -23,7 +23,8 @@ GENERATED = "hiprtc" if torch.version.hip else "nvrtc" if torch.cuda.is_availabl
 
 # A node for this test alone: the relative error of three steps of sampling.
 SAMPLED_DIFFERENCE = """
-import comfy.sample, torch
+import comfy.sample, comfy.supported_models, torch
+comfy.supported_models.Flux.unet_extra_config = {"num_heads": 2}  # 0.8.0 gives every Flux 24.
 def sample(model):
     generator = torch.Generator().manual_seed(0)
     shapes = (1, 16, 8, 8), (1, 5, 64), (1, 768)
