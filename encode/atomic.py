@@ -6,6 +6,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,9 +17,18 @@ from ..errors import GGUFError, StrPath
 PARTIAL_FILES = ".lazygguf-*.partial"
 
 
+def _mode_of(path: StrPath) -> int | None:
+    """In one look, since another process may remove the file between two."""
+    try:
+        return os.stat(path).st_mode
+    except OSError:
+        return None
+
+
 def is_stream(path: StrPath) -> bool:
     """A FIFO or a device, such as /dev/stdout."""
-    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+    mode = _mode_of(path)
+    return mode is not None and not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
 
 
 @contextlib.contextmanager
@@ -36,7 +46,7 @@ def _renamed_to(target: Path) -> Iterator[Path]:
     partial = target.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
     try:
         partial.touch()
-        mode = (target if target.exists() else partial).stat().st_mode
+        mode = _mode_of(target) or partial.stat().st_mode
         yield partial
         with partial.open("r+b") as written:
             os.fsync(written.fileno())
@@ -62,8 +72,9 @@ def replacing(path: StrPath) -> contextlib.AbstractContextManager[Path]:
 
 
 def write_whole(path: StrPath, contents: bytes) -> None:
+    """For a file that lazygguf names itself. Whatever goes wrong is an `OSError`."""
     try:
-        with replacing(path) as partial:
+        with _renamed_to(Path(path)) as partial:
             partial.write_bytes(contents)
     except OSError as error:  # A failed write names no file, and a failed open the partial one.
         error.filename = os.fspath(path)
