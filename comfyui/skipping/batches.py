@@ -17,13 +17,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...encode.prompts import batch_tokens, by_length
-from .padding import BY_POSITION, Arguments, padding_is_harmless
+from .padding import BY_POSITION, WITHOUT_POSITIONS, Arguments, padding_is_harmless
 from .stacks import Stack
 
 Outputs = tuple[Tensor | None, ...]
 
 # The arguments that a batch has in common. The stacks do not read `num_tokens`.
-_OPTIONS = ("intermediate_output", "final_layer_norm_intermediate", "dtype")
+_OPTIONS = sorted(WITHOUT_POSITIONS - {"num_tokens"})
 
 
 class _Call(NamedTuple):

@@ -18,14 +18,14 @@ Arguments = dict[str, Any]
 # The arguments that are [batch, positions, ...], and those that have nothing to do with positions.
 # With any other, such as an image's positions, nothing is left out.
 BY_POSITION = {"x", "embeds", "attention_mask"}
-_WITHOUT_POSITIONS = {"num_tokens", "intermediate_output", "final_layer_norm_intermediate", "dtype"}
+WITHOUT_POSITIONS = {"num_tokens", "intermediate_output", "final_layer_norm_intermediate", "dtype"}
 
 
 def padding_is_harmless(stack: Stack, arguments: Arguments) -> bool:
     """Whether masked positions can be added or taken away, with no effect on the others."""
     given = {name for name, value in arguments.items() if value is not None} - {"embeds_info"}
     has_media = any(each["type"] != "embedding" for each in arguments.get("embeds_info") or ())
-    return stack.kind.masks_padding and given <= BY_POSITION | _WITHOUT_POSITIONS and not has_media
+    return stack.kind.masks_padding and given <= BY_POSITION | WITHOUT_POSITIONS and not has_media
 
 
 def _attended_span(stack: Stack, arguments: Arguments) -> slice | None:
