@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from .container import GGUFFile, read_gguf
-from .convert.diffusion import strip_prefix
-from .convert.read import check_plain_tensors, map_tensors
-from .convert.text_encoder import read_text_encoder, read_tower
 from .errors import StrPath, naming_lack_of_memory
 from .families.detect import identify, require_text_encoder
 from .families.mmproj import AUTO, choose_mmproj
 from .quant.mapped import writable
 from .quant.tensor import StateDict
+from .weights.diffusion import strip_prefix
+from .weights.read import check_plain_tensors, map_tensors
+from .weights.text_encoder import read_text_encoder, read_tower
 
 # The `general.architecture` values that ComfyUI-GGUF accepts of a diffusion model. Other packs read
 # and extend this. lazygguf does not: it lets ComfyUI detect the model from its weights.

@@ -24,10 +24,10 @@ from .comfyui import (
 from .comfyui.as_comfyui_gguf import GGUFModelPatcher, gguf_clip_loader, gguf_sd_loader
 from .comfyui.layers import GGMLOps
 from .comfyui.other_packs import TwoStepLoading
-from .encode.cache import DEFAULT_LIMIT
-from .families.detect import TITLES
 from .families.mmproj import AUTO, NONE
+from .families.node_names import TITLES
 from .quantize.mixes import MIXES
+from .storage.cache import DEFAULT_LIMIT
 
 # Other packs take all but the first two from ComfyUI-GGUF's `nodes`.
 __all__ = [

@@ -18,11 +18,11 @@ from gguf import GGUFValueType
 
 from common import ROOT
 from lazygguf.container import GGUFMetadata, read_gguf
-from lazygguf.convert.weights import StoredWeights
 from lazygguf.families import names
 from lazygguf.families.detect import identify
 from lazygguf.families.schema import Schema
 from lazygguf.quant.samples import random_rows
+from lazygguf.weights.stored import StoredWeights
 
 _FIXTURES = ROOT / "tests/fixtures"
 _MOST_BLOCKS = 64

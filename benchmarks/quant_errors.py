@@ -16,7 +16,7 @@ from common import ROOT, import_folder, table
 
 import_folder("lazygguf", ROOT, run=False)
 
-from lazygguf.encode.prompts import Batch  # noqa: E402
+from lazygguf.hf.batches import Batch  # noqa: E402
 from lazygguf.quantize import mixes, running  # noqa: E402
 from lazygguf.quantize.compare import conditioning_error  # noqa: E402
 from lazygguf.quantize.model import CPU  # noqa: E402

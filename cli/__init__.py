@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
-from ..families import report, report_text, tokens
+from ..reports import report, report_text, tokens
 
 # Marks what follows `--`, which argparse loses track of among mixed options and positionals.
 _LITERAL = "\0"

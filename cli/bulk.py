@@ -14,12 +14,12 @@ from tqdm import tqdm
 
 from ..comfyui.library import start_comfyui
 from ..encode.bulk import Encoder, Job, Run, Shard, encode_here
-from ..encode.cache import DEFAULT_LIMIT
 from ..encode.encoder import TransformersEncoder
 from ..encode.folder import OutputFolder
 from ..encode.prompt_files import Prompt, read_prompt_file
 from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
 from ..families.mmproj import AUTO, NONE
+from ..storage.cache import DEFAULT_LIMIT
 from .devices import default_device, device_named
 
 

@@ -10,8 +10,8 @@ import json
 from ..errors import GGUFError
 from ..quantize import comparison_text
 from ..quantize.compare import compare
-from ..quantize.output import new_file
 from ..quantize.sources import open_model
+from ..storage.new_file import new_file
 from .devices import default_device, device_named
 from .progress import showing
 from .quantize import origin_from, prompts_from

@@ -8,13 +8,13 @@ import sys
 from tqdm import tqdm
 
 from ..container import read_gguf
-from ..encode.atomic import is_stream
-from ..encode.config import supported_family
 from ..encode.encoder import encode_prompts
-from ..encode.output import refuse_to_replace, require_room_for, save_encodings
+from ..encode.one_file import refuse_to_replace, require_room_for, save_encodings
 from ..encode.prompt_files import read_prompts
 from ..errors import GGUFError, printable
 from ..families.detect import identify
+from ..hf.config import supported_family
+from ..storage.atomic import is_stream
 from . import bulk
 from .devices import device_named
 from .progress import stopping_on_sigterm

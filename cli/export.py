@@ -8,9 +8,9 @@ import os
 import torch
 
 from ..errors import printable
-from ..families.report_text import size_text
 from ..quantize.export import export
 from ..quantize.model import DTYPE_NAMES
+from ..storage.sizes import size_text
 from .progress import showing
 
 

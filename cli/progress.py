@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from ..quantize.output import Progress
+from ..quantize.progress import Progress
 
 _FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}"
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from ..container import is_gguf_name
 from ..encode.prompt_files import read_prompts
 from ..errors import GGUFError, printable
-from ..families.report_text import size_text
 from ..quantize import from_comfyui, mixes
-from ..quantize.origin import Origin
-from ..quantize.output import refuse_to_replace
+from ..quantize.config_sources import Origin
 from ..quantize.running import built_in_prompts
 from ..quantize.sources import open_model
 from ..quantize.write import Options, quantize
+from ..storage.new_file import refuse_to_replace
+from ..storage.sizes import size_text
 from .devices import default_device, device_named
 from .progress import showing
 

@@ -10,7 +10,7 @@ import nodes as comfy_nodes
 
 from ..errors import printable
 from ..families.clip_types import USES, Use, encoder_names, size_advice
-from ..families.detect import CLIP_LOADER, QUADRUPLE_CLIP_LOADER, TITLES, TRIPLE_CLIP_LOADER
+from ..families.node_names import CLIP_LOADER, QUADRUPLE_CLIP_LOADER, TITLES, TRIPLE_CLIP_LOADER
 from .state_dicts import EncoderStateDict
 
 logger = logging.getLogger("lazygguf")

@@ -15,13 +15,13 @@ import folder_paths
 from comfy.model_patcher import ModelPatcher
 
 from ..container import read_gguf
-from ..convert.diffusion import read_diffusion_weights
-from ..convert.ltx_config import missing_metadata
-from ..convert.read import map_tensors
 from ..errors import StrPath, naming_lack_of_memory
 from ..loader import IMG_ARCH_LIST, extra_of, gguf_clip_loader
 from ..quant.mapped import writable
 from ..quant.tensor import StateDict
+from ..weights.diffusion import read_diffusion_weights
+from ..weights.ltx_config import missing_metadata
+from ..weights.read import map_tensors
 from .comfy_quants import require_formats
 from .memory import is_dynamic
 from .patcher import attach

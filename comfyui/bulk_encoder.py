@@ -12,8 +12,8 @@ import comfyui_version
 import torch
 
 from ..encode.bulk import Encoded
-from ..encode.cache import EncodingCache
 from ..errors import GGUFError, is_out_of_memory
+from ..storage.cache import EncodingCache
 from . import caching
 from .caching import keys
 from .caching.origin import NotCacheable, origin_of

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 
 from ..container import is_gguf_name, part_paths, read_gguf
-from ..encode.fingerprints import Stamps, stamps
 from ..errors import GGUFError
 from ..families.detect import identify
 from ..families.mmproj import choose_mmproj, projector_paths_beside
+from ..storage.fingerprints import Stamps, stamps
 from . import folders
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import comfy.sd
 
 from ..damage.finding import not_finite
-from ..encode.cache import EncodingCache
-from ..encode.results import is_finite
+from ..storage.cache import EncodingCache
+from ..storage.results import is_finite
 from .caching import cached
 from .caching.origin import forget_origin
 from .encode_progress import showing_progress

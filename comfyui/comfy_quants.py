@@ -7,9 +7,9 @@ import inspect
 import comfy.ops
 import comfy.quant_ops
 
-from ..convert.scales import read_note
 from ..errors import GGUFError, brief
 from ..quant.tensor import StateDict
+from ..weights.scales import read_note
 
 _KNOWN_AS = {"int8_tensorwise": "Q8_CR", "convrot_w4a4": "Q4_CR"}
 

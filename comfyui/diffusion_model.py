@@ -11,14 +11,14 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from ..container import GGUFFile, read_gguf
-from ..convert import rows
-from ..convert.diffusion import PREDICTION_MARKERS, read_diffusion_weights
-from ..convert.ltx_config import missing_metadata
-from ..convert.read import map_tensors
 from ..dequant import DtypeOption
 from ..errors import GGUFError, naming_lack_of_memory
 from ..families.detect import FileKind, IdentifiedFile, identify, misplaced
 from ..quant.tensor import StateDict
+from ..weights import rows
+from ..weights.diffusion import PREDICTION_MARKERS, read_diffusion_weights
+from ..weights.ltx_config import missing_metadata
+from ..weights.read import map_tensors
 from . import misfit
 from .comfy_quants import require_formats
 from .layers import GGMLOps

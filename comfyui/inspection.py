@@ -11,11 +11,13 @@ import comfy.model_management
 
 from ..container import read_gguf
 from ..errors import GGUFError
-from ..families import report_text
 from ..families.clip_types import Use, type_names, uses_at_any_size, uses_of
-from ..families.detect import DUAL_CLIP_LOADER, PLACES, TITLES, FileKind, IdentifiedFile, identify
-from ..families.report import Report, describe, unknown_size_note
-from ..families.report_text import Rows, size_text
+from ..families.detect import PLACES, FileKind, IdentifiedFile, identify
+from ..families.node_names import DUAL_CLIP_LOADER, TITLES
+from ..reports import report_text
+from ..reports.report import Report, describe, unknown_size_note
+from ..reports.report_text import Rows
+from ..storage.sizes import size_text
 from . import diffusion_model, model_fixes
 from .advice import as_offered
 from .editor import collecting_warnings

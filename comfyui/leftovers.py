@@ -9,8 +9,8 @@ from collections.abc import Collection
 from comfy.model_patcher import ModelPatcher
 from torch.nn import Module
 
-from ..convert.scales import PART_OF_A_WEIGHT
 from ..errors import ANOTHER_CONVERSION, GGUFError, printable, some
+from ..weights.scales import PART_OF_A_WEIGHT
 from .stubs import Stub, set_outside_module_tree
 
 logger = logging.getLogger("lazygguf")

@@ -17,9 +17,9 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.hooks import RemovableHandle
 
-from ..convert.diffusion import restore_shape
-from ..convert.text_encoder import is_placeholder
 from ..quant.tensor import StateDict
+from ..weights.diffusion import restore_shape
+from ..weights.text_encoder import is_placeholder
 from .layers import GGMLLayer
 
 

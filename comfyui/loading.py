@@ -16,10 +16,10 @@ from comfy.model_patcher import ModelPatcher
 
 from ..container import GGUFFile
 from ..errors import GGUFError, brief, naming_lack_of_memory, printable
-from ..families.report import bytes_by_type
-from ..families.report_text import size_text
 from ..quant.backends.selection import choose
 from ..quant.formats import FORMATS
+from ..reports.report import bytes_by_type
+from ..storage.sizes import size_text
 
 logger = logging.getLogger("lazygguf")
 

@@ -24,13 +24,13 @@ from torch import Tensor
 
 from ..container import is_gguf_name, read_gguf
 from ..errors import GGUFError, brief, some
-from ..families.detect import SAVE_NODE, TITLES
-from ..quant.quantize import is_finite
+from ..families.node_names import SAVE_NODE, TITLES
 from ..quant.tensor import is_quantized, with_params
 from ..quantize import from_comfyui, text_encoder
+from ..quantize.blocks.rows import is_finite
+from ..quantize.config_sources import Origin
 from ..quantize.diffusion import diffusion_model
 from ..quantize.model import CPU, Model, Weight, type_name_of
-from ..quantize.origin import Origin
 from ..quantize.safetensors_files import refuse_other_quantization
 from ..quantize.sources import open_encoder_to_rewrite
 from .lora import resizes

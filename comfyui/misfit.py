@@ -10,8 +10,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
 from ..errors import GGUFError, brief
-from ..families.companions import Companions, companions_of
-from ..families.detect import TITLES
+from ..families.node_names import TITLES
+from ..families.required_files import Companions, companions_of
 
 # The first layer that reads the conditioning is a packed Linear, a dense one or a norm. Each says
 # in its own words which width it was given, and which it wanted.

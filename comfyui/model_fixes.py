@@ -21,15 +21,15 @@ import comfy.sd1_clip
 import torch
 from torch.nn import Parameter
 
-from ..convert import rows
-from ..convert.text_encoder import is_placeholder
-from ..convert.vision_steps import CLIP_LIMIT_SUFFIXES
 from ..errors import GGUFError, printable
 from ..families.names import embedding_length
 from ..families.original_names import LTX_PROJECTION
 from ..families.qwen import QWEN3, QWEN3_VL
+from ..families.vision_steps import CLIP_LIMIT_SUFFIXES
 from ..quant.tensor import is_quantized, with_params
 from ..vocab.tokenizer_files import SPIECE_MODEL
+from ..weights import rows
+from ..weights.text_encoder import is_placeholder
 from . import advice, captioning
 from .layers import GGMLOps, is_about
 from .memory import is_dynamic

@@ -22,7 +22,7 @@ from comfy.patcher_extension import CallbacksMP
 from torch.nn import Module, Parameter
 
 from ..dequant import dequantize_tensor
-from ..families.detect import SAVE_NODE, TITLES
+from ..families.node_names import SAVE_NODE, TITLES
 from ..quant.tensor import is_quantized
 from . import memory
 from .lora import Patch, resizes, tensors_of

@@ -12,9 +12,9 @@ from comfy.model_patcher import ModelPatcher
 
 from ..encode.prompt_files import prompts_in
 from ..errors import GGUFError, brief
-from ..families.report_text import size_text
 from ..quantize import running
 from ..quantize.write import Options, quantize
+from ..storage.sizes import size_text
 from . import merged
 
 # For the GPU's work on one weight, and for calibration's batch and Hessian.

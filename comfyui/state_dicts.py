@@ -12,8 +12,6 @@ import comfy.utils
 from torch import Tensor
 
 from ..container import is_gguf_name, part_paths, read_gguf
-from ..convert.text_encoder import read_text_encoder, read_tower
-from ..encode.fingerprints import Stamps, stamps
 from ..errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory
 from ..families.clip_types import Use, uses_of
 from ..families.detect import (
@@ -27,7 +25,9 @@ from ..families.detect import (
 from ..families.mmproj import AUTO, NONE, Mmproj, choose_mmproj, read_projector
 from ..families.schema import Family
 from ..quant.tensor import StateDict
+from ..storage.fingerprints import Stamps, stamps
 from ..vocab.tokenizer_files import TokenizerFile
+from ..weights.text_encoder import read_text_encoder, read_tower
 from .comfy_quants import require_formats
 from .loading import Progress, explained
 from .memory import as_loaded_by_comfyui

@@ -14,8 +14,8 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from ..errors import GGUFError, brief, naming_lack_of_memory
-from ..families.detect import CLIP_LOADER, DUAL_CLIP_LOADER
 from ..families.mmproj import AUTO, warn_of_leaving_out
+from ..families.node_names import CLIP_LOADER, DUAL_CLIP_LOADER
 from ..quant.backends.selection import suggest_llvmlite
 from . import advice, model_fixes, skipping, validate
 from .caching.origin import record_origin

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import comfy.sd
 from comfy.sd1_clip import SDTokenizer
 
-from ..families import tokens
+from ..reports import tokens
 from ..vocab import Tokenizer
 
 _PROMPT_SYNTAX = re.compile(r"\(.*\)|embedding:", re.DOTALL)

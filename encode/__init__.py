@@ -1,1 +1,1 @@
-"""Text encoding without ComfyUI: a GGUF file as a transformers model."""
+"""The job behind `lazygguf encode`: its prompts, its encoder and its outputs."""

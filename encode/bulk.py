@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ..errors import GGUFError, printable
-from ..families.report_text import size_text
-from . import results
-from .cache import EncodingCache, checksum
+from ..hf.batches import MAX_TOKENS, by_length
+from ..storage import results
+from ..storage.cache import EncodingCache, checksum
+from ..storage.sizes import size_text
 from .folder import Entry, OutputFolder
 from .prompt_files import Prompt
-from .prompts import MAX_TOKENS, by_length
 
 logger = logging.getLogger("lazygguf")
 

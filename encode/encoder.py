@@ -11,15 +11,15 @@ from ..container import part_paths, read_gguf
 from ..damage.finding import not_finite
 from ..errors import GGUFError
 from ..families.detect import IdentifiedFile, identify
+from ..hf.batches import batch_tokens, by_length, require_embeddings, token_ids, tokenize_prompts
+from ..hf.config import supported_family
+from ..hf.model import hidden_states, hidden_states_of_batch, load_model
 from ..quant.backends.selection import suggest_llvmlite
+from ..storage.cache import EncodingCache
+from ..storage.fingerprints import file_digest
 from ..vocab import load_tokenizer
 from .bulk import Encoded
-from .cache import EncodingCache
-from .config import supported_family
-from .fingerprints import file_digest
-from .model import hidden_states, hidden_states_of_batch, load_model
-from .output import Encoding
-from .prompts import batch_tokens, by_length, require_embeddings, token_ids, tokenize_prompts
+from .one_file import Encoding
 
 
 def _load(

@@ -16,9 +16,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import GGUFError, brief, printable
-from . import results
-from .atomic import PARTIAL_FILES, replacing, write_whole
-from .fingerprints import fingerprint
+from ..storage import results
+from ..storage.atomic import PARTIAL_FILES, replacing, write_whole
+from ..storage.fingerprints import fingerprint
 from .prompt_files import Prompt
 
 logger = logging.getLogger("lazygguf")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ..container import GGUFFile
 from ..errors import GGUFError, StrPath, brief
 from . import FAMILIES, ollama
+from .node_names import CLIP_LOADER, TITLES, UNET_LOADER
 from .original_names import INFORMAL_TAGS, LTX_PROJECTION, OriginalEncoder, find_encoder
 from .schema import Family, Projector
 
@@ -51,21 +52,6 @@ class Place(NamedTuple):
     node: str
     folder: str
 
-
-UNET_LOADER = "UnetLoaderGGUF"
-CLIP_LOADER, DUAL_CLIP_LOADER = "CLIPLoaderGGUF", "DualCLIPLoaderGGUF"
-TRIPLE_CLIP_LOADER, QUADRUPLE_CLIP_LOADER = "TripleCLIPLoaderGGUF", "QuadrupleCLIPLoaderGGUF"
-SAVE_NODE = "SaveAsGGUF"
-
-# What the editor calls each of those node ids. Messages use these.
-TITLES = {
-    UNET_LOADER: "Unet Loader (GGUF)",
-    CLIP_LOADER: "CLIPLoader (GGUF)",
-    DUAL_CLIP_LOADER: "DualCLIPLoader (GGUF)",
-    TRIPLE_CLIP_LOADER: "TripleCLIPLoader (GGUF)",
-    QUADRUPLE_CLIP_LOADER: "QuadrupleCLIPLoader (GGUF)",
-    SAVE_NODE: "Save as GGUF",
-}
 
 _ENCODERS = Place(CLIP_LOADER, "models/text_encoders")
 _DIFFUSION_MODELS = Place(UNET_LOADER, "models/diffusion_models")

@@ -5,9 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from ..container import GGUFFile
-from ..convert.fixups import split_fused_qkv
-from ..convert.steps import SqueezeConv1d
-from ..convert.vision_steps import (
+from ..vocab.tokenizer_files import TOKENIZER_JSON
+from .fixups import split_fused_qkv
+from .gemma import GEMMA2_BLOCK
+from .schema import LM_HEAD, MLP, QK_NORMS, Family, Projector, decoder, in_each_block, prefixed
+from .steps import SqueezeConv1d
+from .vision_steps import (
     CLIP_LIMIT_SUFFIXES,
     PatchChannelsFirst,
     PatchLinearAsConv,
@@ -15,9 +18,6 @@ from ..convert.vision_steps import (
     TransposePositions,
     UnsqueezeClipLimits,
 )
-from ..vocab.tokenizer_files import TOKENIZER_JSON
-from .gemma import GEMMA2_BLOCK
-from .schema import LM_HEAD, MLP, QK_NORMS, Family, Projector, decoder, in_each_block, prefixed
 
 
 def _linears(clipped: dict[str, str]) -> dict[str, str]:

@@ -5,15 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..container import GGUFFile
-from ..convert.fixups import (
+from .fixups import (
     join_vision_qkv,
     split_fused_gated_qkv,
     split_fused_qkv,
     split_merged_patch_frames,
     unswap_ffn,
 )
-from ..convert.steps import AddOneToNorms, ExponentiateALog, ReorderValueHeads, SqueezeConv1d
-from ..convert.vision_steps import NumberDeepstackByLayer, SplitPatchFrames, SplitVisionQKV
 from .schema import (
     ATTENTION,
     BLOCK,
@@ -26,6 +24,8 @@ from .schema import (
     no_final_norm_if_cut_to,
     prefixed,
 )
+from .steps import AddOneToNorms, ExponentiateALog, ReorderValueHeads, SqueezeConv1d
+from .vision_steps import NumberDeepstackByLayer, SplitPatchFrames, SplitVisionQKV
 
 _QWEN3_VL_4B_WIDTH, _QWEN3_VL_32B_WIDTH = 2560, 5120
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..container import GGUFFile
-from ..convert.fixups import Fixup
-from ..convert.steps import Step
 from ..vocab.tokenizer_files import TokenizerFile
+from .fixups import Fixup
+from .steps import Step
 
 # Given a file, an entry of a name table and a block's number (0 for an entry outside the blocks).
 MayOmit = Callable[[GGUFFile, str, int], bool]

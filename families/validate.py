@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..container import GGUFFile, limits
-from ..convert.vision_steps import CLIP_LIMIT_SUFFIXES
 from ..errors import GGUFError, brief, some
 from .names import embedding_length, mtp_block_count, split_block_number, used_tensors
 from .schema import Family, Schema
+from .vision_steps import CLIP_LIMIT_SUFFIXES
 
 # A name table's entry that ends like this is a tensor's whole name. Any other is a layer's.
 _WHOLE_NAME_ENDINGS = (".weight", ".bias", "ssm_a", *CLIP_LIMIT_SUFFIXES)

@@ -13,14 +13,14 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from ..encode.prompts import Batch
 from ..errors import GGUFError
+from ..hf.batches import Batch
 from ..quant import dispatch
-from ..quant.feedback import Feedback, quantize_with_feedback
-from ..quant.packing import CODECS
 from . import running
+from .blocks.gptq import Feedback, quantize_with_feedback
+from .blocks.packing import CODECS
+from .llama_cpp_weights import convert_tensor, name_in_file
 from .model import Model
-from .stored import convert_tensor, name_in_file
 
 logger = logging.getLogger("lazygguf")
 

@@ -14,13 +14,13 @@ from gguf import GGMLQuantizationType as Type
 
 from ..container.types import NewerType
 from ..container.writer import stored_bytes
-from ..convert.text_encoder import ROPE_FREQS
-from ..encode.prompts import Batch, by_length
 from ..errors import GGUFError, some
 from ..families.detect import FileKind
+from ..hf.batches import Batch, by_length
+from ..weights.text_encoder import ROPE_FREQS
 from . import running
 from .model import CPU, DTYPES, Model, Weight
-from .output import Progress, counting, no_progress
+from .progress import Progress, counting, no_progress
 from .text_encoder import with_comfyui_names
 
 # With padding. Each batch reads all the weights once.

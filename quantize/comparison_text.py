@@ -6,7 +6,8 @@ import html
 import os
 
 from ..errors import brief, printable
-from ..families.report_text import rows_as_text, size_text
+from ..reports.report_text import rows_as_text
+from ..storage.sizes import size_text
 from .compare import Comparison
 
 # These are in pixels.

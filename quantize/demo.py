@@ -11,12 +11,12 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from ..container import read_gguf
-from ..encode.model import hidden_states, load_model
 from ..errors import GGUFError, StrPath, brief
 from ..families.detect import identify
-from ..families.report_text import size_text
+from ..hf.model import hidden_states, load_model
+from ..storage.sizes import size_text
 from ..vocab import load_tokenizer
-from .output import Progress, no_progress
+from .progress import Progress, no_progress
 from .sources import open_model
 from .write import Options, quantize
 

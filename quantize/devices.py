@@ -10,9 +10,9 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from ..errors import brief
-from ..quant.feedback import Feedback, quantize_with_feedback
-from ..quant.packing import CODECS
-from ..quant.quantize import quantize_rows
+from .blocks.gptq import Feedback, quantize_with_feedback
+from .blocks.packing import CODECS
+from .blocks.rows import quantize_rows
 from .model import CPU
 
 logger = logging.getLogger("lazygguf")

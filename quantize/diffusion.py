@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..convert.diffusion import PREDICTION_MARKERS
 from ..errors import some
 from ..families.detect import FileKind
 from ..quant.tensor import StateDict
+from ..weights.diffusion import PREDICTION_MARKERS
 from .model import Model, Weight
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.")

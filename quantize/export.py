@@ -15,10 +15,11 @@ from ..container import read_gguf
 from ..errors import GGUFError, brief
 from ..families.detect import FileKind, identify
 from ..families.mmproj import AUTO
-from ..quant.quantize import is_finite
+from ..storage.new_file import new_file
 from . import diffusion
+from .blocks.rows import is_finite
 from .model import CPU, DTYPES, Model
-from .output import Progress, counting, new_file, no_progress
+from .progress import Progress, counting, no_progress
 from .sources import read_diffusion_model, read_whole_encoder
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..container import read_gguf
-from ..convert.read import map_tensors
 from ..errors import GGUFError, StrPath, brief, printable, some
+from ..weights.read import map_tensors
 from .model import Weight
 
 logger = logging.getLogger("lazygguf")

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from ..container import GGUFMetadata
 from ..container.types import QuantType, quant_type
-from ..convert import rows
 from ..dequant import dequantize_tensor
 from ..errors import GGUFError, brief
 from ..families import Family
 from ..families.detect import FileKind
 from ..ops import embedding
-from ..quant.quantize import chunk_rows, is_finite
 from ..quant.tensor import has_plain_rows, is_quantized, params_of, with_params
+from ..weights import rows
+from .blocks.rows import chunk_rows, is_finite
 
 CPU = torch.device("cpu")
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..container import GGUFFile
-from ..convert.text_encoder import ROPE_FREQS
-from ..encode.config import MODELS
 from ..encode.prompt_files import read_prompts
-from ..encode.prompts import Batch, require_embeddings, tokenize_prompts
+from ..hf.batches import Batch, require_embeddings, tokenize_prompts
+from ..hf.config import MODELS
 from ..vocab import load_tokenizer
+from ..weights.text_encoder import ROPE_FREQS
 from .model import Model
 
 # Given the key of a Linear's weight and its input as [tokens, width], the product.
@@ -52,7 +52,7 @@ def tokenize(model: Model, prompts: Sequence[str]) -> list[list[int]]:
 @torch.inference_mode()
 def run(model: Model, batch: Batch, device: torch.device, linear: Linear | None = None) -> Tensor:
     """The last hidden states of all the prompts, as [tokens, width]."""
-    from ..encode.model import build_model  # transformers takes seconds to import.
+    from ..hf.model import build_model  # transformers takes seconds to import.
 
     assert model.family
     # The network gets a table of only the rows that the prompts use.

@@ -16,10 +16,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ..container import GGUFMetadata
-from ..convert.scales import PART_OF_A_WEIGHT, read_note, separate_scales
 from ..errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory, some
 from ..quant.mapped import Extent, MappedFile
 from ..quant.tensor import StateDict
+from ..weights.scales import PART_OF_A_WEIGHT, read_note, separate_scales
 from .model import DTYPES, Weight
 
 _USE_A_WIDER_FILE = "Use the model's bf16, fp16 or fp8 file."

@@ -6,11 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..container import GGUFFile, GGUFMetadata, is_gguf_name, read_gguf
-from ..convert.diffusion import read_diffusion_weights
-from ..convert.ltx_config import missing_metadata
-from ..convert.read import check_plain_tensors, map_tensors
-from ..convert.text_encoder import read_text_encoder, read_tower
-from ..encode.config import MODELS
 from ..errors import GGUFError, StrPath, brief
 from ..families import original_names
 from ..families.detect import (
@@ -21,9 +16,14 @@ from ..families.detect import (
     require_text_encoder,
 )
 from ..families.mmproj import choose_mmproj
+from ..hf.config import MODELS
+from ..weights.diffusion import read_diffusion_weights
+from ..weights.ltx_config import missing_metadata
+from ..weights.read import check_plain_tensors, map_tensors
+from ..weights.text_encoder import read_text_encoder, read_tower
 from . import diffusion, text_encoder
+from .config_sources import USE_THE_CONVERTER, Origin
 from .model import Model, Weight
-from .origin import USE_THE_CONVERTER, Origin
 from .safetensors_files import read_checkpoint, read_json, with_scales
 
 _MODELS_ONLY = "Choose a text encoder or a diffusion model."

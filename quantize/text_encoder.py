@@ -12,18 +12,18 @@ from gguf import GGMLQuantizationType as Type
 
 from ..container import GGUFFile, is_gguf_name, read_gguf
 from ..container.writer import plan_file
-from ..convert.text_encoder import ROPE_FREQS, read_with_rope_freqs
-from ..encode.config import MODELS
 from ..errors import GGUFError, brief, some
 from ..families import Family, gemma, names, ollama, t5, validate
 from ..families.detect import FileKind, identify
+from ..hf.config import MODELS
 from ..vocab.tokenizer_files import TOKENIZER_KEYS
 from ..vocab.write import USE_LIKE
+from ..weights.text_encoder import ROPE_FREQS, read_with_rope_freqs
 from . import hparams
+from .config_sources import Origin, find_config, find_tokenizer
 from .hparams import ARCHITECTURES, Config
+from .llama_cpp_weights import name_in_file
 from .model import Model, Weight
-from .origin import Origin, find_config, find_tokenizer
-from .stored import name_in_file
 
 T = TypeVar("T")
 Weights = dict[str, Weight]

@@ -17,15 +17,16 @@ from ..container import GGUFFile
 from ..container.types import BLOCK_SIZES
 from ..container.writer import plan_file, planned_size, writing
 from ..errors import GGUFError, printable
-from ..families.report_text import size_text
-from ..quant.packing import CODECS
-from ..quant.quantize import keep_freed_chunks, quantize_rows
+from ..storage.new_file import new_file
+from ..storage.sizes import size_text
 from . import calibration, mixes
+from .blocks.packing import CODECS
+from .blocks.rows import keep_freed_chunks, quantize_rows
 from .devices import working_device
 from .imatrix import read_imatrix
+from .llama_cpp_weights import stored_weights
 from .model import CPU, DTYPES, Model, Weight
-from .output import Progress, counting, new_file, no_progress
-from .stored import stored_weights
+from .progress import Progress, counting, no_progress
 
 logger = logging.getLogger("lazygguf")
 

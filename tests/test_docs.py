@@ -57,7 +57,7 @@ def test_every_limit_is_stated():
 def test_both_lists_of_requirements_are_the_same():
     project = pytest.importorskip("tomllib").loads(read("pyproject.toml"))
     assert project["project"]["dependencies"] == read("requirements.txt").split()
-    found = [*ROOT.glob("*/__init__.py"), *ROOT.glob("*/*/__init__.py")]
+    found = [path for top in ROOT.glob("*/__init__.py") for path in top.parent.rglob(top.name)]
     packages = {".".join(["lazygguf", *path.parent.relative_to(ROOT).parts]) for path in found}
     assert set(project["tool"]["setuptools"]["packages"]) == {"lazygguf", *packages}
 

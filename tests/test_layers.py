@@ -14,10 +14,10 @@ LAYERS = [
     ("errors",),
     ("container",),
     ("quant",),
-    ("vocab", "damage", "dequant"),
+    ("vocab", "damage", "dequant", "storage"),
     ("families", "ops"),
-    ("convert",),
-    ("loader",),
+    ("weights", "reports"),
+    ("loader", "hf"),
     ("encode",),
     ("quantize",),
     ("comfyui",),
@@ -25,9 +25,6 @@ LAYERS = [
     ("__init__", "__main__"),
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-
-# The families list the objects of these modules, which therefore must not load torch.
-STEPS = ("convert.steps", "convert.vision_steps", "convert.fixups")
 
 # `lazygguf inspect` and `tokenize` start at once because these load no torch.
 WITHOUT_TORCH = (
@@ -38,13 +35,22 @@ WITHOUT_TORCH = (
     "vocab",
     "damage",
     "families",
-    *STEPS,
-    "convert.__init__",
+    "reports",
+    "storage.__init__",
+    "storage.sizes",
     "cli.__init__",
 )
 
 NEEDS_TORCH = {"torch", "comfy_kitchen", "transformers", "triton"}
-COMFYUI = {"comfy", "comfy_extras", "comfy_aimdo", "folder_paths", "nodes", "server", "execution"}
+COMFYUI = {
+    "comfy",
+    "comfy_aimdo",
+    "comfy_api",
+    "comfy_execution",
+    "comfy_extras",
+    "comfyui_version",
+}
+COMFYUI |= {"execution", "folder_paths", "nodes", "server"}
 
 SOURCE = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
@@ -65,10 +71,10 @@ def nodes_that_run(node):
             yield from nodes_that_run(child)
 
 
-def imports(module):
+def imports(module, walk=nodes_that_run):
     """Full dotted names, from imports inside functions too."""
     package = f"lazygguf.{module}".rpartition(".")[0]
-    for node in nodes_that_run(SOURCE[module]):
+    for node in walk(SOURCE[module]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -76,8 +82,9 @@ def imports(module):
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-def own_imports(module):
-    return [name.removeprefix("lazygguf.") for name in imports(module) if within(name, "lazygguf")]
+def own_imports(module, walk=nodes_that_run):
+    ours = [name for name in imports(module, walk) if within(name, "lazygguf")]
+    return [name.removeprefix("lazygguf.") for name in ours]
 
 
 def test_the_root_holds_only_the_entry_points_and_the_layers():
@@ -90,10 +97,9 @@ def test_imports_point_down():
     upward = set()
     for module in SOURCE:
         part = module.partition(".")[0]
-        for name in own_imports(module):
+        for name in own_imports(module, ast.walk):  # With those that are only there for mypy.
             other = name.partition(".")[0]
-            is_listed_step = part == "families" and within(name, *STEPS)
-            if other != part and LEVEL[other] >= LEVEL[part] and not is_listed_step:
+            if other != part and LEVEL[other] >= LEVEL[part]:
                 upward.add((module, name))
     # `ops.GGMLOps` is released under that name. It is imported only when it is asked for.
     assert upward == {("ops", "comfyui.layers.GGMLOps")}

@@ -11,9 +11,9 @@ import comfy.model_management
 import comfy.sd
 import folder_paths
 
-from ...encode.cache import EncodingCache
-from ...encode.fingerprints import NotData
 from ...errors import brief, is_out_of_memory
+from ...storage.cache import EncodingCache
+from ...storage.fingerprints import NotData
 from .keys import encoder_key, entry_key
 from .origin import NotCacheable, origin_of
 

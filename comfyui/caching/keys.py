@@ -13,9 +13,9 @@ import comfy.sd
 import comfyui_version
 from comfy.weight_adapter import WeightAdapterBase
 
-from ...encode.cache import FORMAT_VERSION
-from ...encode.fingerprints import NotData, file_digest, fingerprint
 from ...errors import brief
+from ...storage.cache import FORMAT_VERSION
+from ...storage.fingerprints import NotData, file_digest, fingerprint
 from .foreign_code import refuse_foreign_code
 from .origin import NotCacheable, Origin, is_plain, origin_of, settings_of
 

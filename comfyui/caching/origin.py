@@ -12,8 +12,8 @@ import comfy.model_management
 import comfy.sd
 from torch.nn import Module
 
-from ...encode.fingerprints import stamps
 from ...errors import brief
+from ...storage.fingerprints import stamps
 from ..state_dicts import EncoderStateDict, Files
 
 # ComfyUI sets these as it moves a model, and anew for each encode.

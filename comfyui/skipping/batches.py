@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...encode.prompts import batch_tokens, by_length
+from ...hf.batches import batch_tokens, by_length
 from .padding import BY_POSITION, WITHOUT_POSITIONS, Arguments, padding_is_harmless
 from .stacks import Stack
 

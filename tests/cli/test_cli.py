@@ -133,7 +133,7 @@ def test_torch_is_not_imported(arguments, tmp_path):
         text=True,
         check=True,
     )
-    assert "lazygguf.families.report" in done.stderr and "torch" not in done.stderr
+    assert "lazygguf.reports.report" in done.stderr and "torch" not in done.stderr
 
 
 def test_the_folder_runs_as_the_command_under_any_name(tmp_path):

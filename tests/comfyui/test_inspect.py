@@ -12,10 +12,10 @@ import torch
 from lazygguf.comfyui.advice import offered_types
 from lazygguf.errors import GGUFError
 from lazygguf.families import clip_types
-from lazygguf.families.companions import COMPANIONS
-from lazygguf.families.detect import QUADRUPLE_CLIP_LOADER
-from lazygguf.families.report_text import size_text
+from lazygguf.families.node_names import QUADRUPLE_CLIP_LOADER
+from lazygguf.families.required_files import COMPANIONS
 from lazygguf.nodes import CLIPLoaderGGUF, InspectGGUF, UnetLoaderGGUF
+from lazygguf.storage.sizes import size_text
 from support.architectures import ARCHITECTURES, as_ggml_writes
 from support.diffusion import weights_of
 from support.encoders import as_if_of_width, listing_its_size, load

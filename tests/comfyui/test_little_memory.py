@@ -111,7 +111,7 @@ def exhaust(*_, **__):
 
 
 @pytest.mark.parametrize(
-    "place", ["lazygguf.convert.read.MappedFile", "comfy.ops.manual_cast.RMSNorm.__init__"]
+    "place", ["lazygguf.weights.read.MappedFile", "comfy.ops.manual_cast.RMSNorm.__init__"]
 )
 def test_the_unet_loader_does_not_blame_the_file(place, unets, monkeypatch):
     Model.of(weights_of("wan"), "wan").quantized().write(unets / "m.gguf")
@@ -124,7 +124,7 @@ def test_the_unet_loader_does_not_blame_the_file(place, unets, monkeypatch):
     ("name", "place"),
     [
         ("model.gguf", "comfy.sd.CLIP.load_sd"),
-        ("model.gguf", "lazygguf.convert.text_encoder.pack_halves"),
+        ("model.gguf", "lazygguf.weights.text_encoder.pack_halves"),
         ("model.safetensors", "comfy.utils.load_torch_file"),
     ],
 )

@@ -145,7 +145,7 @@ def test_a_tensor_that_an_encoder_with_original_names_has_no_place_for(
     "name", ["llama", "qwen2.5-vl", "qwen3-vl", "qwen3.5", "gemma3", "gpt-oss", "t5"]
 )
 def test_every_matrix_of_a_block_stays_in_the_map(name, qtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("lazygguf.convert.text_encoder.LARGE_BYTES", 1024)
+    monkeypatch.setattr("lazygguf.weights.text_encoder.LARGE_BYTES", 1024)
     model = as_ollama(name) if projector_of(name) else Model.fixture(name)
     # In this order, as llama-quantize and Ollama write them, a fused weight's parts lie apart.
     model.tensors = dict(sorted(model.tensors.items()))

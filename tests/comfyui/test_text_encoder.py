@@ -11,9 +11,10 @@ from gguf import GGMLQuantizationType as Type
 
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
-from lazygguf.families import FAMILIES, detect, report
+from lazygguf.families import FAMILIES, detect
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
+from lazygguf.reports import report
 from support.encoders import IMAGE, load, parts, through_the_model, with_image
 from support.files import Model, assert_same, densified, error
 from support.originals import FIXTURES, comfy_weights, original_model, projector_of

@@ -12,7 +12,6 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
 from lazygguf.container import TensorInfo, read_gguf
-from lazygguf.convert.read import check_plain_tensors, map_tensors
 from lazygguf.damage.scales import judge_values
 from lazygguf.damage.verify import verify
 from lazygguf.errors import GGUFError
@@ -20,6 +19,7 @@ from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from lazygguf.quant.tensor import is_quantized, pack_floats
+from lazygguf.weights.read import check_plain_tensors, map_tensors
 from support.files import Model
 from support.ggml import reference_values
 from support.holes import overwrite, put_nan, zero_tail

@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from lazygguf.container import read_gguf
 from lazygguf.dequant import is_quantized
-from lazygguf.encode import model, output
+from lazygguf.encode import one_file
 from lazygguf.families.detect import identify
+from lazygguf.hf import model
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.vocab import load_tokenizer
 from support.files import Model, densified, error, sizes
@@ -207,7 +208,7 @@ def test_a_cancel_while_writing_leaves_the_old_file(command, tmp_path, monkeypat
         path.write_bytes(b"half")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(output, "save_file", cancelled)
+    monkeypatch.setattr(one_file, "save_file", cancelled)
     (tmp_path / "out.safetensors").write_bytes(b"old")
     assert command("encode", GEMMA, "a", "-o", tmp_path / "out.safetensors")[0] == 130
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

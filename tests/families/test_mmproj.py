@@ -4,9 +4,9 @@ import shutil
 import pytest
 import torch
 
-from lazygguf.convert.text_encoder import is_placeholder
 from lazygguf.errors import GGUFError
 from lazygguf.loader import gguf_clip_loader
+from lazygguf.weights.text_encoder import is_placeholder
 from support.files import Model, assert_same
 from support.originals import FIXTURES, comfy_weights, projector_of
 

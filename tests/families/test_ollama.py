@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from lazygguf.families import report
 from lazygguf.loader import gguf_clip_loader
+from lazygguf.reports import report
 from support.files import Model, assert_same
 from support.logs import warnings_in
 from support.ollama import NAMES, as_ollama

@@ -7,7 +7,7 @@ import json
 from lazygguf import vocab
 from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
-from lazygguf.families import report, report_text
+from lazygguf.reports import report, report_text
 from lazygguf.vocab.tokenizer_files import TOKENIZER_FILES
 
 TEXT = "a red fox  猫\n<start_of_turn>ｆ🦙 12\0"

@@ -12,12 +12,12 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from lazygguf.convert import rows
 from lazygguf.dequant import dequantize_tensor
 from lazygguf.errors import GGUFError, OutOfMemory, is_out_of_memory
 from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
 from lazygguf.quant.mapped import extent_of, is_mapped, record_source
 from lazygguf.quant.tensor import packed_bytes
+from lazygguf.weights import rows
 from support.files import Model
 from support.originals import FIXTURES, seeded
 from support.sparse import write_sparse
@@ -117,8 +117,8 @@ LACKS = {
     "place",
     [
         "lazygguf.container.header._Parser",
-        "lazygguf.convert.read.MappedFile",
-        "lazygguf.convert.text_encoder.fold_nvfp4_scales",
+        "lazygguf.weights.read.MappedFile",
+        "lazygguf.weights.text_encoder.fold_nvfp4_scales",
         "lazygguf.vocab.spiece.SentencePieceProcessor",
     ],
 )

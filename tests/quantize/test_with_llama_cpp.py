@@ -11,9 +11,9 @@ import transformers
 from lazygguf.container import read_gguf
 from lazygguf.quantize import mixes
 from lazygguf.quantize.compare import conditioning_error
+from lazygguf.quantize.llama_cpp_weights import stored_weights
 from lazygguf.quantize.running import built_in_prompts
 from lazygguf.quantize.sources import open_model
-from lazygguf.quantize.stored import stored_weights
 from support import llama_cpp
 from support.files import Model, sizes
 from support.sources import read_back, smollm2, t5_base

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .detect import CLIP_LOADER, DUAL_CLIP_LOADER, QUADRUPLE_CLIP_LOADER
+from .node_names import CLIP_LOADER, DUAL_CLIP_LOADER, QUADRUPLE_CLIP_LOADER
 
 
 class Companions(NamedTuple):

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..container import GGUFMetadata
+from .editable_weights import EditableWeights
 from .steps import Step
-
-if TYPE_CHECKING:
-    from .weights import StoredWeights
 
 # Gemma 4's towers clamp the input and the output of their Linears to these.
 CLIP_LIMIT_SUFFIXES = ("input_min", "input_max", "output_min", "output_max")
@@ -27,12 +24,12 @@ def _transposed_order(a: int, b: int) -> np.ndarray:
 class SplitVisionQKV(Step):
     """`Qwen2VLVisionModel.modify_tensors` cuts the fused QKV into three equal parts."""
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name, block, suffix in weights.layers("attn_qkv"):
             third = len(weights[name]) // 3
             weights.split(name, {f"{block}attn_{part}.{suffix}": third for part in "qkv"})
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for _, block, suffix in weights.layers("attn_q"):
             parts = [f"{block}attn_{part}.{suffix}" for part in "qkv"]
             weights.cat(parts, f"{block}attn_qkv.{suffix}")
@@ -46,11 +43,11 @@ class SplitPatchFrames(Step):
 
     _FRAMES = (_PATCH_EMBEDDING, f"{_PATCH_EMBEDDING}.1")
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         if _PATCH_EMBEDDING in weights:
             weights.update(zip(self._FRAMES, weights[_PATCH_EMBEDDING].unbind(2), strict=True))
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         weights.stack(self._FRAMES, _PATCH_EMBEDDING, axis=2)
 
 
@@ -60,22 +57,22 @@ class NumberDeepstackByLayer(Step):
     The original model numbers them 0, 1 and 2.
     """
 
-    def _numbers(self, weights: StoredWeights) -> dict[str, int]:
+    def _numbers(self, weights: EditableWeights) -> dict[str, int]:
         names = [name for name in weights if name.startswith("v.deepstack.")]
         return {name: int(name.split(".")[2]) for name in names}
 
-    def _renumber(self, weights: StoredWeights, new_numbers: dict[int, int]) -> None:
+    def _renumber(self, weights: EditableWeights, new_numbers: dict[int, int]) -> None:
         new_names = {}
         for name, number in self._numbers(weights).items():
             _, _, _, rest = name.split(".", 3)
             new_names[name] = f"v.deepstack.{new_numbers[number]}.{rest}"
         weights.rename(new_names)
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         layers = np.flatnonzero(hparams.metadata["clip.vision.is_deepstack_layers"]).tolist()
         self._renumber(weights, dict(enumerate(layers)))
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         layers = sorted(set(self._numbers(weights).values()))
         self._renumber(weights, {layer: number for number, layer in enumerate(layers)})
 
@@ -83,11 +80,11 @@ class NumberDeepstackByLayer(Step):
 class UnsqueezeClipLimits(Step):
     """`Gemma4VisionAudioModel.modify_tensors` stores each scalar as a vector of one."""
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in(*CLIP_LIMIT_SUFFIXES):
             weights[name] = weights[name].reshape(1)
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in(*CLIP_LIMIT_SUFFIXES):
             weights[name] = weights[name].reshape(())
 
@@ -95,11 +92,11 @@ class UnsqueezeClipLimits(Step):
 class SoftplusPerDimScale(Step):
     """`Gemma4VisionAudioModel.modify_tensors` applies the audio tower's softplus in advance."""
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in("per_dim_scale.weight"):
             weights[name] = weights.dense(name).double().exp().log1p().float()
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in("per_dim_scale.weight"):
             weights[name] = weights.dense(name).double().expm1().log().float()
 
@@ -107,19 +104,19 @@ class SoftplusPerDimScale(Step):
 class PatchLinearAsConv(Step):
     """`Gemma4VisionAudioModel.modify_tensors` stores the Linear over a patch as a Conv2d."""
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         if (weight := weights.get(_PATCH_EMBEDDING)) is not None:
             side = math.isqrt(weight.shape[1] // 3)
             weights[_PATCH_EMBEDDING] = weight.unflatten(1, (side, side, 3)).permute(0, 3, 1, 2)
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         weights[_PATCH_EMBEDDING] = weights.dense(_PATCH_EMBEDDING).permute(0, 2, 3, 1).flatten(1)
 
 
 class TransposePositions(Step):
     """`Gemma4UnifiedVisionAudioModel.modify_tensors` swaps the position table's first two axes."""
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in("v.position_embd.weight"):
             weights[name] = weights.dense(name).transpose(0, 1).contiguous()
 
@@ -134,12 +131,12 @@ class PatchChannelsFirst(Step):
 
     _OVER_A_PATCH = (_PATCH_EMBEDDING, "v.patch_norm.1.weight", "v.patch_norm.1.bias")
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in(*self._OVER_A_PATCH):
             count = weights[name].shape[-1]
             weights[name] = weights.dense(name)[..., _transposed_order(count // 3, 3)]
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in(*self._OVER_A_PATCH):
             count = weights[name].shape[-1]
             weights[name] = weights.dense(name)[..., _transposed_order(3, count // 3)]

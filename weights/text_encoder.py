@@ -10,14 +10,14 @@ from ..dequant import dequantize_tensor
 from ..errors import GGUFError, brief, naming_lack_of_memory, some
 from ..families import names, original_names, validate
 from ..families.detect import IdentifiedFile
+from ..families.fixups import fold_nvfp4_scales
 from ..families.mmproj import Mmproj, warn_of_leaving_out
 from ..families.schema import Family, Schema
 from ..quant.tensor import StateDict, pack_floats, pack_halves
 from ..vocab.tokenizer_files import TOKENIZER_KEYS
-from .fixups import fold_nvfp4_scales
 from .read import LARGE_BYTES, check_plain_tensors, map_tensors
 from .scales import USE_A_GGML_TYPE, apply_scales
-from .weights import StoredWeights
+from .stored import StoredWeights
 
 # The converter stores Llama 3.1's RoPE scaling under this name, as a divisor for each frequency.
 ROPE_FREQS = "rope_freqs.weight"

@@ -6,8 +6,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from .fitting import Scales, fit_scales, nearest_quants, reciprocal
 from .packing import CODECS, Blocks, Codec
+from .scale_search import Scales, fit_scales, nearest_quants, reciprocal
 
 FLOAT_DTYPES: dict[int, torch.dtype] = {
     Type.F32: torch.float32,

@@ -10,12 +10,12 @@ from itertools import islice
 
 from ..container import GGUFFile, Strings, TensorInfo, read_gguf
 from ..errors import GGUFError, StrPath
-from . import validate
-from .clip_types import Use, size_advice, type_names, uses_of
-from .detect import ADVICE, PLACES, FileKind, IdentifiedFile, identify, projector_type
-from .mmproj import choose_mmproj
-from .names import used_tensors
-from .schema import Family, Schema
+from ..families import validate
+from ..families.clip_types import Use, size_advice, type_names, uses_of
+from ..families.detect import ADVICE, PLACES, FileKind, IdentifiedFile, identify, projector_type
+from ..families.mmproj import choose_mmproj
+from ..families.names import used_tensors
+from ..families.schema import Family, Schema
 
 
 @dataclass

@@ -3,20 +3,11 @@
 from __future__ import annotations
 
 from ..errors import brief, printable, some
+from ..storage.sizes import in_thousands, size_text
 from .report import Report, ReportedTokenizer, ReportedUse
 
 # A label and its lines. A label without any is left out.
 Rows = dict[str, str | list[str] | None]
-
-
-def _in_thousands(count: int, units: tuple[str, ...]) -> str:
-    power = min((len(str(count)) - 1) // 3, len(units) - 1)
-    decimals = 2 if power else 0
-    return f"{count / 1000**power:.{decimals}f} {units[power]}".strip()
-
-
-def size_text(count: int) -> str:
-    return _in_thousands(count, ("B", "kB", "MB", "GB"))
 
 
 def _use_text(use: ReportedUse, usual_node: str | None) -> str:
@@ -33,7 +24,7 @@ def _tokenizer_text(tokenizer: ReportedTokenizer | None) -> str:
 
 def rows_of(report: Report) -> Rows:
     """Those that only ComfyUI can fill have their places already."""
-    parameters = _in_thousands(report.parameters, ("", "thousand", "million", "billion"))
+    parameters = in_thousands(report.parameters, ("", "thousand", "million", "billion"))
     shares = [f"{size_text(size)} as {qtype}" for qtype, size in report.bytes_by_type.items()]
     if_none_is_missing = "nothing" if report.missing_is_checked else "not checked"
     return {

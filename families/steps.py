@@ -8,12 +8,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..container import GGUFMetadata
-
-if TYPE_CHECKING:
-    from .weights import StoredWeights
+from .editable_weights import EditableWeights
 
 
 class Step(ABC):
@@ -24,11 +21,11 @@ class Step(ABC):
     """
 
     @abstractmethod
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         """Do as the converter does. `weights` is dense, and may hold as little as one block."""
 
     @abstractmethod
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         """Undo it, for a whole file's weights, which may be packed."""
 
 
@@ -36,7 +33,7 @@ class PermuteQK(Step):
     """`LlamaModel.permute` interleaves the two halves of each Q and K head, for ggml's RoPE."""
 
     def _shapes(
-        self, weights: StoredWeights, hparams: GGUFMetadata
+        self, weights: EditableWeights, hparams: GGUFMetadata
     ) -> Iterator[tuple[str, int, int]]:
         """Each tensor's name, its number of heads, and half the size of a head."""
         q_heads = hparams.count("{arch}.attention.head_count")
@@ -48,11 +45,11 @@ class PermuteQK(Step):
                     raise ValueError(f"{name} has {rows} rows, which is not {heads} heads")
                 yield name, heads, rows // heads // 2
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name, heads, half in self._shapes(weights, hparams):
             weights.regroup_rows(name, heads, 2, half)
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name, heads, half in self._shapes(weights, hparams):
             weights.regroup_rows(name, heads, half, 2)
 
@@ -64,26 +61,26 @@ class AddOneToNorms(Step):
     narrower type would round away the small values that remain.
     """
 
-    def _add(self, weights: StoredWeights, amount: int) -> None:
+    def _add(self, weights: EditableWeights, amount: int) -> None:
         for name in weights.ending_in("norm.weight"):
             if not name.endswith("ssm_norm.weight"):
                 weights[name] = weights.dense(name) + amount
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         self._add(weights, 1)
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         self._add(weights, -1)
 
 
 class ExponentiateALog(Step):
     """`Qwen3NextModel.modify_tensors` stores `A_log` as -exp(A_log)."""
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in(".ssm_a"):
             weights[name] = weights.dense(name).exp().neg()
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in(".ssm_a"):
             weights[name] = weights.dense(name).neg().log()
 
@@ -97,11 +94,11 @@ class SqueezeConv1d(Step):
 
     layer: str
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in(f".{self.layer}.weight"):
             weights[name] = weights[name].squeeze(1)
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in(f".{self.layer}.weight"):
             weights[name] = weights.dense(name).unsqueeze(1)
 
@@ -118,7 +115,7 @@ class ReorderValueHeads(Step):
     _BY_HEAD = ("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias")
 
     def _blocks(
-        self, weights: StoredWeights, hparams: GGUFMetadata
+        self, weights: EditableWeights, hparams: GGUFMetadata
     ) -> Iterator[tuple[str, int, int]]:
         """Each block that has heads to reorder, its number of groups, and the heads in a group."""
         for name in weights.ending_in(".ssm_a"):
@@ -130,7 +127,7 @@ class ReorderValueHeads(Step):
             if heads > groups and hparams.get("{arch}.ssm.v_head_reordered", True):
                 yield block, groups, heads // groups
 
-    def _transpose(self, weights: StoredWeights, block: str, a: int, b: int) -> None:
+    def _transpose(self, weights: EditableWeights, block: str, a: int, b: int) -> None:
         """The block's V heads are in the order [a, b], and become [b, a]."""
         values = weights[block + "ssm_out.weight"].shape[1]
         for names, count in ((self._BY_VALUE, values), (self._BY_HEAD, a * b)):
@@ -141,11 +138,11 @@ class ReorderValueHeads(Step):
                 weights.regroup_rows(block + name, 1, a, b, kept)
         weights.regroup_columns(block + "ssm_out.weight", (a, b))
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for block, groups, per_group in self._blocks(weights, hparams):
             self._transpose(weights, block, groups, per_group)
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for block, groups, per_group in self._blocks(weights, hparams):
             self._transpose(weights, block, per_group, groups)
 
@@ -153,13 +150,13 @@ class ReorderValueHeads(Step):
 class SplitGateUpExperts(Step):
     """`GptOssModel.modify_tensors` takes the experts' alternating gate and up rows apart."""
 
-    def to_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name, block, suffix in weights.layers("ffn_gate_up_exps"):
             both = weights.pop(name)
             weights[f"{block}ffn_gate_exps.{suffix}"] = both[:, 0::2]
             weights[f"{block}ffn_up_exps.{suffix}"] = both[:, 1::2]
 
-    def from_gguf(self, weights: StoredWeights, hparams: GGUFMetadata) -> None:
+    def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for gate, block, suffix in weights.layers("ffn_gate_exps"):
             up, both = f"{block}ffn_up_exps.{suffix}", f"{block}ffn_gate_up_exps.{suffix}"
             weights.interleave(gate, up, both)

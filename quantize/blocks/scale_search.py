@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import codebooks
+from ...quant import codebooks
 from .packing import Codec
 
 # Less than any sum of weighed levels, unless they are all zero.

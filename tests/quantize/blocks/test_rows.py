@@ -9,10 +9,10 @@ from gguf import GGMLQuantizationType as Type
 from safetensors import safe_open
 
 from lazygguf.cli.devices import default_device
-from lazygguf.quant.feedback import Feedback, quantize_with_feedback
-from lazygguf.quant.packing import CODECS
-from lazygguf.quant.quantize import quantize_rows
 from lazygguf.quantize import devices
+from lazygguf.quantize.blocks.gptq import Feedback, quantize_with_feedback
+from lazygguf.quantize.blocks.packing import CODECS
+from lazygguf.quantize.blocks.rows import quantize_rows
 from lazygguf.quantize.devices import working_device
 from support.llama_cpp import ggml_quantize_chunk
 from support.sources import smollm2, t5_base

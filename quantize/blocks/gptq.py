@@ -9,9 +9,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .fitting import Scales, fit_scales, nearest_levels, nearest_quants, reciprocal
 from .packing import CODECS
-from .quantize import by_group, chunk_rows, importance_by_group, pack_blocks
+from .rows import by_group, chunk_rows, importance_by_group, pack_blocks
+from .scale_search import Scales, fit_scales, nearest_levels, nearest_quants, reciprocal
 
 # Within this many columns the error is passed on at once, and beyond them by one matrix product.
 _PANEL = 128

@@ -13,14 +13,14 @@ from torch.nn import Module, Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..container import GGUFMetadata
-from ..convert.text_encoder import ROPE_FREQS, read_with_rope_freqs
 from ..dequant import dequantize_tensor
 from ..errors import GGUFError, some
 from ..families import Family
 from ..families.detect import IdentifiedFile
 from ..quant.tensor import StateDict, is_quantized, pack_halves, with_params
+from ..weights.text_encoder import ROPE_FREQS, read_with_rope_freqs
+from .batches import Batch
 from .config import MODELS, supported_family
-from .prompts import Batch
 
 
 @contextlib.contextmanager

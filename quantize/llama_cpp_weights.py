@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..convert.weights import StoredWeights
 from ..errors import GGUFError, brief
 from ..families import Family, names
 from ..vocab.write import USE_LIKE
+from ..weights.stored import StoredWeights
 from .model import Model, Weight
 
 

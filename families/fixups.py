@@ -7,21 +7,18 @@ converter's steps are undone, and do nothing to a file that does not need them.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ..container import GGUFMetadata
+from .editable_weights import EditableWeights
 from .vision_steps import SplitVisionQKV
 
-if TYPE_CHECKING:
-    from .weights import StoredWeights
-
-Fixup = Callable[["StoredWeights", GGUFMetadata], None]
+Fixup = Callable[[EditableWeights, GGUFMetadata], None]
 
 # The rows of Gemma 3's embedding table that a token can reach, and all its rows.
 _GEMMA3_TOKENS, _GEMMA3_ROWS = 262_144, 262_208
 
 
-def fold_nvfp4_scales(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+def fold_nvfp4_scales(weights: EditableWeights, hparams: GGUFMetadata) -> None:
     """`ModelBase._repack_nvfp4` writes a `.scale` for the whole tensor, and an `.input_scale`.
 
     The second is for quantized activations, so it has no use here. This runs for every family.
@@ -34,7 +31,7 @@ def fold_nvfp4_scales(weights: StoredWeights, hparams: GGUFMetadata) -> None:
             del weights[name]
 
 
-def _split_fused_qkv(weights: StoredWeights, queries_per_output: int) -> None:
+def _split_fused_qkv(weights: EditableWeights, queries_per_output: int) -> None:
     for name, block, suffix in weights.layers("attn_qkv"):
         # A block of linear attention has no `attn_output`, and its `attn_qkv` is meant to be fused.
         if (output := weights.get(f"{block}attn_output.weight")) is None:
@@ -47,29 +44,29 @@ def _split_fused_qkv(weights: StoredWeights, queries_per_output: int) -> None:
         weights.split(name, {f"{block}attn_{part}.{suffix}": counts[part] for part in counts})
 
 
-def split_fused_qkv(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+def split_fused_qkv(weights: EditableWeights, hparams: GGUFMetadata) -> None:
     """llama.cpp also reads Q, K and V as one `attn_qkv`, and some files have them so."""
     _split_fused_qkv(weights, queries_per_output=1)
 
 
-def split_fused_gated_qkv(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+def split_fused_gated_qkv(weights: EditableWeights, hparams: GGUFMetadata) -> None:
     """The same for Qwen3.5, whose queries carry a gate of their own size."""
     _split_fused_qkv(weights, queries_per_output=2)
 
 
-def join_vision_qkv(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+def join_vision_qkv(weights: EditableWeights, hparams: GGUFMetadata) -> None:
     """The converter leaves Qwen3-VL's QKV fused, but llama.cpp reads it in three parts too."""
     SplitVisionQKV().from_gguf(weights, hparams)
 
 
-def split_merged_patch_frames(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+def split_merged_patch_frames(weights: EditableWeights, hparams: GGUFMetadata) -> None:
     """Ollama stores Qwen's Conv3d with its first two axes merged, not as one Conv2d per frame."""
     name = "v.patch_embd.weight"
     if f"{name}.1" not in weights and weights[name].shape[1:2] == (2,):
         weights[name], weights[f"{name}.1"] = weights.dense(name).unflatten(0, (-1, 3)).unbind(2)
 
 
-def unswap_ffn(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+def unswap_ffn(weights: EditableWeights, hparams: GGUFMetadata) -> None:
     """Old projectors have `ffn_up` and `ffn_down` exchanged, as `clip_model_loader` knows too.
 
     In such a file, the input of `ffn_down` has the tower's width.
@@ -84,7 +81,7 @@ def unswap_ffn(weights: StoredWeights, hparams: GGUFMetadata) -> None:
             weights.rename({old: new for old, new in other.items() if old in weights})
 
 
-def pad_gemma3_embeddings(weights: StoredWeights, hparams: GGUFMetadata) -> None:
+def pad_gemma3_embeddings(weights: EditableWeights, hparams: GGUFMetadata) -> None:
     """ComfyUI wants all the rows. `Gemma3Model.modify_tensors` can cut off those without tokens."""
     if _GEMMA3_TOKENS <= len(weights["token_embd.weight"]) < _GEMMA3_ROWS:
         weights.pad_rows("token_embd.weight", _GEMMA3_ROWS)

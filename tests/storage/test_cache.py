@@ -10,9 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lazygguf.encode import fingerprints
-from lazygguf.encode.cache import EncodingCache
-from lazygguf.encode.fingerprints import NotData, file_digest, fingerprint
+from lazygguf.storage import fingerprints
+from lazygguf.storage.cache import EncodingCache
+from lazygguf.storage.fingerprints import NotData, file_digest, fingerprint
 from support.originals import FIXTURES, seeded
 
 CPU = torch.device("cpu")

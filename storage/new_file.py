@@ -1,35 +1,16 @@
-"""An output file that appears whole or not at all, and the progress of writing it."""
+"""An output file that appears whole or not at all, and replaces another only if told to."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..encode.atomic import replacing
 from ..errors import GGUFError
-from ..families.report_text import size_text
-
-# Is given the share of the work that is done, often. It may raise, to cancel.
-Progress = Callable[[float], None]
-
-
-def no_progress(share: float) -> None:
-    pass
-
-
-def counting(progress: Progress, total: int) -> Callable[[int], None]:
-    """A function that is told of each amount of work as it is done."""
-    done = 0
-
-    def advance(amount: int) -> None:
-        nonlocal done
-        done += amount
-        progress(done / max(total, 1))
-
-    return advance
+from .atomic import replacing
+from .sizes import size_text
 
 
 def refuse_to_replace(path: str, inputs: Iterable[str], force: bool) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..container import is_gguf_name
 from ..errors import GGUFError, brief, printable
-from .atomic import replacing
+from ..storage.atomic import replacing
 
 FORMAT_VERSION = "1"
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from lazygguf.encode.atomic import replacing, write_whole
+from lazygguf.storage.atomic import replacing, write_whole
 
 
 @pytest.mark.parametrize("looks", [1, 2, 3, 4])

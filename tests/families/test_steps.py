@@ -7,10 +7,10 @@ import torch
 
 from fixtures.models import MODELS
 from lazygguf.container import GGUFMetadata, read_gguf
-from lazygguf.convert.steps import Step
-from lazygguf.convert.weights import StoredWeights
 from lazygguf.families import FAMILIES, names
 from lazygguf.families.detect import identify
+from lazygguf.families.steps import Step
+from lazygguf.weights.stored import StoredWeights
 from support.files import Model
 from support.originals import FIXTURES, comfy_weights
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ..container import read_gguf
 from ..errors import GGUFError, StrPath, printable, some
+from ..families.detect import FileKind, identify
 from ..vocab import Tokenizer, load_tokenizer
-from .detect import FileKind, identify
 
 
 class Tokens(NamedTuple):

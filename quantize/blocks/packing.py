@@ -13,7 +13,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from .formats import FORMATS, Format
+from ...quant.formats import FORMATS, Format
 
 Fields = dict[str, Tensor]
 

@@ -1,0 +1,15 @@
+"""The ids and titles of the nodes that messages and reports send a user to."""
+
+UNET_LOADER = "UnetLoaderGGUF"
+CLIP_LOADER, DUAL_CLIP_LOADER = "CLIPLoaderGGUF", "DualCLIPLoaderGGUF"
+TRIPLE_CLIP_LOADER, QUADRUPLE_CLIP_LOADER = "TripleCLIPLoaderGGUF", "QuadrupleCLIPLoaderGGUF"
+SAVE_NODE = "SaveAsGGUF"
+# What the editor calls each of those node ids. Messages use these.
+TITLES = {
+    UNET_LOADER: "Unet Loader (GGUF)",
+    CLIP_LOADER: "CLIPLoader (GGUF)",
+    DUAL_CLIP_LOADER: "DualCLIPLoader (GGUF)",
+    TRIPLE_CLIP_LOADER: "TripleCLIPLoader (GGUF)",
+    QUADRUPLE_CLIP_LOADER: "QuadrupleCLIPLoader (GGUF)",
+    SAVE_NODE: "Save as GGUF",
+}

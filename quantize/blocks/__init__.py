@@ -1,0 +1,1 @@
+"""From values to packed blocks: the scale search, the packing and GPTQ."""

@@ -1,0 +1,1 @@
+"""What `inspect` and `tokenize` say of a file. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Writes files safely, takes their digests, and keeps the cache's folder."""

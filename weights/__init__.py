@@ -1,0 +1,1 @@
+"""Reads a file's tensors as the state dict of the original model."""
