@@ -11,7 +11,8 @@ NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 
 if find_spec("folder_paths") and find_spec("comfy"):
     from . import dequant, loader, nodes, ops  # noqa: F401  (other packs look for these)
-    from .comfyui import editor, folders, other_packs
+    from .comfyui.compat import other_packs
+    from .comfyui.ui import editor, folders
 
     NODE_CLASS_MAPPINGS.update(nodes.NODE_CLASS_MAPPINGS)
     NODE_DISPLAY_NAME_MAPPINGS.update(nodes.NODE_DISPLAY_NAME_MAPPINGS)

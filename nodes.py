@@ -9,21 +9,14 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 from comfy.sd import CLIP
 
-from .comfyui import (
-    advice,
-    caching,
-    changes,
-    diffusion_model,
-    editor,
-    folders,
-    inspection,
-    saving,
-    text_encoder,
-    token_counts,
-)
-from .comfyui.as_comfyui_gguf import GGUFModelPatcher, gguf_clip_loader, gguf_sd_loader
+from .comfyui import caching
+from .comfyui.compat.as_comfyui_gguf import GGUFModelPatcher, gguf_clip_loader, gguf_sd_loader
+from .comfyui.compat.other_packs import TwoStepLoading
+from .comfyui.diffusion import unet_loader
 from .comfyui.layers import GGMLOps
-from .comfyui.other_packs import TwoStepLoading
+from .comfyui.saving import save_files
+from .comfyui.text_encoders import clip_loader, type_advice
+from .comfyui.ui import editor, folders, inspection, is_changed, token_counts
 from .families.mmproj import AUTO, NONE
 from .families.node_names import TITLES
 from .quantize.mixes import MIXES
@@ -69,7 +62,9 @@ class UnetLoaderGGUF:
 
     @classmethod
     def IS_CHANGED(cls, unet_name: str | None = None, **options: Any) -> str:
-        return editor.repeat_warnings(changes.DIFFUSION_MODELS.fingerprint(folders.UNET, unet_name))
+        return editor.repeat_warnings(
+            is_changed.DIFFUSION_MODELS.fingerprint(folders.UNET, unet_name)
+        )
 
     def load_unet(
         self,
@@ -78,8 +73,8 @@ class UnetLoaderGGUF:
         patch_dtype: str | None = None,
         patch_on_device: bool | None = None,
     ) -> tuple[ModelPatcher]:
-        path = changes.DIFFUSION_MODELS.resolve(folders.UNET, unet_name)
-        return (diffusion_model.load_unet(path, dequant_dtype, patch_dtype),)
+        path = is_changed.DIFFUSION_MODELS.resolve(folders.UNET, unet_name)
+        return (unet_loader.load_unet(path, dequant_dtype, patch_dtype),)
 
 
 class UnetLoaderGGUFAdvanced(UnetLoaderGGUF):
@@ -128,7 +123,7 @@ class _CLIPLoader(TwoStepLoading):
         )
         required = dict.fromkeys(cls.FILE_INPUTS, file_input)
         if cls.TYPES_FROM:
-            types = advice.offered_types(cls.TYPES_FROM)
+            types = type_advice.offered_types(cls.TYPES_FROM)
             required["type"] = _input(
                 types, "The model that the prompt is for. Inspect GGUF says which fit a file."
             )
@@ -146,7 +141,7 @@ class _CLIPLoader(TwoStepLoading):
 
     @classmethod
     def IS_CHANGED(cls, mmproj: str | None = AUTO, **inputs: Any) -> str:
-        stamp = functools.partial(changes.ENCODERS.fingerprint, folders.CLIP)
+        stamp = functools.partial(is_changed.ENCODERS.fingerprint, folders.CLIP)
         encoders = [stamp(inputs.get(name), mmproj == AUTO) for name in cls.FILE_INPUTS]
         projector = "" if mmproj in (AUTO, NONE) else stamp(mmproj)
         return editor.repeat_warnings("".join(encoders) + projector)
@@ -161,10 +156,10 @@ class _CLIPLoader(TwoStepLoading):
         )
 
     def _load(self, names: tuple[str, ...], type: str, device: str, mmproj: str) -> tuple[CLIP]:
-        paths = [changes.ENCODERS.resolve(folders.CLIP, name, mmproj == AUTO) for name in names]
+        paths = [is_changed.ENCODERS.resolve(folders.CLIP, name, mmproj == AUTO) for name in names]
         if mmproj not in (AUTO, NONE):
-            mmproj = changes.ENCODERS.resolve(folders.CLIP, mmproj)
-        return (text_encoder.load_clip(paths, type, device, mmproj),)
+            mmproj = is_changed.ENCODERS.resolve(folders.CLIP, mmproj)
+        return (clip_loader.load_clip(paths, type, device, mmproj),)
 
 
 class CLIPLoaderGGUF(_CLIPLoader):
@@ -275,7 +270,7 @@ class _Reader:
     @classmethod
     def IS_CHANGED(cls, gguf_name: str | None = None, **inputs: Any) -> str:
         stamps = {
-            key: changes.HEADERS.fingerprint(key, gguf_name, with_projector=True)
+            key: is_changed.HEADERS.fingerprint(key, gguf_name, with_projector=True)
             for key in folders.keys_holding(gguf_name or "")
         }
         return editor.repeat_warnings(str(stamps))
@@ -284,7 +279,7 @@ class _Reader:
         """Each file of this name, and the folders that it is in. An encoder's come first."""
         files: dict[str, tuple[str, list[str]]] = {}
         for key in folders.keys_holding(gguf_name):
-            path = changes.HEADERS.resolve(key, gguf_name, with_projector=True)
+            path = is_changed.HEADERS.resolve(key, gguf_name, with_projector=True)
             files.setdefault(os.path.realpath(path), (path, []))[1].append(folders.folder_of(key))
         return list(files.values())
 
@@ -385,7 +380,7 @@ class SaveAsGGUF:
         calibrate: bool = False,
         prompts: str = "",
     ) -> tuple[str]:
-        text = saving.save(model, clip, type, filename_prefix, prompts if calibrate else None)
+        text = save_files.save(model, clip, type, filename_prefix, prompts if calibrate else None)
         return editor.ShownOutputs((text,))
 
 

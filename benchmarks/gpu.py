@@ -107,7 +107,7 @@ def _tests(device: torch.device, comfyui: Path | None) -> Iterator[list[str]]:
         )
         for backend in backends_for(device)
     }
-    jobs["quantizing"] = Job([*pytest, "tests/quant/test_quantize.py"], {"COMFYUI_PATH": ""})
+    jobs["quantizing"] = Job([*pytest, "tests/quantize/blocks/test_rows.py"], {"COMFYUI_PATH": ""})
     if comfyui:
         server_tests = [*pytest, "tests/comfyui/test_memory_modes_served.py"]
         for work in ("conditioning", "sampling"):

@@ -12,7 +12,7 @@ import sys
 import torch
 from tqdm import tqdm
 
-from ..comfyui.library import start_comfyui
+from ..comfyui.bulk.library import start_comfyui
 from ..encode.bulk import Encoder, Job, Run, Shard, encode_here
 from ..encode.encoder import TransformersEncoder
 from ..encode.folder import OutputFolder
@@ -29,7 +29,7 @@ def _encoder(args: argparse.Namespace, device_name: str) -> Encoder:
         layer = -1 if args.layer is None else args.layer
         return TransformersEncoder(args.file, layer, args.chat, device)
     start_comfyui(args.comfyui, device)
-    from ..comfyui.bulk_encoder import ComfyUIEncoder
+    from ..comfyui.bulk.encoder import ComfyUIEncoder
 
     paths, limit = [args.file, *(getattr(args, "with") or ())], args.cache_size or DEFAULT_LIMIT
     mmproj = args.mmproj or AUTO

@@ -16,8 +16,9 @@ from .. import ops
 from ..dequant import DtypeOption, dequantize_tensor, option_dtype
 from ..errors import GGUFError
 from ..quant.tensor import StateDict, is_quantized, packed_bytes, params_of, with_params
-from . import compiled, encode_progress
-from .patched_layer import PatchedLayer
+from .patching import custom_ops
+from .patching.patched_layer import PatchedLayer
+from .text_encoders import encode_progress
 
 # A dense weight of more elements than this is not widened to the model's dtype.
 _LARGEST_WIDENED = 1 << 16
@@ -185,7 +186,7 @@ class GGMLOps(comfy.ops.manual_cast):
         ) -> None:
             self._init_empty((out_features, in_features), bias, device, dtype)
             self.in_features, self.out_features = in_features, out_features
-            self._handle = torch.tensor([compiled.handle_for(self)], device="cpu")
+            self._handle = torch.tensor([custom_ops.handle_for(self)], device="cpu")
 
         def _switch_to_comfy_quant(self, operations: Any) -> None:
             arguments = (self.in_features, self.out_features, self.bias is not None)
@@ -199,14 +200,14 @@ class GGMLOps(comfy.ops.manual_cast):
 
         def __setstate__(self, state: dict[str, Any]) -> None:
             super().__setstate__(state)
-            self._handle = torch.tensor([compiled.handle_for(self)], device="cpu")
+            self._handle = torch.tensor([custom_ops.handle_for(self)], device="cpu")
 
         def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
             # This reads no weight, because torch.compile would then tie its graph to that one.
             if not torch.compiler.is_compiling():
                 encode_progress.reach(self)
             elif self._is_packed and not torch.is_grad_enabled():
-                return compiled.run_layer(input, self._handle, self.out_features)
+                return custom_ops.run_layer(input, self._handle, self.out_features)
             return self.run(input)
 
         def _needs_no_cast(self, x: Tensor) -> bool:

@@ -14,8 +14,8 @@ import folder_paths
 from ...errors import brief, is_out_of_memory
 from ...storage.cache import EncodingCache
 from ...storage.fingerprints import NotData
+from .build_record import NotCacheable, origin_of
 from .keys import encoder_key, entry_key
-from .origin import NotCacheable, origin_of
 
 logger = logging.getLogger("lazygguf")
 

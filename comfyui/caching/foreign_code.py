@@ -14,7 +14,7 @@ import comfy.sd
 from torch.nn.modules import module as torch_module
 
 from ...errors import brief
-from .origin import NotCacheable, Origin, classes_of
+from .build_record import NotCacheable, Origin, classes_of
 
 _OUR_PACKAGE = __name__.removesuffix(".comfyui.caching.foreign_code")
 _KNOWN_PACKAGES = {"comfy", "comfy_extras", "torch", *sys.stdlib_module_names}

@@ -16,8 +16,8 @@ from comfy.weight_adapter import WeightAdapterBase
 from ...errors import brief
 from ...storage.cache import FORMAT_VERSION
 from ...storage.fingerprints import NotData, file_digest, fingerprint
+from .build_record import NotCacheable, Origin, is_plain, origin_of, settings_of
 from .foreign_code import refuse_foreign_code
-from .origin import NotCacheable, Origin, is_plain, origin_of, settings_of
 
 _STARTED = time.time()
 _OUR_FOLDER = Path(__file__).resolve().parents[2]

@@ -6,7 +6,7 @@ import inspect
 
 import pytest
 
-from lazygguf.comfyui import captioning
+from lazygguf.comfyui.text_encoders import captioning
 
 # Each name, and the words that its source must still have.
 RELIED_ON = {

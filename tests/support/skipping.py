@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from lazygguf.comfyui import encode_progress
+from lazygguf.comfyui.text_encoders import encode_progress
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import DualCLIPLoaderGGUF
 from lazygguf.ops import GGMLOps

@@ -1,0 +1,1 @@
+"""`encode --comfyui`: ComfyUI's own encoders, run in batches with no server."""

@@ -1,0 +1,109 @@
+"""For `encode --comfyui`: what CLIP Text Encode gives after one of our loaders, in batches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import comfy.sd
+import comfyui_version
+import torch
+
+from ...encode.bulk import Encoded
+from ...errors import GGUFError, is_out_of_memory
+from ...storage.cache import EncodingCache
+from .. import caching
+from ..caching import keys
+from ..caching.build_record import NotCacheable, origin_of
+from ..loading.reporting import explained, summary
+from ..text_encoders.clip import arguments_of
+from ..text_encoders.clip_loader import load_clip
+from .batches import run_together
+
+# As CLIP Text Encode calls `encode_from_tokens`, by way of `encode_from_tokens_scheduled`.
+_OPTIONS = {"return_pooled": True, "return_dict": True}
+
+
+def _count(tokens: Any) -> int:
+    """With the padding. Each encoder of a CLIP has rows of tokens, and the longest counts."""
+    if isinstance(tokens, dict):
+        return max(map(_count, tokens.values()), default=0)
+    if isinstance(tokens, list):
+        return sum(len(row) if isinstance(row, list) else 1 for row in tokens)
+    return 0
+
+
+def _problem(error: Exception) -> str:
+    if is_out_of_memory(error):
+        raise error
+    return error.found if isinstance(error, GGUFError) else f"ComfyUI failed ({summary(error)})"
+
+
+class ComfyUIEncoder:
+    """A `bulk.Encoder`."""
+
+    cache: EncodingCache | None
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        type_name: str,
+        mmproj: str,
+        layer: int | None,
+        device: torch.device,
+        cache_folder: str | None,
+        cache_limit: int,
+    ) -> None:
+        self.path = paths[0]
+        self.cache = EncodingCache(Path(cache_folder or caching.default_folder()), cache_limit)
+        with torch.inference_mode():
+            self.clip = load_clip(
+                paths, type_name, "cpu" if device.type == "cpu" else "default", mmproj
+            )
+        self.clip.clip_layer(layer)
+        try:
+            self._key = keys.encoder_key(self.clip, self.cache.file_notes)
+            files = keys.file_digests(origin_of(self.clip), self.cache.file_notes)
+        except NotCacheable as why:
+            raise GGUFError(self.path, str(why), "Run the command again.") from why
+        self.settings = {
+            "files": files,
+            "comfyui": comfyui_version.__version__,
+            "type": type_name,
+            "layer": layer,
+        }
+
+    def _tokens(self, prompt: str) -> Any:
+        try:
+            return self.clip.tokenize(prompt)
+        except Exception as error:
+            raise GGUFError(self.path, _problem(error)) from error
+
+    def count_tokens(self, prompt: str) -> int:
+        return max(1, _count(self._tokens(prompt)))
+
+    def _cache_key(self, tokens: Any) -> str:
+        stock = functools.partial(comfy.sd.CLIP.encode_from_tokens, self.clip)
+        return keys.entry_key(self._key, arguments_of(stock, tokens, **_OPTIONS))
+
+    def cache_key(self, prompt: str) -> str:
+        return self._cache_key(self._tokens(prompt))
+
+    def _encode_one(self, tokens: Any, key: str) -> Encoded:
+        try:
+            return Encoded(self.clip.encode_from_tokens(tokens, **_OPTIONS), cache_key=key)
+        except Exception as error:
+            return Encoded(problem=_problem(error))
+
+    @torch.inference_mode()
+    def encode(self, prompts: Sequence[str]) -> list[Encoded]:
+        def explain(error: Exception) -> GGUFError:
+            remedy = "Check that the type fits, with `lazygguf inspect`."
+            return GGUFError(self.path, "ComfyUI could not encode", remedy, summary(error))
+
+        all_tokens = list(map(self._tokens, prompts))
+        encodes = [functools.partial(self._encode_one, t, self._cache_key(t)) for t in all_tokens]
+        with explained(self.path, explain):
+            return run_together(encodes)

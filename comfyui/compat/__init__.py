@@ -1,0 +1,1 @@
+"""Stands in for ComfyUI-GGUF, and gives other packs what they expect of it."""

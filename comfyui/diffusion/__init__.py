@@ -1,0 +1,1 @@
+"""Builds ComfyUI's diffusion models from GGUF files, and checks them."""

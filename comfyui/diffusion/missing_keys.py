@@ -1,0 +1,49 @@
+"""Checks a diffusion model for layers that got no weight."""
+
+from __future__ import annotations
+
+import logging
+
+from comfy.model_patcher import ModelPatcher
+from torch.nn import Module
+
+from ...errors import ANOTHER_CONVERSION, GGUFError, printable, some
+from ..loading.stubs import Stub, set_outside_module_tree
+
+logger = logging.getLogger("lazygguf")
+
+
+def _absent_modules(model: Module, missing: set[str], path: str = "") -> list[str]:
+    """The outermost modules that got no weight at all. A numbered block always runs."""
+    found = []
+    for name, child in model.named_children():
+        prefix = f"{path}{name}."
+        if name.isdigit() or not any(key.startswith(prefix) for key in missing):
+            continue
+        if {prefix + key for key, _ in child.named_parameters()} <= missing:
+            found.append(path + name)
+        else:
+            found += _absent_modules(child, missing, prefix)
+    return found
+
+
+def check_missing(path: str, patcher: ModelPatcher, missing: set[str]) -> list[str]:
+    """For a diffusion model. Returns the whole parts that it lacks, which may never run."""
+    model, name = patcher.model.diffusion_model, type(patcher.model).__name__
+    # A buffer has a value of the model's own, but a parameter has only what was in memory.
+    missing = missing - dict(model.named_buffers()).keys()
+    absent = _absent_modules(model, missing)
+    prefixes = tuple(f"{module}." for module in absent)
+    if rest := sorted(key for key in missing if not key.startswith(prefixes)):
+        raise GGUFError(path, f"this {name} file is missing the weights {some(rest)}")
+    for module in absent:
+        found = f"this {name} file is missing the weights of {module}, which this workflow runs"
+        remedy = ANOTHER_CONVERSION
+        if module.endswith("_embeddings_connector"):
+            remedy = "Give the text encoder's loader a second file that has LTX-2's connectors."
+        set_outside_module_tree(model, module, Stub(path, found, remedy))
+    if absent:
+        patcher.size = 0  # It now measures the model again.
+        message = "lazygguf: %s has no weights for %s. That is an error only if they are used."
+        logger.warning(message, printable(path), some(absent))
+    return absent

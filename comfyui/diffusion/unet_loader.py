@@ -1,0 +1,153 @@
+"""Has ComfyUI detect and build a diffusion model, as `comfy.sd.load_diffusion_model` does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.model_detection
+import comfy.sd
+import torch
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+
+from ...container import GGUFFile, read_gguf
+from ...dequant import DtypeOption
+from ...errors import GGUFError, naming_lack_of_memory
+from ...families.detect import FileKind, IdentifiedFile, identify, misplaced
+from ...quant.tensor import StateDict
+from ...weights import rows
+from ...weights.diffusion import PREDICTION_MARKERS, read_diffusion_weights
+from ...weights.ltx_config import missing_metadata
+from ...weights.read import map_tensors
+from ..layers import GGMLOps
+from ..loading.comfy_quants import require_formats
+from ..loading.load_hooks import ShapeMismatch, record_loads
+from ..loading.patcher_choice import dynamic_option
+from ..loading.reporting import Progress, explained, log_load, summary
+from ..loading.unexpected_keys import check_unused
+from ..patching.memory import as_loaded_by_comfyui
+from ..patching.patcher import attach
+from . import wrong_encoder
+from .missing_keys import check_missing
+
+_UPDATE_OR_CONVERT = "Update ComfyUI if the model is new, or else use another conversion of it."
+_CERTAINLY_OTHER = (FileKind.PROJECTOR, FileKind.LORA, FileKind.VACE, FileKind.VOCABULARY)
+
+
+def _row_labels(number: int, weight: Tensor) -> Tensor:
+    """A stand-in for a weight, in which each row is (the weight's number, the row's number)."""
+    row_numbers = torch.arange(len(weight) if weight.ndim else 1)
+    return torch.stack([torch.full_like(row_numbers, number), row_numbers], dim=1)
+
+
+def _gather_rows(labels: Tensor, weights: list[Tensor]) -> Tensor:
+    """The weight whose rows are the labelled ones."""
+    numbers, counts = labels[:, 0].unique_consecutive(return_counts=True)
+    parts = []
+    for number, index in zip(numbers.tolist(), labels[:, 1].split(counts.tolist()), strict=True):
+        weight = weights[number]
+        is_whole = weight.ndim == 0 or torch.equal(index, torch.arange(len(weight)))
+        parts.append(weight if is_whole else rows.take(weight, index))
+    return parts[0] if len(parts) == 1 else rows.cat(parts)
+
+
+def _from_diffusers(state_dict: StateDict) -> tuple[StateDict, list[str]]:
+    """The weights under ComfyUI's names, and the keys that are left over.
+
+    `convert_diffusers_mmdit` would fuse Q, K and V into dense weights. So it is given stand-ins,
+    which show where each row goes, and the real rows follow as bytes.
+    """
+    weights = list(state_dict.values())
+    stand_ins = {key: _row_labels(number, weights[number]) for number, key in enumerate(state_dict)}
+    converted = comfy.model_detection.convert_diffusers_mmdit(stand_ins, "")
+    if converted is None:
+        return state_dict, []
+    return {key: _gather_rows(labels, weights) for key, labels in converted.items()}, [*stand_ins]
+
+
+def _read_state_dict(file: GGUFFile, metadata: dict[str, str]) -> tuple[StateDict, list[str]]:
+    """The model's weights, and the names of the file's tensors that are not among them."""
+    stored = map_tensors(file)
+    prefix = comfy.model_detection.unet_prefix_from_state_dict(stored)
+    outside = [name for name in stored if not name.startswith(prefix)]
+    unused = outside if len(outside) < len(stored) else []
+    weights = read_diffusion_weights(file, stored, prefix)
+    require_formats(file.path, weights)
+    may_be_diffusers = any(".to_q." in key for key in weights)
+    if may_be_diffusers and comfy.model_detection.detect_unet_config(weights, "", metadata) is None:
+        weights, left_over = _from_diffusers(weights)
+        unused += left_over
+    return weights, unused
+
+
+def _compute_dtype(patcher: ModelPatcher) -> torch.dtype:
+    if patcher.load_device.type == "cpu":
+        return torch.float32
+    return patcher.model.manual_cast_dtype or patcher.model.get_dtype()
+
+
+def _build(
+    identified: IdentifiedFile, options: dict[str, Any], disable_dynamic: bool
+) -> tuple[ModelPatcher, list[str]]:
+    """The model, and the whole parts of it that the file lacks. `options` is `model_options`."""
+    progress, file, kind = Progress(3), identified.file, identified.kind
+    path = file.path
+    if identified.family or kind in _CERTAINLY_OTHER:
+        raise misplaced(path, kind, FileKind.DIFFUSION)
+    metadata = {key: value for key, value in file.metadata.items() if isinstance(value, str)}
+    progress.step()
+
+    def explain(error: Exception) -> GGUFError:
+        if isinstance(error, ShapeMismatch):
+            return GGUFError(path, "a weight is misshapen", _UPDATE_OR_CONVERT, str(error))
+        # These two kinds are guessed from tensor names, so ComfyUI gets to try the file first.
+        if kind in (FileKind.ENCODER, FileKind.VAE):
+            return misplaced(path, kind, FileKind.DIFFUSION)
+        found = "ComfyUI could not build a diffusion model from it"
+        return GGUFError(path, found, _UPDATE_OR_CONVERT, summary(error))
+
+    comfy_loader = comfy.sd.load_diffusion_model_state_dict
+    with explained(path, explain), record_loads() as loads:
+        weights, unused = _read_state_dict(file, metadata)
+        metadata |= missing_metadata(file, weights)
+        state_dict = as_loaded_by_comfyui(weights, path)
+        options["custom_operations"].Linear.full_precision_mm = False
+        progress.step()
+        patcher = comfy_loader(
+            state_dict,
+            model_options=options,
+            metadata=metadata,
+            **dynamic_option(comfy_loader, disable_dynamic),
+        )
+        if patcher is None:
+            raise LookupError("it recognises no model by these tensors")
+    loads = [load for load in loads if load.root is patcher.model.diffusion_model]
+    # ComfyUI has taken the keys that it used out of the state dict.
+    unexpected = [*state_dict, *(key for load in loads for key in load.unexpected)]
+    check_unused(path, [*unused, *(key for key in unexpected if not PREDICTION_MARKERS.match(key))])
+    absent = check_missing(path, patcher, {key for load in loads for key in load.missing})
+    progress.step()
+    with naming_lack_of_memory(path):
+        return attach(patcher), absent
+
+
+def load_unet(
+    path: str,
+    dequant_dtype: DtypeOption = None,
+    patch_dtype: DtypeOption = None,
+    disable_dynamic: bool = False,
+) -> ModelPatcher:
+    identified = identify(read_gguf(path))
+    options = {"custom_operations": GGMLOps(dequant_dtype, patch_dtype)}
+    patcher, _ = _build(identified, options, disable_dynamic)
+    patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype))
+    wrong_encoder.attach(patcher, path)
+    title = type(patcher.model).__name__
+    log_load(identified.file, title, patcher.load_device, _compute_dtype(patcher))
+    return patcher
+
+
+def try_unet(identified: IdentifiedFile) -> tuple[ModelPatcher, list[str]]:
+    """For a report: the model, off the GPU even under --highvram, and the parts that it lacks."""
+    options = {"custom_operations": GGMLOps(), "offload_device": torch.device("cpu")}
+    return _build(identified, options, disable_dynamic=False)

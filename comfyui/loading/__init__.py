@@ -1,0 +1,1 @@
+"""What the text encoder's loader and the diffusion model's loader share."""

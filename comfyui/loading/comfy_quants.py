@@ -1,0 +1,26 @@
+"""Whether this ComfyUI can run the layers that a GGUF file has in ComfyUI's own quant formats."""
+
+from __future__ import annotations
+
+import inspect
+
+import comfy.ops
+import comfy.quant_ops
+
+from ...errors import GGUFError, brief
+from ...quant.tensor import StateDict
+from ...weights.scales import read_note
+
+_KNOWN_AS = {"int8_tensorwise": "Q8_CR", "convrot_w4a4": "Q4_CR"}
+
+
+def require_formats(path: str, weights: StateDict) -> None:
+    notes = {key: read_note(note) for key, note in weights.items() if key.endswith(".comfy_quant")}
+    # A release from before the rotation would pass over that option in silence.
+    can_rotate = bool(notes) and "convrot" in inspect.getsource(comfy.ops)
+    for key, note in notes.items():
+        name = note["format"]
+        if name not in comfy.quant_ops.QUANT_ALGOS or (note.get("convrot") and not can_rotate):
+            layer = brief(key.removesuffix(".comfy_quant"))
+            found = f"{layer} is {_KNOWN_AS[name]} ({name}), which this ComfyUI cannot run"
+            raise GGUFError(path, found, "Update ComfyUI, or use a Q8_0 or Q4_K_M file.")

@@ -1,0 +1,107 @@
+"""Hooks on the `load_state_dict` calls that ComfyUI makes while it builds a model.
+
+ComfyUI loads with strict=False, so a missing weight stays uninitialized. These hooks record the
+missing keys so that we can raise. They also edit the state dict: a tensor that its writer squeezed
+gets its shape back, and placeholders are taken out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.utils.hooks import RemovableHandle
+
+from ...quant.tensor import StateDict
+from ...weights.diffusion import restore_shape
+from ...weights.text_encoder import is_placeholder
+from ..layers import GGMLLayer
+
+
+@dataclass
+class LoadRecord:
+    """One call of `root.load_state_dict`. torch fills the two lists as it goes."""
+
+    root: Module
+    tensor_ids: set[int]
+    missing: list[str]
+    unexpected: list[str]
+
+    def took_from(self, state_dict: Mapping[str, Tensor]) -> bool:
+        """ComfyUI renames keys, so the tensors themselves tell which file they came from."""
+        return any(id(weight) in self.tensor_ids for weight in state_dict.values())
+
+
+class ShapeMismatch(Exception):
+    def __init__(
+        self, load: LoadRecord, key: str, found: tuple[int, ...], wanted: tuple[int, ...]
+    ) -> None:
+        model = type(load.root).__name__
+        super().__init__(f"{key} has the shape {found}, where ComfyUI's {model} needs {wanted}")
+        self.load = load
+
+
+def _declared_shapes(root: Module, state_dict: StateDict) -> dict[str, tuple[int, ...]]:
+    shapes = {key: tuple(value.shape) for key, value in root.state_dict(keep_vars=True).items()}
+    for path, module in root.named_modules():
+        if isinstance(module, GGMLLayer):
+            key = f"{path}.weight".lstrip(".")
+            if key in state_dict:
+                module.fit_to_vocabulary(key, state_dict[key])
+            shapes[key] = module.weight_shape
+    return shapes
+
+
+def _fit_to_model(load: LoadRecord, state_dict: StateDict) -> None:
+    for key, shape in _declared_shapes(load.root, state_dict).items():
+        if (weight := state_dict.get(key)) is None:
+            continue
+        # ComfyUI's own quantized formats store their weights in shapes of their own.
+        is_comfy_quant = key.removesuffix("weight") + "comfy_quant" in state_dict
+        if is_placeholder(weight):
+            del state_dict[key]
+        elif weight.shape != shape and not is_comfy_quant:
+            if (restored := restore_shape(weight, shape)) is None:
+                raise ShapeMismatch(load, key, tuple(weight.shape), shape)
+            state_dict[key] = restored
+
+
+@contextlib.contextmanager
+def record_loads() -> Iterator[list[LoadRecord]]:
+    """Hook each module that this thread builds within the block. ComfyUI has no hook for this."""
+    loads: list[LoadRecord] = []
+    handles: dict[Module, RemovableHandle] = {}
+    thread = threading.get_ident()
+
+    def before_load(
+        module: Module,
+        state_dict: StateDict,
+        prefix: str,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        if not prefix:
+            load = LoadRecord(
+                module, set(map(id, state_dict.values())), missing_keys, unexpected_keys
+            )
+            loads.append(load)
+            _fit_to_model(load, state_dict)
+
+    def on_new_module(parent: Module, name: str, module: Module | None) -> None:
+        if module is not None and module not in handles and threading.get_ident() == thread:
+            handles[module] = module.register_load_state_dict_pre_hook(before_load)
+
+    with register_module_module_registration_hook(on_new_module):
+        try:
+            yield loads
+        finally:
+            for handle in handles.values():
+                handle.remove()

@@ -1,0 +1,66 @@
+"""Reports on a load: its progress, its errors and its line in the log."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+
+import comfy.model_management
+import comfy.utils
+import torch
+
+from ...container import GGUFFile
+from ...errors import GGUFError, brief, naming_lack_of_memory, printable
+from ...quant.backends.selection import choose
+from ...quant.formats import FORMATS
+from ...reports.report import bytes_by_type
+from ...storage.sizes import size_text
+
+logger = logging.getLogger("lazygguf")
+
+
+class Progress:
+    """The node's progress bar. Each step is also a chance to cancel."""
+
+    def __init__(self, steps: int) -> None:
+        self.bar = comfy.utils.ProgressBar(steps)
+
+    def step(self) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        self.bar.update(1)
+
+
+@contextlib.contextmanager
+def explained(path: str, explain: Callable[[Exception], GGUFError]) -> Iterator[None]:
+    """Name the file in ComfyUI's errors. A cancel or a lack of memory is not its fault."""
+    try:
+        with naming_lack_of_memory(path):
+            yield
+    except (
+        GGUFError,
+        MemoryError,
+        torch.OutOfMemoryError,
+        comfy.model_management.InterruptProcessingException,
+    ):
+        raise
+    except Exception as error:
+        raise explain(error) from error
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {brief(error, 300)}"
+
+
+def log_load(file: GGUFFile, title: str, device: torch.device, dtype: torch.dtype) -> None:
+    sizes = bytes_by_type(file)
+    packed = [fmt for fmt in FORMATS.values() if fmt.name in sizes]
+    largest = max(packed, key=lambda fmt: sizes[fmt.name], default=None)
+    # A tensor's device has its index, which ComfyUI's may lack.
+    indexed = torch.empty(0, device=device).device
+    kernel = choose(indexed, largest, dtype).name if largest else "none"
+    size, types = size_text(sum(sizes.values())), " ".join(sizes)
+    name = os.path.basename(file.path)
+    line = f"lazygguf: {name}: {title}, {types}, {size}, {kernel} kernel on {device}"
+    logger.info(printable(line))

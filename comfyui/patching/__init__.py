@@ -1,0 +1,1 @@
+"""How a LoRA, a hook or another patch reaches a packed weight, in each memory mode."""

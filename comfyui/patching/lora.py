@@ -1,0 +1,183 @@
+"""One layer's LoRAs and other patches, applied each time that it runs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import comfy.lora
+import torch
+from comfy.weight_adapter import LoRAAdapter, WeightAdapterBase
+from torch import Tensor
+from torch.nn import functional
+
+from ...quant.dispatch import is_traced
+from . import custom_ops
+from .patch_copies import PatchCopies
+
+# An entry of `ModelPatcher.patches[key]`: strength, value, strength_model, offset and function.
+# The value is a weight adapter, a tuple such as ("diff", (tensor,)), or a list for a model merge.
+Patch = tuple[Any, ...]
+
+# The part of a weight that a patch is for, such as the K of a fused QKV: axis, start and length.
+Offset = tuple[int, int, int] | None
+
+
+def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """A patch's value with its tensors replaced. A model merge's belong to the other model."""
+    if type(value) is Tensor:
+        return function(value)
+    if isinstance(value, WeightAdapterBase):
+        adapter = copy.copy(value)
+        adapter.weights = _map_tensors(tuple(value.weights), function)
+        return adapter
+    if type(value) is tuple:
+        return tuple(_map_tensors(item, function) for item in value)
+    return value
+
+
+def tensors_of(patches: Iterable[Patch]) -> list[Tensor]:
+    """Each of them once."""
+    found: dict[int, Tensor] = {}
+    for patch in patches:
+        _map_tensors(patch[1], lambda tensor: found.setdefault(id(tensor), tensor))
+    return list(found.values())
+
+
+def _kind(value: object) -> str | None:
+    return value[0] if isinstance(value, tuple) and len(value) == 2 else None
+
+
+def resizes(patches: Iterable[Patch], shape: Sequence[int]) -> bool:
+    """As `comfy.lora.calculate_shape`, which ComfyUI 0.8.0 lacks. Flux's control LoRAs do this."""
+    for _, value, _, offset, _ in patches:
+        new_shape = None
+        if isinstance(value, LoRAAdapter):
+            new_shape = value.weights[5]
+        elif _kind(value) == "diff" and len(value[1]) > 1 and value[1][1]["pad_weight"]:
+            new_shape = value[1][0].shape
+        if offset is None and new_shape is not None and tuple(new_shape) != tuple(shape):
+            return True
+    return False
+
+
+class PlainLoRA(NamedTuple):
+    """It adds `scale * up @ down` to the weight, or to the part of it at `offset`."""
+
+    up: Tensor
+    down: Tensor
+    scale: float
+    offset: Offset
+
+
+def _plain_lora(patch: Patch, shape: Sequence[int]) -> PlainLoRA | None:
+    """None unless `comfy.lora.calculate_weight` would only add the product of two factors."""
+    strength, adapter, strength_model, offset, function = patch
+    if type(adapter) is not LoRAAdapter or strength_model != 1 or function is not None:
+        return None
+    # The rest are a LoCon's middle, a DoRA's scale and a change of shape.
+    up, down, alpha, *extras = adapter.weights
+    if len(shape) != 2 or any(extra is not None for extra in extras):
+        return None
+    rows, width = (offset[2] if offset and offset[0] == axis else shape[axis] for axis in (0, 1))
+    rank = len(down)
+    if (len(up), up.numel(), down.numel()) != (rows, rows * rank, rank * width):
+        return None
+    scale = strength * (1.0 if alpha is None else alpha / rank)
+    return PlainLoRA(up, down, float(scale), tuple(offset) if offset else None)
+
+
+def _cat(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _narrow(tensor: Tensor, offset: Offset, axis: int) -> Tensor:
+    """The part of the layer's output (axis 0 of the weight) or input (axis 1) that is patched."""
+    return tensor.narrow(-1, *offset[1:]) if offset and offset[0] == axis else tensor
+
+
+class WeightPatches:
+    """The patches in force on one packed weight. A change of them makes a new one of these."""
+
+    def __init__(
+        self,
+        key: str,
+        patches: Sequence[Patch],
+        shape: Sequence[int],
+        patch_dtype: torch.dtype | None,
+        copies: PatchCopies,
+    ) -> None:
+        self.key, self.patches, self.patch_dtype, self.copies = key, patches, patch_dtype, copies
+        loras = [_plain_lora(patch, shape) for patch in patches]
+        self.are_low_rank = all(lora is not None for lora in loras)
+        self._handle = custom_ops.handle_for(self)
+        self.loras_by_offset: dict[Offset, list[PlainLoRA]] = {}
+        for lora in filter(None, loras):
+            self.loras_by_offset.setdefault(lora.offset, []).append(lora)
+
+    def merge_into(self, weight: Tensor) -> Tensor:
+        """Patch a freshly dequantized weight."""
+        if is_traced(weight):
+            return custom_ops.merge_patches(weight, torch.full((1,), self._handle, device="cpu"))
+        return self.calculate_weight(weight)
+
+    def calculate_weight(self, weight: Tensor) -> Tensor:
+        dtype = self.patch_dtype or weight.dtype
+        patches = [
+            (strength, _map_tensors(value, lambda t: self.copies.get(t, weight.device)), *rest)
+            for strength, value, *rest in self.patches
+        ]
+        # A model that is hooked as a LoRA adds its difference from the unpatched weight.
+        needs_base = any(_kind(patch[1]) == "model_as_lora" for patch in patches)
+        base = {self.key: [(weight.clone(), None)]} if needs_base else None
+        return comfy.lora.calculate_weight(
+            patches, weight.to(dtype), self.key, intermediate_dtype=dtype, original_weights=base
+        ).to(weight.dtype)
+
+    def _factors(
+        self, loras: list[PlainLoRA], device: torch.device, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """The `up` and `down` of one LoRA that equals the sum of these."""
+        exact = torch.float32 if dtype == torch.float16 else dtype
+
+        def matrix(factor: Tensor) -> Tensor:
+            return self.copies.get(factor, device).flatten(1).to(exact)
+
+        up = _cat([matrix(lora.up) * lora.scale for lora in loras], 1)
+        down = _cat([matrix(lora.down) for lora in loras], 0)
+        if dtype == torch.float16:
+            # `x @ down.T` could overflow where the merged weight's output does not. It cannot
+            # exceed the largest of `x` once the magnitudes in each row of `down` sum to 1.
+            sums = torch.linalg.vector_norm(down, 1, dim=1).clamp_min_(1e-30)
+            up, down = up * sums, down / sums[:, None]
+        return up.to(dtype), down.to(dtype)
+
+    def add_to_linear(self, out: Tensor, x: Tensor) -> Tensor:
+        """Add the plain LoRAs' share to the unpatched weight's output, as `x @ down.T @ up.T`."""
+        # A narrower dtype than the input's is not used, because the input may not fit in it.
+        dtype = torch.float32 if self.patch_dtype == torch.float32 else x.dtype
+        for offset, loras in self.loras_by_offset.items():
+            up, down = self._factors(loras, x.device, dtype)
+            low_rank = functional.linear(_narrow(x, offset, 1).to(dtype), down)
+            if offset is None and dtype == out.dtype:
+                out.view(-1, len(up)).addmm_(low_rank.reshape(-1, len(down)), up.T)
+            else:
+                _narrow(out, offset, 0).add_(functional.linear(low_rank, up))
+        return out
+
+    def add_to_embedding(self, out: Tensor, ids: Tensor) -> Tensor:
+        """Add their share to the table's rows `ids`. It is computed where the table lies."""
+        for offset, loras in self.loras_by_offset.items():
+            for lora in loras:
+                up, down = (self.copies.get(f, ids.device).flatten(1) for f in lora[:2])
+                rows, scale = ids, torch.full((len(ids), 1), lora.scale, device=ids.device)
+                if offset and offset[0] == 0:
+                    rows = (ids - offset[1]).clamp(0, len(up) - 1)
+                    scale *= (rows + offset[1] == ids)[:, None]
+                share = (up.index_select(0, rows).float() * scale) @ down.float()
+                _narrow(out, offset, 1).add_(share.to(out.device))
+        return out
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> WeightPatches:
+        return self  # torch.compile copies a tensor's parameters and then compares them.

@@ -1,0 +1,118 @@
+"""Fits weights in a read-only map to the ways in which ComfyUI's two patchers use memory.
+
+The dynamic patcher never writes to a weight, and can read it straight from its file. The legacy
+one writes hook LoRAs into dense weights, and pins offloaded weights where they lie.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import comfy.utils
+from comfy.model_patcher import ModelPatcher
+from comfy_kitchen.tensor.base import QuantizedTensor
+from torch import Tensor
+from torch.nn import Parameter
+
+from ...quant import mapped
+from ...quant.tensor import StateDict, is_quantized, packed_bytes
+from ..layers import GGMLLayer, GGMLOps
+from .patch_copies import has_room_to_pin, pin
+
+
+def _memory_management(name: str) -> Any:
+    """A name in `comfy.memory_management`, or None. Old releases lack the whole module."""
+    return getattr(sys.modules.get("comfy.memory_management"), name, None)
+
+
+def as_loaded_by_comfyui(weights: StateDict, path: str) -> StateDict:
+    """Make a state dict like one from `comfy.utils.load_torch_file`."""
+    # Without dynamic VRAM, ComfyUI's key conversions write into the tensors that they are given.
+    if not _memory_management("aimdo_enabled"):
+        weights = mapped.writable(weights)
+    # From ComfyUI 0.42, this tells it whether the disk is so fast that no copy in RAM is needed.
+    real_path = os.path.realpath(path)
+    for weight in weights.values():
+        weight.untyped_storage()._comfy_source_path = real_path  # type: ignore[attr-defined]
+    return weights
+
+
+def is_dynamic(patcher: ModelPatcher) -> bool:
+    return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
+
+
+def _weights(patcher: ModelPatcher) -> Iterator[Tensor]:
+    for weight in itertools.chain(patcher.model.parameters(), patcher.model.buffers()):
+        if isinstance(weight, QuantizedTensor) or type(weight) in (Tensor, Parameter):
+            yield weight
+
+
+def _allow_reading_from_the_file(patcher: ModelPatcher) -> None:
+    """As `comfy.utils.load_safetensors`. Else the map and ComfyUI's pinned copy both fill RAM."""
+    file_slice = _memory_management("TensorFileSlice")
+    if file_slice is None:
+        return
+    for weight in _weights(patcher):
+        data = packed_bytes(weight) if isinstance(weight, QuantizedTensor) else weight
+        if mapped.is_mapped(data) and (extent := mapped.extent_of(data)):
+            if data.untyped_storage().nbytes() != data.nbytes:  # Such as the K of a fused QKV.
+                mapped.replace_storage(data, extent.tensor_like(data))
+            # Until May 2026 ComfyUI wanted the loading thread's id where it now wants a lock.
+            guard = extent.file.lock if "lock" in file_slice._fields else threading.get_ident()
+            where = file_slice(extent.file.handle, guard, extent.offset, extent.nbytes)
+            data.untyped_storage()._comfy_tensor_file_slice = where  # type: ignore[attr-defined]
+
+
+def _give_dense_weights_own_memory(patcher: ModelPatcher) -> None:
+    """A legacy patcher mostly has copies, but not of GPT-OSS, nor if a dynamic one made it."""
+    for weight in _weights(patcher):
+        if not isinstance(weight, QuantizedTensor):
+            mapped.give_own_memory(weight)
+
+
+def prepare(patcher: ModelPatcher) -> None:
+    """For a model that is new to this kind of patcher."""
+    if is_dynamic(patcher):
+        _allow_reading_from_the_file(patcher)
+    else:
+        _give_dense_weights_own_memory(patcher)
+
+
+def pin_packed_weight(patcher: ModelPatcher, key: str) -> None:
+    """For the legacy patcher's `pin_weight_to_device`. An unpinned weight streams from the map."""
+    layer = comfy.utils.get_attr(patcher.model, key.rpartition(".")[0])
+    data = packed_bytes(comfy.utils.get_attr(patcher.model, key))
+    # A table sends only the rows asked for, so pinning all of it would gain nothing.
+    is_sent = not isinstance(layer, GGMLOps.Embedding) and not getattr(layer, "is_held_back", False)
+    if not is_sent or not has_room_to_pin(data.nbytes):
+        return
+    mapped.record_source(data, mapped.extent_of(data))
+    mapped.give_own_memory(data)
+    if pin(data):
+        patcher.pinned.add(key)
+
+
+@contextlib.contextmanager
+def keeping_packed_weights_resident(patcher: ModelPatcher) -> Iterator[None]:
+    """Around the dynamic patcher's `load`, which marks every layer as stale if a patch changed.
+
+    It merges patches into what is resident. But that leaves packed bytes as they were, so only a
+    layer whose bias is or was patched has to be sent again.
+    """
+
+    def is_pristine(layer: Any) -> bool:
+        has_bias_patch = getattr(layer, "bias_lowvram_function", None) is not None
+        return hasattr(layer, "_v") and is_quantized(layer.weight) and not has_bias_patch
+
+    layers = [module for module in patcher.model.modules() if isinstance(module, GGMLLayer)]
+    signatures = {layer: layer._v_signature for layer in layers if is_pristine(layer)}
+    yield
+    for layer, signature in signatures.items():
+        if is_pristine(layer):
+            layer._v_signature = signature

@@ -1,0 +1,126 @@
+"""The half of a layer that holds its patches, and never merges them into a packed weight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import comfy.float
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ...dequant import DtypeOption, dequantize_tensor, option_dtype
+from ...quant.tensor import is_quantized, params_of, with_params
+from .lora import Patch, WeightPatches, tensors_of
+from .patch_copies import PatchCopies
+
+
+class PatchedLayer(torch.nn.Module):
+    """`patcher.py` gives it the patches. Any packed weight that is put in it then has them.
+
+    So they survive whatever replaces the weight, such as a move or a restored backup.
+    """
+
+    weight: Tensor
+    patch_dtype: DtypeOption = None
+    # The weight's name in the patcher, once `patcher.attach` has seen this layer.
+    patch_key: str = ""
+    # A layer that is not expected to run keeps its packed weight on the CPU when the model moves.
+    # If it does run, the weight is sent for that call, like an offloaded one.
+    is_held_back: bool = False
+
+    def _init_patches(self) -> None:
+        self.patch_copies = PatchCopies()
+        self._loaded_patches: Sequence[Patch] = ()
+        self._hook_patches: Sequence[Patch] = ()
+        self._patches: WeightPatches | None = None
+
+    def set_patches(self, patches: Sequence[Patch], of_all_hooks: Sequence[Patch] = ()) -> None:
+        """The tensors of the hooks are kept ready too, since hooks change within a step."""
+        self.patch_copies.hold(tensors_of([*patches, *of_all_hooks]))
+        if patches or self._loaded_patches:
+            self._loaded_patches = tuple(patches)
+            self._combine_patches()
+        self._move_patches_to_weight()
+
+    def set_hook_patches(self, patches: Sequence[Patch]) -> None:
+        """Those of the hooks in force. They come after the others."""
+        if patches or self._hook_patches:
+            self._hook_patches = tuple(patches)
+            self._combine_patches()
+
+    def _combine_patches(self) -> None:
+        patches = (*self._loaded_patches, *self._hook_patches)
+        dtype = option_dtype(self.patch_dtype)
+        self._patches = (
+            WeightPatches(self.patch_key, patches, self.weight.shape, dtype, self.patch_copies)
+            if patches
+            else None
+        )
+        self.weight = self.weight  # For `register_parameter`.
+        # Dynamic VRAM keeps its own view of a resident weight.
+        if is_quantized(getattr(self, "_v_weight", None)):
+            self._v_weight: Tensor = with_params(self._v_weight, patches=self._patches)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        """torch calls this for `layer.weight = ...`."""
+        is_packed_weight = name == "weight" and is_quantized(param)
+        if is_packed_weight and params_of(param).patches is not self._patches:
+            with torch.inference_mode(param.is_inference()):
+                param = Parameter(with_params(param, patches=self._patches), requires_grad=False)
+        super().register_parameter(name, param)
+        if is_packed_weight:
+            self._move_patches_to_weight()
+
+    def _move_patches_to_weight(self) -> None:
+        # With dynamic VRAM, whether the weight is resident is known only as the layer runs.
+        if is_quantized(self.weight) and "_v" not in vars(self):
+            self.patch_copies.move_to(self.weight.device)
+
+    def _prepare_patches(self, device: torch.device, stream: object) -> None:
+        """For one call on `device`, whose weight ComfyUI has just fetched."""
+        self.patch_copies.use_stream(stream)
+        if "_v" in vars(self):
+            is_resident = getattr(self, "_v_signature", None) is not None
+            self.patch_copies.move_to(device if is_resident else self.weight.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the layer makes its own copies of the patches' tensors."""
+        return super().__getstate__() | {"patch_copies": PatchCopies()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.set_patches(self._loaded_patches)
+
+    # ComfyUI calls these two where it does merge: into a dense weight, for a patch that resizes
+    # the weight, and on a patcher that `patcher.attach` has not seen.
+
+    def convert_weight(self, weight: Tensor, inplace: bool = False, **kwargs: object) -> Tensor:
+        """The weight to merge into."""
+        if not is_quantized(weight):
+            return weight
+        return dequantize_tensor(with_params(weight, patches=None))
+
+    def set_weight(
+        self,
+        weight: Tensor,
+        inplace_update: bool = False,
+        seed: int | None = None,
+        return_weight: bool = False,
+        **kwargs: object,
+    ) -> Tensor | None:
+        """Take the merged weight. It stays dense until the patcher restores its backup."""
+        if inplace_update and is_quantized(self.weight) and not return_weight:
+            raise RuntimeError(
+                "Hook LoRAs need lazygguf's patcher, and another pack built this model without "
+                "it. Load the model with Unet Loader (GGUF) or CLIPLoader (GGUF)."
+            )
+        weight = comfy.float.stochastic_rounding(weight, self.weight.dtype, seed=seed or 0)
+        if return_weight:
+            return weight
+        if inplace_update:
+            self.weight.data.copy_(weight)
+        else:
+            self.weight = Parameter(weight, requires_grad=False)
+        return None

@@ -1,0 +1,1 @@
+"""Builds ComfyUI's text encoders from GGUF files, checks them and runs them."""

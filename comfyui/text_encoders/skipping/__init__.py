@@ -1,0 +1,95 @@
+"""Leaves out the parts of an encode whose results ComfyUI throws away.
+
+`SDClipModel` wraps a transformer, and its settings say which layers and positions it reads. For the
+length of its `forward`, the transformer's stack of layers is given less to do. At any other time,
+such as to generate text, the model is as ComfyUI built it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import comfy.sd
+import comfy.sd1_clip
+from torch.nn import Module
+
+from ....errors import is_out_of_memory
+from ...bulk import batches
+from ...patching.memory import is_dynamic
+from . import padding, unread_layers
+from .known_transformers import Stack, find_stack, is_from_comfyui, shadowed
+
+
+def _run_stack(wrapper: SkippingWrapper, stack: Stack, *args: Any, **options: Any) -> Any:
+    arguments = dict(inspect.signature(stack.forward).bind(*args, **options).arguments)
+    forward = batches.in_a_batch(unread_layers.without_unread_layers(wrapper, stack), stack)
+    if wrapper.zero_out_masked:
+        return padding.run_without_zeroed_padding(forward, stack, arguments)
+    if wrapper.padding_is_cut_off:
+        return padding.run_without_cut_padding(forward, stack, arguments)
+    return forward(**arguments)
+
+
+class SkippingWrapper(comfy.sd1_clip.SDClipModel):
+    """Mixed in before the class of an `SDClipModel`."""
+
+    padding_is_cut_off = False
+
+    def forward(self, *args: Any, **options: Any) -> Any:
+        stack = find_stack(self)
+        if stack is None or not is_from_comfyui(super().forward, "comfy.sd1_clip"):
+            return super().forward(*args, **options)
+        with shadowed(stack.module, forward=functools.partial(_run_stack, self, stack)):
+            return super().forward(*args, **options)
+
+
+class SkippingLTX(Module):
+    """Mixed in before LTX-2's `LTXAVTEModel`, which cuts off the padding on the left."""
+
+    def encode_token_weights(self, *args: Any, **options: Any) -> Any:
+        """No setting says that it cuts. But one position of NaN stands in for the padding.
+
+        So a ComfyUI that reads the padding gives NaN or trips over the length, and is run in full.
+        """
+        encode = super().encode_token_weights  # type: ignore[misc]
+        for wrapper in _wrappers(self):
+            try:
+                with shadowed(wrapper, padding_is_cut_off=True):
+                    result = encode(*args, **options)
+                if result[0].isfinite().all():
+                    return result
+            except (RuntimeError, IndexError) as error:
+                if is_out_of_memory(error):
+                    raise
+        return encode(*args, **options)
+
+
+def _mix_in(module: Module, mixin: type) -> None:
+    """Other packs know ComfyUI's classes by their names."""
+    own = type(module)
+    module.__class__ = type(own.__name__, (mixin, own), {"__module__": own.__module__})
+
+
+def _wrappers(model: Module) -> list[SkippingWrapper]:
+    return [each for each in model.modules() if isinstance(each, SkippingWrapper)]
+
+
+def attach(clip: comfy.sd.CLIP) -> None:
+    """Prepare a freshly built CLIP."""
+    for module in clip.cond_stage_model.modules():
+        if isinstance(module, comfy.sd1_clip.SDClipModel) and find_stack(module):
+            _mix_in(module, SkippingWrapper)
+        elif "LTXAVTEModel" in [each.__name__ for each in type(module).__mro__]:
+            _mix_in(module, SkippingLTX)
+    # Dynamic VRAM moves a weight only when its layer runs.
+    if not is_dynamic(clip.patcher):
+        for wrapper in _wrappers(clip.cond_stage_model):
+            unread_layers.hold_back(wrapper)
+
+
+def release_layers_that_will_run(clip: comfy.sd.CLIP, to_generate: bool = False) -> None:
+    """Call it before ComfyUI loads the model onto its device."""
+    for wrapper in _wrappers(clip.cond_stage_model):
+        unread_layers.release(wrapper, clip.patcher, all_layers=to_generate)

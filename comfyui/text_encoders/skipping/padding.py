@@ -1,0 +1,85 @@
+"""Runs a stack of layers without the masked padding at either end of a prompt."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .known_transformers import Stack
+
+Arguments = dict[str, Any]
+
+# The arguments that are [batch, positions, ...], and those that have nothing to do with positions.
+# With any other, such as an image's positions, nothing is left out.
+BY_POSITION = {"x", "embeds", "attention_mask"}
+WITHOUT_POSITIONS = {"num_tokens", "intermediate_output", "final_layer_norm_intermediate", "dtype"}
+
+
+def padding_is_harmless(stack: Stack, arguments: Arguments) -> bool:
+    """Whether masked positions can be added or taken away, with no effect on the others."""
+    given = {name for name, value in arguments.items() if value is not None} - {"embeds_info"}
+    has_media = any(each["type"] != "embedding" for each in arguments.get("embeds_info") or ())
+    return stack.kind.masks_padding and given <= BY_POSITION | WITHOUT_POSITIONS and not has_media
+
+
+def _attended_span(stack: Stack, arguments: Arguments) -> slice | None:
+    """From the first to the last position that any prompt of the batch attends to."""
+    if not padding_is_harmless(stack, arguments) or arguments.get("attention_mask") is None:
+        return None
+    attended = arguments["attention_mask"].cpu().any(dim=0).nonzero().flatten().tolist()
+    return slice(attended[0], attended[-1] + 1) if attended else None
+
+
+def _run_on_span(
+    forward: Callable[..., Any], stack: Stack, arguments: Arguments, span: slice
+) -> tuple[Tensor | None, ...]:
+    shortened = arguments | {
+        name: value[:, span].contiguous()
+        for name, value in arguments.items()
+        if name in BY_POSITION and value is not None
+    }
+    # T5's positions are relative. RoPE's are too, but for how their angles are rounded.
+    if "position_ids" in inspect.signature(stack.forward).parameters:
+        device = arguments["attention_mask"].device
+        shortened["position_ids"] = torch.arange(span.start, span.stop, device=device)[None]
+    return forward(**shortened)
+
+
+def _padded(
+    outputs: tuple[Tensor | None, ...], before: int, after: int, value: float
+) -> tuple[Tensor | None, ...]:
+    """Each output is [..., positions, width]."""
+    return tuple(
+        None if states is None else functional.pad(states, (0, 0, before, after), value=value)
+        for states in outputs
+    )
+
+
+def run_without_zeroed_padding(
+    forward: Callable[..., Any], stack: Stack, arguments: Arguments
+) -> Any:
+    """For a wrapper with `zero_out_masked`."""
+    if (span := _attended_span(stack, arguments)) is None:
+        return forward(**arguments)
+    length = arguments["attention_mask"].shape[1]
+    outputs = _run_on_span(forward, stack, arguments, span)
+    return _padded(outputs, span.start, length - span.stop, 0.0)
+
+
+def run_without_cut_padding(forward: Callable[..., Any], stack: Stack, arguments: Arguments) -> Any:
+    """For a caller that keeps as many positions, from the end, as the mask has ones.
+
+    One position of NaN stands for all the padding, which for LTX-2 would take up to 770 MB.
+    """
+    span, mask = _attended_span(stack, arguments), arguments.get("attention_mask")
+    if span is None or mask is None or span.start == 0:
+        return forward(**arguments)
+    if len(mask) > 1 or not mask[0, span.start :].all():  # Masked positions would be kept.
+        return forward(**arguments)
+    return _padded(_run_on_span(forward, stack, arguments, span), 1, 0, math.nan)

@@ -1,0 +1,100 @@
+"""What to tell a user whose text encoder files and `type` do not go together."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+
+import nodes as comfy_nodes
+
+from ...errors import printable
+from ...families.clip_types import USES, Use, encoder_names, size_advice
+from ...families.node_names import CLIP_LOADER, QUADRUPLE_CLIP_LOADER, TITLES, TRIPLE_CLIP_LOADER
+from .state_dicts import EncoderStateDict
+
+logger = logging.getLogger("lazygguf")
+
+StateDicts = Sequence[EncoderStateDict]
+
+# With this many files, a loader has no `type` input.
+_FIXED_SETS = {
+    3: (TRIPLE_CLIP_LOADER, "CLIP-L, CLIP-G and T5-XXL"),
+    4: (QUADRUPLE_CLIP_LOADER, "CLIP-L, CLIP-G, T5-XXL and Llama 3.1 8B"),
+}
+
+# Any other type is of a model newer than the table, and may well fit the file.
+_KNOWN_TYPES = {"stable_diffusion", "stable_cascade", "sdxl"}.union(*(use.types for use in USES))
+
+
+def offered_types(node: str) -> list[str]:
+    """The `type` list of one of our loaders, which is that of ComfyUI's loader of the same name."""
+    return getattr(comfy_nodes, node.removesuffix("GGUF")).INPUT_TYPES()["required"]["type"][0]
+
+
+def as_offered(use: Use) -> Use | None:
+    """With only the types that this ComfyUI has. None if it has none of them."""
+    types = tuple(name for name in use.types if name in offered_types(use.node))
+    return use._replace(types=types) if types or not use.types else None
+
+
+def setting_name(state_dicts: StateDicts, type_name: str) -> str:
+    """What the user chose for these files: a type, or a loader that has none."""
+    if len(state_dicts) in _FIXED_SETS:
+        return TITLES[_FIXED_SETS[len(state_dicts)][0]]
+    return f"the type {type_name}"
+
+
+def has_other_types(state_dict: EncoderStateDict, type_name: str) -> bool:
+    uses = state_dict.uses
+    return bool(uses) and all(use.types and type_name not in use.types + use.also for use in uses)
+
+
+def is_known_to_fit(state_dict: EncoderStateDict, type_name: str) -> bool:
+    return bool(state_dict.uses) and not has_other_types(state_dict, type_name)
+
+
+def size_remedy(state_dict: EncoderStateDict) -> str:
+    known = size_advice(state_dict.family) if state_dict.family else "Use another file."
+    return f"{known} If the model is new, update ComfyUI."
+
+
+def _choice(use: Use) -> str:
+    loader = "" if use.node == CLIP_LOADER else f" in {TITLES[use.node]}"
+    return f"{' or '.join(use.types)}{loader} for {use.models}"
+
+
+def remedy(state_dicts: StateDicts, type_name: str) -> str:
+    if len(state_dicts) in _FIXED_SETS:
+        return f"Choose one each of {_FIXED_SETS[len(state_dicts)][1]}."
+    sentences = []
+    for each in state_dicts:
+        if has_other_types(each, type_name):
+            choices = "; ".join(map(_choice, filter(None, map(as_offered, each.uses))))
+            name = "this file" if len(state_dicts) == 1 else os.path.basename(each.path)
+            sentences.append(
+                f"For {name}, set type to {choices}." if choices else "Update ComfyUI."
+            )
+    if uses := [use for use in USES if type_name in use.types]:
+        sentences.append(f"The type {type_name} needs {' or '.join(_encoders(uses, state_dicts))}.")
+    return " ".join(sentences) or "Give each file to Inspect GGUF, which says what it goes with."
+
+
+def _encoders(uses: list[Use], state_dicts: StateDicts) -> list[str]:
+    """For two files, what stands beside the encoder is named too."""
+    pairs = [use.encoder for use in uses if use.node != CLIP_LOADER]
+    return pairs if pairs and len(state_dicts) > 1 else encoder_names(uses)
+
+
+def warn_of_type(state_dicts: StateDicts, type_name: str, generates_text: bool) -> None:
+    """ComfyUI goes by the weights where it can, so a wrong type loads, and KSampler then fails.
+
+    It is no error, because saved workflows have such types where they make no difference.
+    """
+    if len(state_dicts) in _FIXED_SETS or type_name not in _KNOWN_TYPES:
+        return
+    if unfitting := [each.describe() for each in state_dicts if has_other_types(each, type_name)]:
+        found = f"the type {type_name} does not fit {' or '.join(unfitting)}"
+        aside = " To generate text, any type will do." if generates_text else ""
+        message = f"{found}. {remedy(state_dicts, type_name)}{aside}"
+        logger.warning("lazygguf: %s", printable(message))

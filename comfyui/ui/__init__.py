@@ -1,0 +1,1 @@
+"""What the nodes list in their menus and show in the editor."""

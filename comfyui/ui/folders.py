@@ -1,0 +1,114 @@
+"""Where ComfyUI keeps GGUF files, and what the nodes' menus list."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+
+import folder_paths
+
+from ...container import is_gguf_name, read_architecture, read_gguf, split_model_of
+from ...errors import GGUFError
+from ...families.detect import PLACES, FileKind, identify
+from ...families.mmproj import PROJECTOR_ARCHITECTURES
+
+# Other packs know these keys. Each lists the GGUF files in one of ComfyUI's own folders.
+UNET, CLIP = "unet_gguf", "clip_gguf"
+_COMFYUI_KEYS = {
+    UNET: PLACES[FileKind.DIFFUSION].folder.removeprefix("models/"),
+    CLIP: PLACES[FileKind.ENCODER].folder.removeprefix("models/"),
+}
+# Users put GGUF files in these too.
+_WRONG_KEYS = ("checkpoints", "loras", "vae", "clip_vision")
+
+# By folder: its files, and when it and its subfolders were last changed.
+_searches: dict[str, tuple[list[str], dict[str, float]]] = {}
+
+
+def register() -> None:
+    """Add the two keys, keeping paths that `extra_model_paths.yaml` or other packs gave them."""
+    known = folder_paths.folder_names_and_paths
+    for key, comfyui_key in _COMFYUI_KEYS.items():
+        paths = [*folder_paths.get_folder_paths(comfyui_key), *known.get(key, ([],))[0]]
+        known[key] = (list(dict.fromkeys(paths)), {".gguf"})
+
+
+def _one_part_of_each(names: list[str]) -> list[str]:
+    """The first. Where that is absent, another stands in, and choosing it names the missing one."""
+    models: dict[tuple[str, ...], str] = {}
+    for name in sorted(names):
+        models.setdefault(split_model_of(name), name)
+    return list(models.values())
+
+
+def gguf_names(key: str) -> list[str]:
+    """Files are listed by name alone, so that no damaged file can break a menu."""
+    register()
+    return _one_part_of_each(folder_paths.get_filename_list(key))
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_be_projector(path: str, size: int, modified: float) -> bool:
+    try:
+        has_its_tag = read_architecture(path) in PROJECTOR_ARCHITECTURES
+        return has_its_tag and identify(read_gguf(path)).kind == FileKind.PROJECTOR
+    except GGUFError:  # Choosing it will say what is wrong.
+        return "mmproj" in os.path.basename(path).lower()
+
+
+def projector_names() -> list[str]:
+    found = []
+    for name in gguf_names(CLIP):
+        with contextlib.suppress(OSError):
+            path = folder_paths.get_full_path_or_raise(CLIP, name)
+            if _may_be_projector(path, os.path.getsize(path), os.path.getmtime(path)):
+                found.append(name)
+    return found
+
+
+def _has_changed(times: dict[str, float]) -> bool:
+    try:
+        return not times or any(os.path.getmtime(path) != time for path, time in times.items())
+    except OSError:
+        return True
+
+
+def _stray_names(folder: str) -> list[str]:
+    """ComfyUI's own list of this folder leaves out GGUF files, and searching it is slow."""
+    if folder not in _searches or _has_changed(_searches[folder][1]):
+        _searches[folder] = folder_paths.recursive_search(folder, excluded_dir_names=[".git"])
+    return list(filter(is_gguf_name, _searches[folder][0]))
+
+
+def names_anywhere() -> list[str]:
+    """With the GGUF files that were put in a folder where no loader looks."""
+    folders = (folder for key in _WRONG_KEYS for folder in folder_paths.get_folder_paths(key))
+    strays = _one_part_of_each([name for folder in folders for name in _stray_names(folder)])
+    return sorted({*gguf_names(CLIP), *gguf_names(UNET), *strays})
+
+
+def encoder_names() -> list[str]:
+    return sorted({*folder_paths.get_filename_list(_COMFYUI_KEYS[CLIP]), *gguf_names(CLIP)})
+
+
+def find(key: str, name: str) -> str | None:
+    register()  # Other packs may have added paths since.
+    return folder_paths.get_full_path(key, name)
+
+
+def keys_holding(name: str) -> list[str]:
+    """The keys whose folders have a file of this name, or else one to name in the error."""
+    return [key for key in (CLIP, UNET, *_WRONG_KEYS) if find(key, name)] or [UNET]
+
+
+def folder_of(key: str) -> str:
+    return f"models/{_COMFYUI_KEYS.get(key, key)}"
+
+
+def resolve(key: str, name: str) -> str:
+    path = find(key, name)
+    if path is None:
+        remedy = "Put it there, or refresh the node's list and choose again."
+        raise GGUFError(name, f"there is no such file in {folder_of(key)}", remedy)
+    return path

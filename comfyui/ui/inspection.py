@@ -1,0 +1,163 @@
+"""Inspect GGUF: the header's report, and what the loaders make of the file in this ComfyUI.
+
+It has the loaders' own code build the model, so the two cannot disagree. That reads few weights.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import comfy.model_management
+
+from ...container import read_gguf
+from ...errors import GGUFError
+from ...families.clip_types import Use, type_names, uses_at_any_size, uses_of
+from ...families.detect import PLACES, FileKind, IdentifiedFile, identify
+from ...families.node_names import DUAL_CLIP_LOADER, TITLES
+from ...reports import report_text
+from ...reports.report import Report, describe, unknown_size_note
+from ...reports.report_text import Rows
+from ...storage.sizes import size_text
+from ..diffusion import unet_loader
+from ..diffusion.wrong_encoder import companions_for
+from ..text_encoders import model_fixes
+from ..text_encoders.clip_loader import build_clip
+from ..text_encoders.state_dicts import read_state_dicts
+from ..text_encoders.type_advice import as_offered
+from .editor import collecting_warnings
+
+_ANY_TYPE = "stable_diffusion"
+_NO_LOADER = "no. No node of lazygguf's loads this kind of file."
+
+
+@dataclass
+class _Trial:
+    """One load of a text encoder. It has either a refusal, or the rest."""
+
+    refusal: GGUFError | None = None
+    size: int = 0
+    only_generates_text: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+def _try_encoder(path: str, type_name: str) -> _Trial:
+    try:
+        with collecting_warnings() as warnings:
+            clip = build_clip(read_state_dicts([path]), type_name, "cpu", is_trial=True)
+    except GGUFError as refusal:
+        return _Trial(refusal)
+    return _Trial(None, clip.patcher.model_size(), model_fixes.only_generates_text(clip), warnings)
+
+
+def _refuse(report: Report, refusal: GGUFError) -> Rows:
+    report.recommend([])
+    report.memory, report.missing_is_checked = None, False
+    return {"Loads": f"no: {refusal.explanation}"}
+
+
+def _accept(report: Report, size: int, warnings: list[str]) -> Rows:
+    report.missing_is_checked = True
+    report.notes += dict.fromkeys(warnings)
+    room = size_text(int(comfy.model_management.minimum_inference_memory()))
+    memory = [
+        f"about {size_text(size)} for its weights, and at least {room} to work in.",
+        "Weights that do not fit on the GPU are sent to it as they run, which is slower.",
+    ]
+    return {"Loads": "yes", "Memory": memory}
+
+
+def _as_diffusion_model(report: Report, identified: IdentifiedFile) -> Rows:
+    with collecting_warnings() as warnings:
+        patcher, report.missing = unet_loader.try_unet(identified)
+    report.contents = FileKind.DIFFUSION.value
+    report.node, report.folder = PLACES[FileKind.DIFFUSION]
+    report.notes = []
+    rows, known = _accept(report, patcher.model_size(), warnings), companions_for(patcher.model)
+    if known is None:
+        report.family = type(patcher.model.model_config).__name__
+        return rows | dict.fromkeys(("Encoder", "VAE"), "not known. The model's page names it.")
+    report.family = known.model
+    encoder = f"{known.encoder}, in {TITLES[known.node]}"
+    return rows | {"Encoder": encoder, "Type": known.type, "VAE": known.vae}
+
+
+def _try_each_use(report: Report, path: str, uses: list[Use]) -> list[_Trial]:
+    """Leaves in the report the uses that work. One of two files is tried alone."""
+    working, trials = [], []
+    for use in uses:
+        offered = as_offered(use)
+        trial = offered and _try_encoder(path, (*offered.types, _ANY_TYPE)[0])
+        if offered is None or trial is None or trial.only_generates_text:
+            report.notes.append(f"To use it for {use.models}, update ComfyUI.")
+            continue
+        trials.append(trial)
+        working += [] if trial.refusal else [offered]
+    report.recommend(working)
+    return trials
+
+
+def _as_encoder(report: Report, encoder: IdentifiedFile) -> Rows:
+    path, family = encoder.file.path, encoder.family
+    trials = _try_each_use(report, path, uses_of(family, encoder.file) if family else [])
+    if not trials:
+        # A newer ComfyUI may have more sizes than the table. Only UMT5 needs a type of its own.
+        uses = filter(None, map(as_offered, uses_at_any_size(family))) if family else ()
+        for type_name in (_ANY_TYPE, *(type_names(uses)[:2] if family else ["wan"])):
+            trials.append(_try_encoder(path, type_name))
+            if trials[-1].refusal is None:
+                break
+    if loaded := [trial for trial in trials if trial.refusal is None]:
+        warnings = [text for trial in loaded for text in trial.warnings]
+        return _accept(report, max(trial.size for trial in loaded), warnings)
+    if family:  # The refusal says it.
+        report.notes = [note for note in report.notes if note != unknown_size_note(family)]
+    return _refuse(report, next(trial.refusal for trial in trials if trial.refusal))
+
+
+def _is_only_a_second_file(encoder: IdentifiedFile) -> bool:
+    """ComfyUI builds nothing from LTX-2's projection or ByT5 alone."""
+    try:
+        (state_dict,) = read_state_dicts([encoder.file.path])
+    except GGUFError:
+        return False
+    is_projection = model_fixes.is_ltx_projection(state_dict, "ltxv") and not state_dict.te_model
+    return is_projection or state_dict.te_model.startswith("BYT5")
+
+
+def _ask_the_loaders(report: Report, identified: IdentifiedFile) -> Rows:
+    """Corrects the report, and returns the rows that only ComfyUI can fill."""
+    path, kind = identified.file.path, identified.kind
+    if identified.family:
+        return _as_encoder(report, identified)
+    if kind == FileKind.PROJECTOR:
+        return {"Loads": "with its encoder. Inspect that file to check the two together."}
+    try:  # The other kinds are guessed from tensor names, but ComfyUI decides.
+        return _as_diffusion_model(report, identified)
+    except GGUFError as refusal:
+        if kind == FileKind.DIFFUSION:
+            return _refuse(report, refusal)
+        if kind not in (FileKind.ENCODER, FileKind.UNKNOWN):
+            return {"Loads": _NO_LOADER}
+        if kind == FileKind.UNKNOWN:
+            if _try_encoder(path, _ANY_TYPE).refusal:
+                return _refuse(report, refusal)
+            report.contents, report.notes = FileKind.ENCODER.value, []
+            report.node, report.folder = PLACES[FileKind.ENCODER]
+    if _is_only_a_second_file(identified):
+        return {"Loads": f"not checked. It is only a second file for {TITLES[DUAL_CLIP_LOADER]}."}
+    return _as_encoder(report, identified)
+
+
+def report_on(path: str, found_in: list[str]) -> str:
+    """`found_in` has the folders through which ComfyUI reaches the file, as models/vae."""
+    identified = identify(read_gguf(path))
+    report = describe(identified)
+    checked = _ask_the_loaders(report, identified)
+    report.node = TITLES.get(report.node or "")
+    for use in report.uses:
+        use.node = TITLES[use.node]
+    rows = report_text.rows_of(report) | checked
+    rows["File"] = f"{rows['File']}, in {found_in[0]}"
+    if report.folder and report.folder not in found_in:
+        rows["Folder"] = f"wrong. Move it to {report.folder}, and press R to refresh the lists."
+    return report_text.rows_as_text(rows)

@@ -1,0 +1,161 @@
+"""`encode --comfyui`: batches equal stock ComfyUI's single encodes, and fill the node's cache."""
+
+import copy
+import functools
+import shutil
+
+import comfy.sd
+import folder_paths
+import nodes
+import pytest
+import torch
+
+from lazygguf.comfyui.bulk.batches import run_together
+from lazygguf.nodes import CLIPCacheGGUF
+from lazygguf.ops import GGMLOps
+from support.encoders import IMAGE, load, load_for_flux
+from support.folders import captions, contents, encodings_in
+from support.logs import warnings_in
+from support.places import COMFYUI
+from support.shrunk import CASES, fitted
+from support.skipping import (
+    SKIPPING_CASES,
+    assert_same_conditioning,
+    encoder_use,
+    with_last_layer,
+    with_stock_twin,
+)
+
+PROMPTS = [*captions(5), "a (red:1.4) fox", ""]
+
+# Padded on the left, with linear attention, or given token ids beside the embeddings.
+ONE_BY_ONE = {"ltx-2", "ltx-2.5", "qwen3.5"}
+
+
+@pytest.fixture
+def most_rows(monkeypatch):
+    """A list of the rows that each run of a Linear had."""
+    rows, run = [], GGMLOps.Linear.run
+    monkeypatch.setattr(GGMLOps.Linear, "run", lambda self, x: rows.append(len(x)) or run(self, x))
+    return rows
+
+
+@pytest.fixture
+def encode(command, encoders, tmp_path, monkeypatch):
+    """Into tmp_path/out, with the cache in tmp_path/cache. Token ids are folded, as elsewhere."""
+    tokenize = comfy.sd.CLIP.tokenize
+    monkeypatch.setattr(comfy.sd.CLIP, "tokenize", lambda *arguments: fitted(tokenize(*arguments)))
+    place = ([str(tmp_path / "cache")], set())
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "lazygguf_cache", place)
+
+    def run(type_name, *options, first="model.gguf", prompts=PROMPTS):
+        where = ["--comfyui", COMFYUI, "--output-dir", tmp_path / "out", "--device", "cpu"]
+        return command("encode", encoders / first, *prompts, "--type", type_name, *where, *options)
+
+    return run
+
+
+def text_encode(clip, text):
+    (((cond, extra),),) = nodes.CLIPTextEncode().encode(clip, text)
+    return {"cond": cond, **extra}
+
+
+def assert_hits_that_equal_the_nodes(clip, tmp_path, prompts=PROMPTS):
+    (cached,), in_shards = CLIPCacheGGUF().cache(clip), encodings_in(tmp_path / "out")
+    assert list(in_shards) == prompts
+    for text in prompts:
+        with encoder_use() as used:
+            found = text_encode(cached, text)
+        assert not used
+        assert_same_conditioning(found, text_encode(clip, text), text)
+        tensors = {key: value for key, value in found.items() if torch.is_tensor(value)}
+        assert tensors.keys() == in_shards[text].keys()
+        assert all(torch.equal(value, in_shards[text][key]) for key, value in tensors.items())
+
+
+@pytest.mark.parametrize("name", SKIPPING_CASES)
+def test_a_batch_equals_stock(name, encoders, monkeypatch, most_rows):
+    ours, stock = with_stock_twin(name, encoders, monkeypatch)
+    all_tokens = [fitted(ours.tokenize(p, **SKIPPING_CASES[name].tokenize)) for p in PROMPTS]
+    if name == "qwen2.5-vl":
+        all_tokens.append(fitted(ours.tokenize("a fox", images=[IMAGE])))
+
+    def encoded(clip, tokens):
+        return clip.encode_from_tokens(copy.deepcopy(tokens), return_dict=True)
+
+    # ComfyUI 0.8 gives NaN for some weighted prompts.
+    pairs = [(tokens, encoded(stock, tokens)) for tokens in all_tokens]
+    pairs = [(tokens, result) for tokens, result in pairs if result["cond"].isfinite().all()]
+    together = run_together([functools.partial(encoded, ours, tokens) for tokens, _ in pairs])
+    for number, (found, (_, expected)) in enumerate(zip(together, pairs, strict=True)):
+        assert_same_conditioning(found, expected, number)
+    # A CPU's batch has room for one prompt that is padded to 512 tokens and not zeroed.
+    assert max(most_rows) >= 2 or name in ONE_BY_ONE | {"klein"}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "gemma3-12b"])
+def test_each_family_fills_the_cache(name, encode, encoders, monkeypatch, tmp_path):
+    case, prompts = CASES[name], PROMPTS[:3]
+    case.install(encoders, monkeypatch)
+    clip = load(case.type)
+    assert encode(case.type, prompts=prompts)[0] == 0
+    assert_hits_that_equal_the_nodes(clip, tmp_path, prompts)
+
+
+def test_two_files_and_a_layer(encode, encoders, monkeypatch, tmp_path):
+    clip = with_last_layer(load_for_flux(encoders, monkeypatch), -2)
+    options = ["--with", encoders / "model.gguf", "--layer", -2]
+    assert encode("flux", *options, first="l.safetensors", prompts=PROMPTS[:3])[0] == 0
+    assert_hits_that_equal_the_nodes(clip, tmp_path, PROMPTS[:3])
+    assert 'type "flux", not "sd3"' in encode("sd3", *options, first="l.safetensors")[2]
+
+
+def test_a_rerun_refills_the_cache_from_the_shards(encode, encoders, monkeypatch, tmp_path):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    encode("stable_audio")
+    before = contents(tmp_path / "out")
+    shutil.rmtree(tmp_path / "cache")
+    with encoder_use() as used:
+        assert "0 encoded, 7 already there" in encode("stable_audio")[1]
+    assert not any(isinstance(each, torch.nn.Module) for each in used)
+    assert contents(tmp_path / "out") == before
+    assert_hits_that_equal_the_nodes(load("stable_audio"), tmp_path)
+
+
+def test_rounded_shards_never_reach_the_cache(encode, encoders, monkeypatch, tmp_path, caplog):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    encode("stable_audio", "--dtype", "float16")
+    clip, stored = load("stable_audio"), encodings_in(tmp_path / "out")[PROMPTS[0]]
+    with encoder_use() as used:
+        found = text_encode(CLIPCacheGGUF().cache(clip)[0], PROMPTS[0])
+    assert not used and torch.equal(stored["cond"], found["cond"].half())
+    assert_same_conditioning(found, text_encode(clip, PROMPTS[0]))
+    shutil.rmtree(tmp_path / "cache")
+    encode("stable_audio", "--dtype", "float16")
+    assert list((tmp_path / "cache").glob("*.safetensors")) == []
+    assert "lacks 7 of the encodings" in warnings_in(caplog)[-1]
+
+
+def test_a_cache_that_is_too_small_is_warned_of(encode, encoders, monkeypatch, tmp_path, caplog):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    assert encode("stable_audio", "--cache-dir", tmp_path / "small", "--cache-size", "40KB")[0] == 0
+    assert len(list((tmp_path / "small").glob("*.safetensors"))) == 2
+    assert "lacks 5 of the encodings" in warnings_in(caplog)[-1]
+
+
+def test_a_prompt_that_comfyui_fails_on_does_not_stop_the_rest(
+    encode, encoders, monkeypatch, tmp_path
+):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    bad = ["(fox:nan)", "(" * 3000 + "fox" + ")" * 3000, "fox " * 9000]
+    status, printed, errors = encode("stable_audio", prompts=[*bad, *PROMPTS])
+    assert status == 1 and "7 encoded, 0 already there, 3 left out" in printed
+    for number, problem in enumerate(["the text encoder gave", "ComfyUI failed", "it has"], 1):
+        assert f"argument {number}: {problem}" in errors
+    assert_hits_that_equal_the_nodes(load("stable_audio"), tmp_path)
+
+
+def test_the_loaders_refusals_are_the_commands(encode, encoders, monkeypatch):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    status, _, errors = encode("no_such")
+    assert status == 1 and "this ComfyUI has no type 'no_such'" in errors
