@@ -16,7 +16,7 @@ if find_spec("folder_paths") and find_spec("comfy"):
 
     NODE_CLASS_MAPPINGS.update(nodes.NODE_CLASS_MAPPINGS)
     NODE_DISPLAY_NAME_MAPPINGS.update(nodes.NODE_DISPLAY_NAME_MAPPINGS)
-    folders.register()
+    folders.register_folders()
     with editor.collecting_warnings(to_log_too=True) as _warnings:
         other_packs.announce(sys.modules[__name__], list(NODE_CLASS_MAPPINGS))
-    editor.register(_warnings)
+    editor.register_routes(_warnings)

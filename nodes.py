@@ -119,7 +119,7 @@ class _CLIPLoader(TwoStepLoading):
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
         file_input = _input(
-            folders.encoder_names(), "A GGUF or safetensors file in models/text_encoders."
+            folders.encoder_file_names(), "A GGUF or safetensors file in models/text_encoders."
         )
         required = dict.fromkeys(cls.FILE_INPUTS, file_input)
         if cls.TYPES_FROM:
@@ -301,7 +301,7 @@ class InspectGGUF(_Reader):
         return {"required": {"gguf_name": _input(folders.names_anywhere(), tooltip)}}
 
     def inspect(self, gguf_name: str) -> tuple[str]:
-        reports = [inspection.report_on(*file) for file in self._files(gguf_name)]
+        reports = [inspection.report_on_file(*file) for file in self._files(gguf_name)]
         if len(reports) > 1:
             reports.insert(0, f"{len(reports)} files have this name.")
         return editor.ShownOutputs(("\n\n".join(reports),))
@@ -337,7 +337,7 @@ class TokenizeGGUF(_Reader):
         self, gguf_name: str, text: str, add_special: bool = True, clip: CLIP | None = None
     ) -> tuple[str, int]:
         path, _ = self._files(gguf_name)[0]
-        return editor.ShownOutputs(token_counts.report_on(path, text, add_special, clip))
+        return editor.ShownOutputs(token_counts.report_on_tokens(path, text, add_special, clip))
 
 
 class SaveAsGGUF:

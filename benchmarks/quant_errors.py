@@ -55,7 +55,10 @@ class Subject:
             return None
         all_ids = running.tokenize(self.original, self.prompts[:8])
         batch = Batch.of([ids + [0] * (256 - len(ids)) for ids in all_ids])
-        x, y = (running.run(model, batch, CPU) for model in (self.original, open_model(path)))
+        x, y = (
+            running.last_hidden_states(model, batch, CPU)
+            for model in (self.original, open_model(path))
+        )
         return 100 * ((y - x).norm() / x.norm()).item()
 
 

@@ -50,19 +50,19 @@ def _inspect(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(dataclasses.asdict(found), indent=2))
     else:
-        print(report_text.as_text(found))
+        print(report_text.report_as_text(found))
 
 
 def _tokenize(args: argparse.Namespace) -> None:
     tokenizer = tokens.read_tokenizer(args.file)
     found = [
-        tokens.describe(tokenizer, text, tokenizer.encode(text, special=not args.no_special))
+        tokens.describe_tokens(tokenizer, text, tokenizer.encode(text, special=not args.no_special))
         for text in args.text
     ]
     if args.json:
         print(json.dumps([each._asdict() for each in found]))
     else:
-        print("\n\n".join(map(tokens.as_text, found)))
+        print("\n\n".join(map(tokens.tokens_as_text, found)))
 
 
 def _detokenize(args: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from ..comfyui.bulk.library import start_comfyui
-from ..encode.bulk import Encoder, Job, Run, Shard, encode_here
+from ..encode.bulk import EncodeJob, Encoder, Run, Shard, encode_here
 from ..encode.encoder import TransformersEncoder
 from ..encode.folder import OutputFolder
 from ..encode.prompt_files import Prompt, read_prompt_file
@@ -78,7 +78,7 @@ def _encode(args: argparse.Namespace) -> int:
     encoder = _encoder(args, "cpu" if args.ray else args.device or default_device())
     dtype = args.dtype or "float32"
     settings = {"model": printable(os.path.basename(args.file)), **encoder.settings, "dtype": dtype}
-    job = Job(prompts, OutputFolder(args.output_dir, settings), getattr(torch, dtype), report)
+    job = EncodeJob(prompts, OutputFolder(args.output_dir, settings), getattr(torch, dtype), report)
     shards = job.plan(encoder)
     finished = (
         _on_ray(args, shards, encoder) if args.ray and shards else encode_here(encoder, shards)

@@ -13,21 +13,23 @@ from ..quantize.compare import compare
 from ..quantize.sources import open_model
 from ..storage.new_file import new_file
 from .devices import default_device, device_named
-from .progress import showing
-from .quantize import origin_from, prompts_from
+from .progress import progress_bar
+from .quantize import config_sources_from, prompts_from
 
 
 def run(args: argparse.Namespace) -> None:
     if args.plot and not args.plot.lower().endswith(".svg"):
         raise GGUFError(args.plot, "the chart is an SVG file", "End its name in .svg.")
     prompts, device = prompts_from(args.prompts, "comparison"), args.device or default_device()
-    a, b = (open_model(path, origin_from(args), to_compare=True) for path in (args.a, args.b))
+    a, b = (
+        open_model(path, config_sources_from(args), to_compare=True) for path in (args.a, args.b)
+    )
     chart = new_file(args.plot, 0, (), args.force) if args.plot else contextlib.nullcontext()
-    with chart as partial, showing("Comparing") as progress:
+    with chart as partial, progress_bar("Comparing") as progress:
         result = compare(a, b, prompts, device_named(device), progress)
         if partial:
             partial.write_text(comparison_text.as_svg(result), "utf-8")
     if args.json:
         print(json.dumps(dataclasses.asdict(result), indent=2))
     else:
-        print(comparison_text.as_text(result))
+        print(comparison_text.comparison_as_text(result))

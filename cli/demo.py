@@ -9,7 +9,7 @@ import tempfile
 
 from ..errors import GGUFError
 from ..quantize import demo
-from .progress import showing
+from .progress import progress_bar
 
 
 def run(args: argparse.Namespace) -> None:
@@ -19,6 +19,6 @@ def run(args: argparse.Namespace) -> None:
     folder = demo.download()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         path = args.output or os.path.join(scratch, "t5-base-Q8_0.gguf")
-        with showing("Quantizing") as progress:
+        with progress_bar("Quantizing") as progress:
             demo.write_gguf(folder, path, progress)
-        print(demo.compare(folder, path))
+        print(demo.compare_with_original(folder, path))

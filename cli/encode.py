@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from ..container import read_gguf
 from ..encode.encoder import encode_prompts
-from ..encode.one_file import refuse_to_replace, require_room_for, save_encodings
+from ..encode.one_file import refuse_input_or_gguf, require_room_for, save_encodings
 from ..encode.prompt_files import read_prompts
 from ..errors import GGUFError, printable
 from ..families.detect import identify
@@ -55,7 +55,7 @@ def _to_one_file(args: argparse.Namespace) -> None:
         inputs.append(args.prompt_file)
     if not prompts:
         raise GGUFError(inputs[-1], "there is no prompt to encode", "Give one, or --prompt-file.")
-    refuse_to_replace(args.output, inputs)
+    refuse_input_or_gguf(args.output, inputs)
     require_room_for(args.output, prompts)
     layer = -1 if args.layer is None else args.layer
     pending = encode_prompts(encoder, prompts, device, layer, args.chat, args.prompt_file)

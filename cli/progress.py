@@ -25,7 +25,7 @@ def stopping_on_sigterm() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def showing(title: str) -> Iterator[Progress]:
+def progress_bar(title: str) -> Iterator[Progress]:
     bar = tqdm(desc=title, total=1000, bar_format=_FORMAT, disable=None, leave=False)
     logs_above_it = contextlib.nullcontext() if bar.disable else logging_redirect_tqdm()
     with stopping_on_sigterm(), bar, logs_above_it:

@@ -10,23 +10,23 @@ from ..container import is_gguf_name
 from ..encode.prompt_files import read_prompts
 from ..errors import GGUFError, printable
 from ..quantize import from_comfyui, mixes
-from ..quantize.config_sources import Origin
+from ..quantize.config_sources import ConfigSources
 from ..quantize.running import built_in_prompts
 from ..quantize.sources import open_model
 from ..quantize.write import Options, quantize
 from ..storage.new_file import refuse_to_replace
 from ..storage.sizes import size_text
 from .devices import default_device, device_named
-from .progress import showing
+from .progress import progress_bar
 
 BUILT_IN = "builtin"
 
 
-def origin_from(args: argparse.Namespace) -> Origin:
+def config_sources_from(args: argparse.Namespace) -> ConfigSources:
     comfyui = Path(args.comfyui) if args.comfyui else from_comfyui.comfyui_around_the_pack()
     if comfyui and not from_comfyui.is_comfyui(comfyui):
         raise GGUFError(comfyui, "this is not ComfyUI's folder", "Give the one that has main.py.")
-    return Origin(like=Path(args.like) if args.like else None, comfyui=comfyui)
+    return ConfigSources(like=Path(args.like) if args.like else None, comfyui=comfyui)
 
 
 def prompts_from(argument: str, built_in: str) -> list[str]:
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         args.force,
     )
     refuse_to_replace(args.output, [args.like] if args.like else [], args.force)
-    model = open_model(args.source, origin_from(args))
-    with showing("Quantizing") as progress:
+    model = open_model(args.source, config_sources_from(args))
+    with progress_bar("Quantizing") as progress:
         mix = quantize(model, args.output, options, progress)
     print(f"Wrote {printable(args.output)}: {mix}, {size_text(os.path.getsize(args.output))}")

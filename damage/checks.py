@@ -36,7 +36,7 @@ class FileCheck:
 
 
 class TensorCheck:
-    """The `Origin` of `quant/params.py`. A check that has passed is not made again."""
+    """The `DamageCheck` of `quant/params.py`. A check that has passed is not made again."""
 
     def __init__(self, file: FileCheck, info: TensorInfo) -> None:
         self._info = info

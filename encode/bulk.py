@@ -13,7 +13,7 @@ from ..hf.batches import MAX_TOKENS, by_length
 from ..storage import results
 from ..storage.cache import EncodingCache, checksum
 from ..storage.sizes import size_text
-from .folder import Entry, OutputFolder
+from .folder import OutputFolder, ShardEntry
 from .prompt_files import Prompt
 
 logger = logging.getLogger("lazygguf")
@@ -68,7 +68,7 @@ def _checked_length(encoder: Encoder, text: str) -> int:
     return count
 
 
-class Job:
+class EncodeJob:
     """One run of the command: `plan`, then `store` for each shard, then `finish`.
 
     `report` is told of each prompt that is left out, with its problem filled in.
@@ -129,22 +129,22 @@ class Job:
                 room -= cache.put(keys[entry.prompt], entry.result)
         cache.trim()
 
-    def _entry(self, text: str, encoded: Encoded) -> Entry:
+    def _entry(self, text: str, encoded: Encoded) -> ShardEntry:
         problem, result = encoded.problem, results.in_dtype(encoded.result, self.dtype)
-        if not results.is_finite(encoded.result):
+        if not results.has_only_finite_values(encoded.result):
             problem = "the text encoder gave values that are NaN or infinite"
-        elif not results.is_finite(result):
+        elif not results.has_only_finite_values(result):
             problem = "its values are too large for float16, but not for --dtype bfloat16"
         if problem:
             self._leave_out(text, problem)
             self._failures += 1
-            return Entry(text)
+            return ShardEntry(text)
         self.encoded += 1
         if self._cache is None:
-            return Entry(text, result)
+            return ShardEntry(text, result)
         self._cache.put(encoded.cache_key, encoded.result)
         self._cache_keys.append(encoded.cache_key)
-        return Entry(text, result, checksum(encoded.cache_key, encoded.result))
+        return ShardEntry(text, result, checksum(encoded.cache_key, encoded.result))
 
     def store(self, shard: Shard, encoded: Sequence[Encoded]) -> None:
         entries = [self._entry(text, each) for text, each in zip(shard, encoded, strict=True)]

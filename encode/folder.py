@@ -30,7 +30,7 @@ _SHARD = re.compile(r"shard-[0-9a-f]{16}\.safetensors")
 _ANOTHER_FOLDER = "Choose another --output-dir."
 
 
-class Entry(NamedTuple):
+class ShardEntry(NamedTuple):
     """A prompt in a shard. One that failed has no result. `checksum` is for the node's cache."""
 
     prompt: str
@@ -38,7 +38,7 @@ class Entry(NamedTuple):
     checksum: str = ""
 
 
-class Place(NamedTuple):
+class ShardSlot(NamedTuple):
     shard: str
     number: int
 
@@ -48,7 +48,7 @@ class OutputFolder:
 
     def __init__(self, path: str, settings: dict[str, Any]) -> None:
         self.path, self.settings = Path(path), {FORMAT: FORMAT_VERSION, **settings}
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, ShardSlot] = {}
         self.failed: set[str] = set()
         if self.path.exists() and not self.path.is_dir():
             raise GGUFError(path, "this is not a folder", _ANOTHER_FOLDER)
@@ -94,14 +94,14 @@ class OutputFolder:
     def _note(self, shard: str, done: Iterable[tuple[str, bool]]) -> None:
         for number, (prompt, has_result) in enumerate(done):
             if has_result:
-                self.places.setdefault(prompt, Place(shard, number))
+                self.places.setdefault(prompt, ShardSlot(shard, number))
             else:
                 self.failed.add(prompt)
 
-    def add_shard(self, entries: Sequence[Entry]) -> None:
+    def add_shard(self, entries: Sequence[ShardEntry]) -> None:
         tensors: dict[str, Tensor] = {}
         records = [
-            entry._asdict() | {"result": results.taken_apart(entry.result, tensors, f".{number}")}
+            entry._asdict() | {"result": results.flatten(entry.result, tensors, f".{number}")}
             for number, entry in enumerate(entries)
         ]
         done = [(entry.prompt, entry.result is not None) for entry in entries]
@@ -112,7 +112,7 @@ class OutputFolder:
         write_whole(self.path / name, results.as_file(tensors, FORMAT, record))
         self._note(name, done)
 
-    def entries(self, prompts: Iterable[str]) -> Iterator[Entry]:
+    def entries(self, prompts: Iterable[str]) -> Iterator[ShardEntry]:
         """Those of finished prompts, shard by shard."""
         numbers: dict[str, list[int]] = {}
         for shard, number in (self.places[prompt] for prompt in prompts):
@@ -121,8 +121,8 @@ class OutputFolder:
             with safe_open(self.path / shard, "pt") as file:
                 records = results.record_of(file, FORMAT)["entries"]
                 for record in (records[number] for number in wanted):
-                    result = results.put_together(record["result"], file.get_tensor)
-                    yield Entry(record["prompt"], result, record["checksum"])
+                    result = results.unflatten(record["result"], file.get_tensor)
+                    yield ShardEntry(record["prompt"], result, record["checksum"])
 
     def _index_lines(self, prompts: Iterable[Prompt]) -> Iterator[str]:
         for prompt in prompts:

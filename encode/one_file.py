@@ -28,7 +28,7 @@ class Encoding(NamedTuple):
     hidden_states: Tensor
 
 
-def refuse_to_replace(path: str, inputs: Iterable[str]) -> None:
+def refuse_input_or_gguf(path: str, inputs: Iterable[str]) -> None:
     is_input = os.path.exists(path) and any(os.path.samefile(path, other) for other in inputs)
     if is_input or is_gguf_name(path) or is_gguf_name(os.path.realpath(path)):
         found = "the output would replace an input or a model"

@@ -17,7 +17,7 @@ from .schema import Family
 from .t5 import PILE_T5, T5, T5_UNGATED, UMT5
 
 
-class Use(NamedTuple):
+class ClipTypeEntry(NamedTuple):
     """One size of one family, as the encoder of some of ComfyUI's models.
 
     width: the encoder's embedding length, or that of each size.
@@ -37,21 +37,23 @@ class Use(NamedTuple):
 
 
 USES = (
-    Use("Flux.1, SD3", "T5-XXL v1.1, beside CLIP-L", T5, 4096, ("flux", "sd3"), DUAL_CLIP_LOADER),
-    Use(
+    ClipTypeEntry(
+        "Flux.1, SD3", "T5-XXL v1.1, beside CLIP-L", T5, 4096, ("flux", "sd3"), DUAL_CLIP_LOADER
+    ),
+    ClipTypeEntry(
         "Chroma, PixArt, LTX-Video, Mochi, CogVideoX, HiDream",
         "T5-XXL v1.1",
         T5,
         4096,
         ("chroma", "pixart", "ltxv", "mochi", "cogvideox", "hidream"),
     ),
-    Use("Cosmos", "T5-XXL v1.0", T5_UNGATED, 1024, ("cosmos",)),
-    Use("Stable Audio", "T5-base", T5_UNGATED, 768, ("stable_audio",)),
-    Use("Wan", "UMT5-XXL", UMT5, 4096, ("wan",)),
-    Use("ACE-Step", "UMT5-base", UMT5, 768, ("ace",)),
-    Use("AuraFlow", "Pile-T5-XL", PILE_T5, 2048),
-    Use("HiDream", "Llama 3.1 8B", LLAMA, 4096, ("hidream",)),
-    Use(
+    ClipTypeEntry("Cosmos", "T5-XXL v1.0", T5_UNGATED, 1024, ("cosmos",)),
+    ClipTypeEntry("Stable Audio", "T5-base", T5_UNGATED, 768, ("stable_audio",)),
+    ClipTypeEntry("Wan", "UMT5-XXL", UMT5, 4096, ("wan",)),
+    ClipTypeEntry("ACE-Step", "UMT5-base", UMT5, 768, ("ace",)),
+    ClipTypeEntry("AuraFlow", "Pile-T5-XL", PILE_T5, 2048),
+    ClipTypeEntry("HiDream", "Llama 3.1 8B", LLAMA, 4096, ("hidream",)),
+    ClipTypeEntry(
         "HunyuanVideo",
         "llava-llama3, beside CLIP-L",
         LLAMA,
@@ -59,18 +61,18 @@ USES = (
         ("hunyuan_video",),
         DUAL_CLIP_LOADER,
     ),
-    Use("Flux.2 dev", "Mistral Small 3 24B", MISTRAL, 5120, ("flux2",)),
-    Use("ERNIE-Image", "Ministral 3 3B", MISTRAL, 3072),
-    Use("OmniGen2", "Qwen2.5 3B", QWEN2, 2048, ("omnigen2",)),
-    Use("OmniGen2", "Qwen2.5-VL 3B", QWEN2_VL, 2048, ("omnigen2",), uses_mmproj=False),
-    Use(
+    ClipTypeEntry("Flux.2 dev", "Mistral Small 3 24B", MISTRAL, 5120, ("flux2",)),
+    ClipTypeEntry("ERNIE-Image", "Ministral 3 3B", MISTRAL, 3072),
+    ClipTypeEntry("OmniGen2", "Qwen2.5 3B", QWEN2, 2048, ("omnigen2",)),
+    ClipTypeEntry("OmniGen2", "Qwen2.5-VL 3B", QWEN2_VL, 2048, ("omnigen2",), uses_mmproj=False),
+    ClipTypeEntry(
         "Qwen-Image, Qwen-Image-Edit, LongCat-Image",
         "Qwen2.5-VL 7B",
         QWEN2_VL,
         3584,
         ("qwen_image", "longcat_image"),
     ),
-    Use(
+    ClipTypeEntry(
         "HunyuanImage, HunyuanVideo 1.5, Kandinsky 5",
         "Qwen2.5-VL 7B, beside ByT5 or CLIP-L",
         QWEN2_VL,
@@ -78,8 +80,8 @@ USES = (
         ("hunyuan_image", "hunyuan_video_15", "kandinsky5", "kandinsky5_image"),
         DUAL_CLIP_LOADER,
     ),
-    Use("Anima", "Qwen3 0.6B", QWEN3, 1024),
-    Use(
+    ClipTypeEntry("Anima", "Qwen3 0.6B", QWEN3, 1024),
+    ClipTypeEntry(
         "ACE-Step 1.5",
         "Qwen3 0.6B Embedding, beside ACE-Step's language model",
         QWEN3,
@@ -87,13 +89,17 @@ USES = (
         ("ace",),
         DUAL_CLIP_LOADER,
     ),
-    Use("Ovis-Image", "Qwen3 1.7B", QWEN3, 2048, ("ovis",), also=("ace",)),
-    Use("Z-Image, Flux.2 Klein 4B", "Qwen3 4B", QWEN3, 2560, ("lumina2", "flux2"), also=("ace",)),
-    Use("Flux.2 Klein 9B", "Qwen3 8B", QWEN3, 4096, ("flux2",), also=("ideogram4",)),
-    Use("Krea 2, Mage-Flow", "Qwen3-VL 4B", QWEN3_VL, 2560, ("krea2", "mage"), also=("flux2",)),
-    Use("Flux.3", "Qwen3-VL 4B", QWEN3_VL, 2560, ("flux3",), uses_mmproj=False),
-    Use("FIBO 2", "Qwen3-VL 4B", QWEN3_VL, 2560, ("fibo2",)),
-    Use(
+    ClipTypeEntry("Ovis-Image", "Qwen3 1.7B", QWEN3, 2048, ("ovis",), also=("ace",)),
+    ClipTypeEntry(
+        "Z-Image, Flux.2 Klein 4B", "Qwen3 4B", QWEN3, 2560, ("lumina2", "flux2"), also=("ace",)
+    ),
+    ClipTypeEntry("Flux.2 Klein 9B", "Qwen3 8B", QWEN3, 4096, ("flux2",), also=("ideogram4",)),
+    ClipTypeEntry(
+        "Krea 2, Mage-Flow", "Qwen3-VL 4B", QWEN3_VL, 2560, ("krea2", "mage"), also=("flux2",)
+    ),
+    ClipTypeEntry("Flux.3", "Qwen3-VL 4B", QWEN3_VL, 2560, ("flux3",), uses_mmproj=False),
+    ClipTypeEntry("FIBO 2", "Qwen3-VL 4B", QWEN3_VL, 2560, ("fibo2",)),
+    ClipTypeEntry(
         "Ideogram 4, Boogu, JoyImage",
         "Qwen3-VL 8B",
         QWEN3_VL,
@@ -101,13 +107,13 @@ USES = (
         ("ideogram4", "boogu", "joyimage"),
         also=("flux2",),
     ),
-    Use("Qwen-Image 2.1", "Qwen3-VL 8B", QWEN3_VL, 4096, ("qwen_image",)),
-    Use("MiniMax H3", "Qwen3-VL 32B", QWEN3_VL, 5120, ("minimax",)),
-    Use("Text generation", "Qwen3.5 0.8B to 27B", QWEN35, (1024, 2048, 2560, 4096, 5120)),
-    Use("MOSS-Image, PAN 2", "Qwen3.5 9B", QWEN35, 4096, ("moss_image", "pan2")),
-    Use("Lumina 2, PixelDiT", "Gemma 2 2B", GEMMA2, 2304, ("lumina2", "pixeldit")),
-    Use("NetaLumina, text generation", "Gemma 3 4B", GEMMA3, 2560, ("lumina2",)),
-    Use(
+    ClipTypeEntry("Qwen-Image 2.1", "Qwen3-VL 8B", QWEN3_VL, 4096, ("qwen_image",)),
+    ClipTypeEntry("MiniMax H3", "Qwen3-VL 32B", QWEN3_VL, 5120, ("minimax",)),
+    ClipTypeEntry("Text generation", "Qwen3.5 0.8B to 27B", QWEN35, (1024, 2048, 2560, 4096, 5120)),
+    ClipTypeEntry("MOSS-Image, PAN 2", "Qwen3.5 9B", QWEN35, 4096, ("moss_image", "pan2")),
+    ClipTypeEntry("Lumina 2, PixelDiT", "Gemma 2 2B", GEMMA2, 2304, ("lumina2", "pixeldit")),
+    ClipTypeEntry("NetaLumina, text generation", "Gemma 3 4B", GEMMA3, 2560, ("lumina2",)),
+    ClipTypeEntry(
         "NewBie",
         "Gemma 3 4B, beside Jina CLIP 2",
         GEMMA3,
@@ -116,29 +122,33 @@ USES = (
         DUAL_CLIP_LOADER,
         uses_mmproj=False,
     ),
-    Use("LTX-2", "Gemma 3 12B, beside LTX's projection", GEMMA3, 3840, ("ltxv",), DUAL_CLIP_LOADER),
-    Use("Text generation", "Gemma 4 E2B, E4B, 12B, 31B", GEMMA4, (1536, 2560, 3840, 5376)),
-    Use(
+    ClipTypeEntry(
+        "LTX-2", "Gemma 3 12B, beside LTX's projection", GEMMA3, 3840, ("ltxv",), DUAL_CLIP_LOADER
+    ),
+    ClipTypeEntry(
+        "Text generation", "Gemma 4 E2B, E4B, 12B, 31B", GEMMA4, (1536, 2560, 3840, 5376)
+    ),
+    ClipTypeEntry(
         "LTX-2.5", "Gemma 4 12B, beside LTX's projection", GEMMA4, 3840, ("ltxv",), DUAL_CLIP_LOADER
     ),
-    Use("Lens", "GPT-OSS 20B", GPT_OSS, 2880, ("lens",)),
+    ClipTypeEntry("Lens", "GPT-OSS 20B", GPT_OSS, 2880, ("lens",)),
 )
 
 
-def uses_of(family: Family, file: GGUFFile) -> list[Use]:
+def uses_of(family: Family, file: GGUFFile) -> list[ClipTypeEntry]:
     width = embedding_length(file)
     return [use for use in uses_at_any_size(family) if width in _widths(use)]
 
 
-def uses_at_any_size(family: Family) -> list[Use]:
+def uses_at_any_size(family: Family) -> list[ClipTypeEntry]:
     return [use for use in USES if use.family is family]
 
 
-def _widths(use: Use) -> tuple[int, ...]:
+def _widths(use: ClipTypeEntry) -> tuple[int, ...]:
     return use.width if isinstance(use.width, tuple) else (use.width,)
 
 
-def encoder_names(uses: Iterable[Use]) -> list[str]:
+def encoder_names(uses: Iterable[ClipTypeEntry]) -> list[str]:
     """Without the file that stands beside each."""
     return list(dict.fromkeys(use.encoder.partition(", beside")[0] for use in uses))
 
@@ -150,5 +160,5 @@ def size_advice(family: Family) -> str:
     return f"Use {sizes}." if sizes else "Use the text encoder that your model's page names."
 
 
-def type_names(uses: Iterable[Use]) -> list[str]:
+def type_names(uses: Iterable[ClipTypeEntry]) -> list[str]:
     return list(dict.fromkeys(name for use in uses for name in use.types))

@@ -46,17 +46,17 @@ class IdentifiedFile:
     projector: Projector | None
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     """The node that loads a file, and the folder that the node lists."""
 
     node: str
     folder: str
 
 
-_ENCODERS = Place(CLIP_LOADER, "models/text_encoders")
-_DIFFUSION_MODELS = Place(UNET_LOADER, "models/diffusion_models")
+_ENCODERS = Destination(CLIP_LOADER, "models/text_encoders")
+_DIFFUSION_MODELS = Destination(UNET_LOADER, "models/diffusion_models")
 
-PLACES = {
+DESTINATIONS = {
     FileKind.ENCODER: _ENCODERS,
     FileKind.PROJECTOR: _ENCODERS,
     FileKind.DIFFUSION: _DIFFUSION_MODELS,

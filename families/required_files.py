@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .node_names import CLIP_LOADER, DUAL_CLIP_LOADER, QUADRUPLE_CLIP_LOADER
 
 
-class Companions(NamedTuple):
+class RequiredFiles(NamedTuple):
     """configs: matches the whole names of its classes in `comfy.supported_models`. A subclass does
         not count, because new models inherit from old ones that have other encoders.
     type: the loader's `type`, or "" if it makes no difference.
@@ -33,27 +33,27 @@ _QWEN_VAE = "Qwen-Image's (qwen_image_vae.safetensors)"
 _NO_VAE = "none: choose pixel_space in Load VAE"
 
 
-def _flux2(model: str, encoder: str, width: int) -> Companions:
+def _flux2(model: str, encoder: str, width: int) -> RequiredFiles:
     """It reads three of its encoder's layers side by side."""
     setting = ("context_in_dim", 3 * width)
-    return Companions("Flux2", model, encoder, "flux2", _FLUX2_VAE, setting=setting)
+    return RequiredFiles("Flux2", model, encoder, "flux2", _FLUX2_VAE, setting=setting)
 
 
-def _lumina(model: str, encoder: str, width: int) -> Companions:
+def _lumina(model: str, encoder: str, width: int) -> RequiredFiles:
     setting = ("cap_feat_dim", width)
-    return Companions("Lumina2", model, encoder, "lumina2", _FLUX_VAE, setting=setting)
+    return RequiredFiles("Lumina2", model, encoder, "lumina2", _FLUX_VAE, setting=setting)
 
 
 # The first match wins.
-COMPANIONS = (
-    Companions("SD15(_instructpix2pix)?", "SD 1.5", "CLIP-L", "stable_diffusion", "SD 1.5's"),
-    Companions("SD20", "SD 2", "CLIP-H", "stable_diffusion", "SD 1.5's"),
-    Companions(
+REQUIRED_FILES = (
+    RequiredFiles("SD15(_instructpix2pix)?", "SD 1.5", "CLIP-L", "stable_diffusion", "SD 1.5's"),
+    RequiredFiles("SD20", "SD 2", "CLIP-H", "stable_diffusion", "SD 1.5's"),
+    RequiredFiles(
         "SDXL(_instructpix2pix)?|SSD1B", "SDXL", "CLIP-L and CLIP-G", "sdxl", "SDXL's", _DUAL
     ),
-    Companions("SDXLRefiner", "SDXL refiner", "CLIP-G", "stable_diffusion", "SDXL's"),
-    Companions("SD3", "SD3 or SD3.5", f"{_T5} and CLIP-L or CLIP-G", "sd3", "SD3's", _DUAL),
-    Companions(
+    RequiredFiles("SDXLRefiner", "SDXL refiner", "CLIP-G", "stable_diffusion", "SDXL's"),
+    RequiredFiles("SD3", "SD3 or SD3.5", f"{_T5} and CLIP-L or CLIP-G", "sd3", "SD3's", _DUAL),
+    RequiredFiles(
         "Flux(Schnell)?",
         "Ovis-Image",
         "Qwen3 1.7B",
@@ -61,16 +61,18 @@ COMPANIONS = (
         _FLUX_VAE,
         setting=("context_in_dim", 2048),
     ),
-    Companions("Flux(Inpaint|Schnell)?", "Flux.1", f"{_T5} and CLIP-L", "flux", _FLUX_VAE, _DUAL),
+    RequiredFiles(
+        "Flux(Inpaint|Schnell)?", "Flux.1", f"{_T5} and CLIP-L", "flux", _FLUX_VAE, _DUAL
+    ),
     _flux2("Flux.2 dev", "Mistral Small 3 24B", 5120),
     _flux2("Flux.2 Klein 4B", "Qwen3 4B", 2560),
     _flux2("Flux.2 Klein 9B", "Qwen3 8B", 4096),
-    Companions("Chroma", "Chroma", _T5, "chroma", _FLUX_VAE),
-    Companions("ChromaRadiance", "Chroma Radiance", _T5, "chroma", _NO_VAE),
-    Companions("PixArtAlpha", "PixArt Alpha", _T5, "pixart", "SD 1.5's"),
-    Companions("PixArtSigma", "PixArt Sigma", _T5, "pixart", "SDXL's"),
-    Companions("AuraFlow", "AuraFlow", "Pile-T5-XL", "", "SDXL's"),
-    Companions(
+    RequiredFiles("Chroma", "Chroma", _T5, "chroma", _FLUX_VAE),
+    RequiredFiles("ChromaRadiance", "Chroma Radiance", _T5, "chroma", _NO_VAE),
+    RequiredFiles("PixArtAlpha", "PixArt Alpha", _T5, "pixart", "SD 1.5's"),
+    RequiredFiles("PixArtSigma", "PixArt Sigma", _T5, "pixart", "SDXL's"),
+    RequiredFiles("AuraFlow", "AuraFlow", "Pile-T5-XL", "", "SDXL's"),
+    RequiredFiles(
         "HiDream",
         "HiDream-I1",
         f"CLIP-L, CLIP-G, {_T5} and Llama 3.1 8B",
@@ -78,7 +80,7 @@ COMPANIONS = (
         _FLUX_VAE,
         QUADRUPLE_CLIP_LOADER,
     ),
-    Companions(
+    RequiredFiles(
         "Lumina2",
         "NewBie",
         "Gemma 3 4B and Jina CLIP 2",
@@ -89,25 +91,27 @@ COMPANIONS = (
     ),
     _lumina("Lumina 2", "Gemma 2 2B", 2304),
     _lumina("Lumina 2 for Gemma 3", "Gemma 3 4B", 2560),
-    Companions("ZImage", "Z-Image", "Qwen3 4B", "lumina2", _FLUX_VAE),
-    Companions("PixelDiTT2I", "PixelDiT", "Gemma 2 2B", "pixeldit", _NO_VAE),
-    Companions("QwenImage", "Qwen-Image or Qwen-Image-Edit", _QWEN_VL, "qwen_image", _QWEN_VAE),
-    Companions("LongCatImage", "LongCat-Image", _QWEN_VL, "longcat_image", _FLUX_VAE),
-    Companions("Omnigen2", "OmniGen2", "Qwen2.5-VL 3B", "omnigen2", _FLUX_VAE),
-    Companions("Anima", "Anima", "Qwen3 0.6B", "", _QWEN_VAE),
-    Companions("ErnieImage", "ERNIE-Image", "Ministral 3 3B", "", _FLUX2_VAE),
-    Companions("Krea2", "Krea 2", "Qwen3-VL 4B", "krea2", _QWEN_VAE),
-    Companions("MageFlow", "Mage-Flow", "Qwen3-VL 4B", "mage", "Mage-Flow's"),
-    Companions("Ideogram4", "Ideogram 4", "Qwen3-VL 8B", "ideogram4", _FLUX2_VAE),
-    Companions("Boogu", "Boogu", "Qwen3-VL 8B", "boogu", _FLUX_VAE),
-    Companions("JoyImage", "JoyImage", "Qwen3-VL 8B", "joyimage", _WAN_VAE),
-    Companions("Lens", "Lens", "GPT-OSS 20B", "lens", _FLUX2_VAE),
-    Companions("MiniMaxH3", "MiniMax H3", "Qwen3-VL 32B", "minimax", "MiniMax H3's"),
+    RequiredFiles("ZImage", "Z-Image", "Qwen3 4B", "lumina2", _FLUX_VAE),
+    RequiredFiles("PixelDiTT2I", "PixelDiT", "Gemma 2 2B", "pixeldit", _NO_VAE),
+    RequiredFiles("QwenImage", "Qwen-Image or Qwen-Image-Edit", _QWEN_VL, "qwen_image", _QWEN_VAE),
+    RequiredFiles("LongCatImage", "LongCat-Image", _QWEN_VL, "longcat_image", _FLUX_VAE),
+    RequiredFiles("Omnigen2", "OmniGen2", "Qwen2.5-VL 3B", "omnigen2", _FLUX_VAE),
+    RequiredFiles("Anima", "Anima", "Qwen3 0.6B", "", _QWEN_VAE),
+    RequiredFiles("ErnieImage", "ERNIE-Image", "Ministral 3 3B", "", _FLUX2_VAE),
+    RequiredFiles("Krea2", "Krea 2", "Qwen3-VL 4B", "krea2", _QWEN_VAE),
+    RequiredFiles("MageFlow", "Mage-Flow", "Qwen3-VL 4B", "mage", "Mage-Flow's"),
+    RequiredFiles("Ideogram4", "Ideogram 4", "Qwen3-VL 8B", "ideogram4", _FLUX2_VAE),
+    RequiredFiles("Boogu", "Boogu", "Qwen3-VL 8B", "boogu", _FLUX_VAE),
+    RequiredFiles("JoyImage", "JoyImage", "Qwen3-VL 8B", "joyimage", _WAN_VAE),
+    RequiredFiles("Lens", "Lens", "GPT-OSS 20B", "lens", _FLUX2_VAE),
+    RequiredFiles("MiniMaxH3", "MiniMax H3", "Qwen3-VL 32B", "minimax", "MiniMax H3's"),
     # Wan 2.2's 14B models have Wan 2.1's classes and VAE.
-    Companions("WAN22_T2V", "Wan 2.2 5B", "UMT5-XXL", "wan", "Wan 2.2's (wan2.2_vae.safetensors)"),
-    Companions(r"WAN(2[12])?_\w+", "Wan", "UMT5-XXL", "wan", _WAN_VAE),
-    Companions("LTXV", "LTX-Video", _T5, "ltxv", "that of the same LTX-Video release"),
-    Companions(
+    RequiredFiles(
+        "WAN22_T2V", "Wan 2.2 5B", "UMT5-XXL", "wan", "Wan 2.2's (wan2.2_vae.safetensors)"
+    ),
+    RequiredFiles(r"WAN(2[12])?_\w+", "Wan", "UMT5-XXL", "wan", _WAN_VAE),
+    RequiredFiles("LTXV", "LTX-Video", _T5, "ltxv", "that of the same LTX-Video release"),
+    RequiredFiles(
         "LTXAV",
         "LTX-2",
         "Gemma 3 12B (Gemma 4 12B for LTX-2.5) and LTX's projection",
@@ -115,11 +119,11 @@ COMPANIONS = (
         "the video and audio VAEs of the same LTX-2 release",
         _DUAL,
     ),
-    Companions("GenmoMochi", "Mochi", _T5, "mochi", "Mochi's"),
-    Companions(r"CogVideoX_\w+", "CogVideoX", _T5, "cogvideox", "CogVideoX's"),
-    Companions("Cosmos[TI]2V", "Cosmos", "T5-XXL v1.0", "cosmos", "Cosmos' CV8x8x8"),
-    Companions("Cosmos(T2I|I2V)Predict2", "Cosmos Predict2", "T5-XXL v1.0", "cosmos", _WAN_VAE),
-    Companions(
+    RequiredFiles("GenmoMochi", "Mochi", _T5, "mochi", "Mochi's"),
+    RequiredFiles(r"CogVideoX_\w+", "CogVideoX", _T5, "cogvideox", "CogVideoX's"),
+    RequiredFiles("Cosmos[TI]2V", "Cosmos", "T5-XXL v1.0", "cosmos", "Cosmos' CV8x8x8"),
+    RequiredFiles("Cosmos(T2I|I2V)Predict2", "Cosmos Predict2", "T5-XXL v1.0", "cosmos", _WAN_VAE),
+    RequiredFiles(
         "HunyuanVideo((Skyreels)?I2V)?",
         "HunyuanVideo",
         "llava-llama3 and CLIP-L",
@@ -127,7 +131,7 @@ COMPANIONS = (
         "HunyuanVideo's",
         _DUAL,
     ),
-    Companions(
+    RequiredFiles(
         "HunyuanVideo15(_SR_Distilled)?",
         "HunyuanVideo 1.5",
         f"{_QWEN_VL} and ByT5",
@@ -135,7 +139,7 @@ COMPANIONS = (
         "HunyuanVideo 1.5's",
         _DUAL,
     ),
-    Companions(
+    RequiredFiles(
         "HunyuanImage21",
         "HunyuanImage 2.1",
         f"{_QWEN_VL} and ByT5",
@@ -143,10 +147,10 @@ COMPANIONS = (
         "HunyuanImage 2.1's",
         _DUAL,
     ),
-    Companions(
+    RequiredFiles(
         "Kandinsky5", "Kandinsky 5", f"{_QWEN_VL} and CLIP-L", "kandinsky5", "HunyuanVideo's", _DUAL
     ),
-    Companions(
+    RequiredFiles(
         "Kandinsky5Image",
         "Kandinsky 5 Image",
         f"{_QWEN_VL} and CLIP-L",
@@ -154,9 +158,9 @@ COMPANIONS = (
         _FLUX_VAE,
         _DUAL,
     ),
-    Companions("StableAudio", "Stable Audio", "T5-base", "stable_audio", "Stable Audio's"),
-    Companions("ACEStep", "ACE-Step", "UMT5-base", "ace", "ACE-Step's"),
-    Companions(
+    RequiredFiles("StableAudio", "Stable Audio", "T5-base", "stable_audio", "Stable Audio's"),
+    RequiredFiles("ACEStep", "ACE-Step", "UMT5-base", "ace", "ACE-Step's"),
+    RequiredFiles(
         "ACEStep15",
         "ACE-Step 1.5",
         "Qwen3 0.6B Embedding and ACE-Step's language model",
@@ -167,8 +171,8 @@ COMPANIONS = (
 )
 
 
-def companions_of(config_name: str, unet_config: Mapping[str, object]) -> Companions | None:
-    for each in COMPANIONS:
+def required_files_of(config_name: str, unet_config: Mapping[str, object]) -> RequiredFiles | None:
+    for each in REQUIRED_FILES:
         has_setting = each.setting is None or each.setting in unet_config.items()
         if has_setting and re.fullmatch(each.configs, config_name):
             return each

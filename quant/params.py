@@ -28,7 +28,7 @@ class Patches(Protocol):
     def add_to_embedding(self, out: Tensor, ids: Tensor) -> Tensor: ...
 
 
-class Origin(Protocol):
+class DamageCheck(Protocol):
     """The tensor of a file that a weight came from. `damage/checks.py` has the real class.
 
     Each method raises an error for damage, and costs nothing once it has passed.
@@ -76,7 +76,7 @@ class GGMLParams(BaseLayoutParams):
     zero_rows: how many rows of zeros follow those that are stored.
     patches: those of the layer that holds this weight. The layer keeps this up to date, so that
         code which reads `layer.weight` gets the values that the layer computes with.
-    origin: where the bytes came from, to check them when they are first used.
+    damage_check: where the bytes came from, to check them when they are first used.
 
     The base class adds `orig_shape` and `orig_dtype`, which are those of the weight.
     """
@@ -89,7 +89,7 @@ class GGMLParams(BaseLayoutParams):
     row_groups: RowGroups | None = None
     zero_rows: int = 0
     patches: Patches | None = None
-    origin: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
+    damage_check: DamageCheck | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def _tensor_fields(self) -> list[str]:
         """The base class would move a `scale` tensor with the bytes. Our scales are inside them."""
@@ -108,9 +108,9 @@ class GGMLParams(BaseLayoutParams):
         """
         if not torch.compiler.is_dynamo_compiling():
             for params in (self, *(part.params for part in self.parts)):
-                if params.origin is not None:
-                    params.origin.check_all()
+                if params.damage_check is not None:
+                    params.damage_check.check_all()
 
     def check_for_lookup(self) -> None:
-        if self.origin is not None and not torch.compiler.is_dynamo_compiling():
-            self.origin.check_for_lookup()
+        if self.damage_check is not None and not torch.compiler.is_dynamo_compiling():
+            self.damage_check.check_for_lookup()

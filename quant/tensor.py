@@ -25,13 +25,13 @@ from . import mapped
 from .backends.torch_ops import PLAIN_DTYPES
 from .dispatch import is_traced
 from .formats import PACKABLE
-from .params import GGMLParams, Origin
+from .params import DamageCheck, GGMLParams
 
 # The name of our layout in comfy-kitchen's registry.
 LAYOUT = "LazyGGUFLayout"
 
-# The attribute of a storage that holds its `Origin`.
-_ORIGIN = "_lazygguf_origin"
+# The attribute of a storage that holds its `DamageCheck`.
+_DAMAGE_CHECK = "_lazygguf_damage_check"
 
 StateDict = dict[str, Tensor]
 
@@ -80,13 +80,13 @@ def has_whole_rows(weight: Tensor) -> bool:
     return bool(params.parts) or packed_bytes(weight).shape[0] == stored_rows
 
 
-def set_origin(data: Tensor, origin: Origin) -> None:
+def set_damage_check(data: Tensor, damage_check: DamageCheck) -> None:
     """For a file's tensor before it is given its type. Views of it, and `pack`, inherit this."""
-    setattr(data.untyped_storage(), _ORIGIN, origin)
+    setattr(data.untyped_storage(), _DAMAGE_CHECK, damage_check)
 
 
-def origin_of(plain: Tensor) -> Origin | None:
-    return getattr(plain.untyped_storage(), _ORIGIN, None)
+def damage_check_of(plain: Tensor) -> DamageCheck | None:
+    return getattr(plain.untyped_storage(), _DAMAGE_CHECK, None)
 
 
 class GGMLTensor(QuantizedTensor):
@@ -104,7 +104,9 @@ class GGMLTensor(QuantizedTensor):
         # Some converters flatten a weight whose rows are not whole blocks.
         width = shape[-1] if shape[-1] % fmt.size == 0 else fmt.size
         qdata = data.reshape(math.prod(shape) // width, width // fmt.size * fmt.nbytes)
-        params = GGMLParams(None, dtype, tuple(shape), int(qtype), origin=origin_of(data))
+        params = GGMLParams(
+            None, dtype, tuple(shape), int(qtype), damage_check=damage_check_of(data)
+        )
         return cls(qdata, LAYOUT, params)
 
     @property
@@ -136,7 +138,7 @@ class GGMLTensor(QuantizedTensor):
         any patches. Only a graph that computes with a weight has its patches built in.
         """
         old, new = (
-            each["non_tensor_fields"] | {"origin": None} for each in (compiled_for, context)
+            each["non_tensor_fields"] | {"damage_check": None} for each in (compiled_for, context)
         )
         if new["orig_shape"] in _TRACED_SHAPES:
             return old == new

@@ -17,15 +17,15 @@ from ..errors import GGUFError
 from ..hf.batches import Batch
 from ..quant import dispatch
 from . import running
-from .blocks.gptq import Feedback, quantize_with_feedback
-from .blocks.packing import CODECS
+from .blocks.gptq import GPTQ, quantize_with_gptq
+from .blocks.packing import QUANTIZERS
 from .llama_cpp_weights import convert_tensor, name_in_file
 from .model import Model
 
 logger = logging.getLogger("lazygguf")
 
 # With padding, and before the padded copies that T5 gets. All their activations are in memory.
-MAX_TOKENS = 16_384
+MAX_CALIBRATION_TOKENS = 16_384
 MAX_PROMPT_TOKENS = 256
 FEW_TOKENS = 1_000
 
@@ -36,16 +36,19 @@ _T5_PAD, _ONE_PADDED_IN = 0, 8
 _DAMPING = 0.5
 
 
-def prepare(model: Model, prompts: Sequence[str]) -> Batch:
+def calibration_batch(model: Model, prompts: Sequence[str]) -> Batch:
     if not running.can_run(model):
         what = model.family.name if model.family else f"this {model.kind.value}"
         found = f"calibration runs the model, and cannot run {what}"
         raise GGUFError(model.path, found, "Quantize it without prompts.")
     # No more than these could be used, however short they are.
-    all_ids = running.tokenize(model, prompts[: MAX_TOKENS // 2])
+    all_ids = running.tokenize(model, prompts[: MAX_CALIBRATION_TOKENS // 2])
     # One long prompt would pad all the others. A cut one keeps its last token, which is T5's EOS.
     length = min(sorted(map(len, all_ids))[len(all_ids) * 9 // 10], MAX_PROMPT_TOKENS)
-    used = [ids[: min(len(ids), length) - 1] + ids[-1:] for ids in all_ids[: MAX_TOKENS // length]]
+    used = [
+        ids[: min(len(ids), length) - 1] + ids[-1:]
+        for ids in all_ids[: MAX_CALIBRATION_TOKENS // length]
+    ]
     if len(used) < len(prompts):
         logger.warning("lazygguf: calibration takes the first %d prompts.", len(used))
     if (count := sum(map(len, used))) < FEW_TOKENS:
@@ -58,7 +61,7 @@ def prepare(model: Model, prompts: Sequence[str]) -> Batch:
     return Batch.of(used)
 
 
-def _feedback(x: Tensor) -> Feedback:
+def _gptq_for(x: Tensor) -> GPTQ:
     # A few tokens, such as a language model's first, are so large that they would drown the rest.
     norms = x.norm(dim=1, keepdim=True)
     x = x / torch.maximum(norms, norms.mean()).clamp(min=1e-20)
@@ -66,7 +69,7 @@ def _feedback(x: Tensor) -> Feedback:
     diagonal = hessian.diagonal()
     # The second term is for columns that these prompts never used.
     diagonal += _DAMPING * (diagonal + 0.1 * diagonal.mean()) + 1e-12
-    return Feedback(hessian)
+    return GPTQ(hessian)
 
 
 def quantize_linears(
@@ -77,23 +80,23 @@ def quantize_linears(
     write: Callable[[str, Tensor], None],
 ) -> None:
     """`write` is given each one's name in the file, and its bytes."""
-    last: tuple[Tensor, Feedback] | None = None
+    last: tuple[Tensor, GPTQ] | None = None
 
     def linear(key: str, x: Tensor) -> Tensor:
         nonlocal last
         assert model.family
         name = name_in_file(model.family, key)
         weight = model.require_finite(key, model.weights[key].values(device))
-        if types[name] not in CODECS:
+        if types[name] not in QUANTIZERS:
             return x @ weight.T
         if last is None or not torch.equal(last[0], x):  # Q, K and V have the same input.
             last = None  # Free it first.
-            last = x, _feedback(model.require_finite(f"before {key}", x))
+            last = x, _gptq_for(model.require_finite(f"before {key}", x))
         with model.naming_overflow(name, types[name], weight):
             stored = convert_tensor(model, name, weight)
-            packed = quantize_with_feedback(stored, types[name], last[1])
+            packed = quantize_with_gptq(stored, types[name], last[1])
         write(name, packed)
         rounded = dispatch.dequantize(packed, types[name], torch.float32)
         return x @ convert_tensor(model, name, rounded, undo=True).T
 
-    running.run(model, batch, device, linear)
+    running.last_hidden_states(model, batch, device, linear)

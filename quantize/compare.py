@@ -130,7 +130,9 @@ def conditioning_error(
     for numbers in by_length(list(map(len, all_ids)), _BATCH_TOKENS):
         batch = Batch.of([all_ids[number] for number in numbers])
         lengths = batch.mask.sum(1).tolist()
-        states = (running.run(model, batch, device).split(lengths) for model in (a, b))
+        states = (
+            running.last_hidden_states(model, batch, device).split(lengths) for model in (a, b)
+        )
         for number, x, y in zip(numbers, *states, strict=True):
             errors[number] = ((y - x).norm() / x.norm()).item()
     return Conditioning(statistics.fmean(errors), list(prompts), errors)

@@ -27,7 +27,7 @@ def _summary(result: Comparison) -> dict[str, str]:
     return rows
 
 
-def as_text(result: Comparison) -> str:
+def comparison_as_text(result: Comparison) -> str:
     table = [["Layer", "A", "", "B", "", "Error"]]
     for layer in result.layers:
         (types_a, types_b), (size_a, size_b) = (

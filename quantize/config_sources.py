@@ -22,7 +22,7 @@ USE_THE_CONVERTER = (
 
 
 @dataclass(frozen=True)
-class Origin:
+class ConfigSources:
     """Where to find what the weights do not say. The first of these that has it is used.
 
     like: a GGUF file or a Hugging Face folder of the same model.
@@ -37,15 +37,15 @@ class Origin:
     comfyui: Path | None = None
 
 
-def _missing(path: str, what: str, origin: Origin) -> GGUFError:
-    if origin.comfyui:
+def _missing(path: str, what: str, sources: ConfigSources) -> GGUFError:
+    if sources.comfyui:
         return GGUFError(path, f"neither it nor ComfyUI has its {what}", USE_LIKE)
     return GGUFError(path, f"it has no {what}", f"{USE_LIKE} Or give --comfyui ComfyUI's folder.")
 
 
-def find_config(path: str, weights: Mapping[str, Weight], origin: Origin) -> Config | None:
+def find_config(path: str, weights: Mapping[str, Weight], sources: ConfigSources) -> Config | None:
     """None for an encoder of which lazygguf writes no llama.cpp files."""
-    if folder := origin.like or origin.folder:
+    if folder := sources.like or sources.folder:
         config = hparams.text_config(read_json(folder / "config.json"))
         if config["model_type"] == "clip":
             return None
@@ -61,26 +61,26 @@ def find_config(path: str, weights: Mapping[str, Weight], origin: Origin) -> Con
         return None
     if model_type in ("t5", "umt5"):  # Their shapes say it all.
         return {"model_type": model_type}
-    if origin.config:
-        return from_comfyui.as_hugging_face_config(model_type, origin.config)
-    if origin.comfyui and (shipped := from_comfyui.config_in(origin.comfyui, model_type, shapes)):
+    if sources.config:
+        return from_comfyui.as_hugging_face_config(model_type, sources.config)
+    if sources.comfyui and (shipped := from_comfyui.config_in(sources.comfyui, model_type, shapes)):
         return shipped
-    raise _missing(path, "config", origin)
+    raise _missing(path, "config", sources)
 
 
 def find_tokenizer(
-    path: str, weights: Mapping[str, Weight], model_type: str, origin: Origin
+    path: str, weights: Mapping[str, Weight], model_type: str, sources: ConfigSources
 ) -> dict[str, Any]:
     rows, width = (weights.get("shared.weight") or weights["model.embed_tokens.weight"]).shape
     folders = []
-    if folder := origin.like or origin.folder:
+    if folder := sources.like or sources.folder:
         # A diffusers pipeline has `tokenizer_2` beside `text_encoder_2`.
         folder = folder.absolute()
         folders += [folder, folder.parent / folder.name.replace("text_encoder", "tokenizer")]
     if SPIECE_MODEL.key in weights and not any(map(has_tokenizer, folders)):
         return tokenizer_metadata(path, rows, weights[SPIECE_MODEL.key].load().numpy().tobytes())
-    if shipped := origin.comfyui and from_comfyui.tokenizer_in(origin.comfyui, model_type, width):
+    if shipped := sources.comfyui and from_comfyui.tokenizer_in(sources.comfyui, model_type, width):
         folders.append(shipped)
     if found := next(filter(has_tokenizer, folders), None):
         return tokenizer_metadata(found, rows)
-    raise _missing(path, "tokenizer", origin)
+    raise _missing(path, "tokenizer", sources)

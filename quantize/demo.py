@@ -42,7 +42,7 @@ def write_gguf(folder: Path, path: StrPath, progress: Progress = no_progress) ->
     quantize(open_model(folder), os.fspath(path), Options("Q8_0"), progress)
 
 
-def compare(folder: Path, path: str) -> str:
+def compare_with_original(folder: Path, path: str) -> str:
     """Encode one prompt with the GGUF file and with the original in `folder`, and report on it."""
     start, encoder = time.perf_counter(), identify(read_gguf(path))
     ids = load_tokenizer(encoder.file).encode(PROMPT)

@@ -10,35 +10,35 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from ..errors import brief
-from .blocks.gptq import Feedback, quantize_with_feedback
-from .blocks.packing import CODECS
+from .blocks.gptq import GPTQ, quantize_with_gptq
+from .blocks.packing import QUANTIZERS
 from .blocks.rows import quantize_rows
 from .model import CPU
 
 logger = logging.getLogger("lazygguf")
 
 
-def _error(qtype: Type, device: torch.device, with_feedback: bool) -> float:
+def _error(qtype: Type, device: torch.device, with_gptq: bool) -> float:
     weight = torch.randn(32, 256, generator=torch.Generator().manual_seed(0)) / 20
-    if with_feedback:
-        feedback = Feedback((weight.T @ weight + torch.eye(256)).to(device))
-        packed = quantize_with_feedback(weight.to(device), qtype, feedback)
+    if with_gptq:
+        gptq = GPTQ((weight.T @ weight + torch.eye(256)).to(device))
+        packed = quantize_with_gptq(weight.to(device), qtype, gptq)
     else:
         packed = quantize_rows(weight.to(device), qtype)
     return (torch.from_numpy(gguf.dequantize(packed.cpu().numpy(), qtype)) - weight).norm().item()
 
 
 def working_device(
-    device: torch.device, qtypes: Iterable[Type], with_feedback: bool = False
+    device: torch.device, qtypes: Iterable[Type], with_gptq: bool = False
 ) -> torch.device:
     """`device` if it does as well as the CPU for these types, and else the CPU."""
     if device == CPU:
         return CPU
     try:
         if all(
-            _error(qtype, device, with_feedback) < 1.01 * _error(qtype, CPU, with_feedback)
+            _error(qtype, device, with_gptq) < 1.01 * _error(qtype, CPU, with_gptq)
             for qtype in qtypes
-            if qtype in CODECS
+            if qtype in QUANTIZERS
         ):
             return device
         why = "it gives wrong values"

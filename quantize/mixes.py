@@ -19,7 +19,7 @@ from ..families.names import split_block_number
 from .model import Model, Weight
 
 
-class Place(NamedTuple):
+class TensorPosition(NamedTuple):
     """Where a tensor is, and what else llama.cpp's rules ask."""
 
     block: int
@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
 
 # The type of one kind of layer, or None for the mix's own.
-Rule = Callable[[Place], Type | None]
+Rule = Callable[[TensorPosition], Type | None]
 
 
 class Mix(NamedTuple):
@@ -53,7 +53,7 @@ def _always(qtype: Type) -> Rule:
     return lambda at: qtype
 
 
-def _q6_k_for_more_bits(at: Place) -> Type | None:
+def _q6_k_for_more_bits(at: TensorPosition) -> Type | None:
     return Type.Q6_K if at.gets_more_bits else None
 
 
@@ -189,7 +189,7 @@ def _is_float(mix: Mix) -> bool:
     return BLOCK_SIZES[mix.base][0] == 1
 
 
-def _by_rule(mix: Mix, layer: str, at: Place, weight: Weight) -> Type:
+def _by_rule(mix: Mix, layer: str, at: TensorPosition, weight: Weight) -> Type:
     rule = mix.rules.get(layer)
     return _fitting((rule(at) if rule else None) or mix.base, weight)
 
@@ -213,7 +213,7 @@ def _as_llama_cpp(
             return mix.base if _is_float(mix) and "attn_rel_b" in name else _wide(weight)
         if name == output:
             return _for_a_table(mix, weight)
-        at = Place(split_block_number(name)[1], blocks, queries_per_key, has_importance)
+        at = TensorPosition(split_block_number(name)[1], blocks, queries_per_key, has_importance)
         return _by_rule(mix, name.split(".")[-2].removesuffix("_exps"), at, weight)
 
     return type_of
@@ -242,7 +242,7 @@ def _with_original_names(
         if len(weight.shape) == 4:
             return mix.base if _is_float(mix) else _wide(weight)
         match = matches[name]
-        at = Place(int(match[1]), blocks[name[: match.start()]], 1, False)
+        at = TensorPosition(int(match[1]), blocks[name[: match.start()]], 1, False)
         layer = next((layer for layer, p in _LIKE_LLAMA_CPP.items() if p.search(name)), "")
         return _by_rule(mix, layer, at, weight)
 

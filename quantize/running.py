@@ -50,7 +50,9 @@ def tokenize(model: Model, prompts: Sequence[str]) -> list[list[int]]:
 
 
 @torch.inference_mode()
-def run(model: Model, batch: Batch, device: torch.device, linear: Linear | None = None) -> Tensor:
+def last_hidden_states(
+    model: Model, batch: Batch, device: torch.device, linear: Linear | None = None
+) -> Tensor:
     """The last hidden states of all the prompts, as [tokens, width]."""
     from ..hf.model import build_model  # transformers takes seconds to import.
 

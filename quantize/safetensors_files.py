@@ -19,7 +19,7 @@ from ..container import GGUFMetadata
 from ..errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory, some
 from ..quant.mapped import Extent, MappedFile
 from ..quant.tensor import StateDict
-from ..weights.scales import PART_OF_A_WEIGHT, read_note, separate_scales
+from ..weights.scales import PART_OF_A_WEIGHT, read_comfy_quant_config, separate_scales
 from .model import DTYPES, Weight
 
 _USE_A_WIDER_FILE = "Use the model's bf16, fp16 or fp8 file."
@@ -132,7 +132,7 @@ def with_scales(file: GGUFMetadata, tensors: StateDict, prefix: str = "") -> dic
     except GGUFError as error:
         raise GGUFError(file.path, error.found, _USE_A_WIDER_FILE) from error
     for layer in [key.removesuffix("comfy_quant") for key in tensors if "comfy_quant" in key]:
-        note = read_note(tensors[layer + "comfy_quant"])
+        note = read_comfy_quant_config(tensors[layer + "comfy_quant"])
         if note["format"] == "int8_tensorwise" and not note.get("convrot"):
             scales[layer + "weight"] = tensors.pop(layer + "weight_scale")
             del tensors[layer + "comfy_quant"]

@@ -22,7 +22,7 @@ from ..weights.ltx_config import missing_metadata
 from ..weights.read import check_plain_tensors, map_tensors
 from ..weights.text_encoder import read_text_encoder, read_tower
 from . import diffusion, text_encoder
-from .config_sources import USE_THE_CONVERTER, Origin
+from .config_sources import USE_THE_CONVERTER, ConfigSources
 from .model import Model, Weight
 from .safetensors_files import read_checkpoint, read_json, with_scales
 
@@ -41,7 +41,7 @@ def _refuse_a_transformers_model(folder: Path | None) -> None:
         raise GGUFError(folder, found, USE_THE_CONVERTER)
 
 
-def _open_safetensors(path: Path, origin: Origin, to_compare: bool) -> Model:
+def _open_safetensors(path: Path, sources: ConfigSources, to_compare: bool) -> Model:
     tensors, metadata, files, folder = read_checkpoint(path)
     if not tensors:
         raise GGUFError(path, "it holds no tensors", _MODELS_ONLY)
@@ -62,9 +62,9 @@ def _open_safetensors(path: Path, origin: Origin, to_compare: bool) -> Model:
     tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
     weights = with_scales(noted, tensors, prefix)
     try:
-        model = text_encoder.from_original(str(path), weights, replace(origin, folder=folder))
+        model = text_encoder.from_original(str(path), weights, replace(sources, folder=folder))
     except GGUFError:
-        if origin.like or not to_compare:
+        if sources.like or not to_compare:
             raise
         model = text_encoder.with_original_names(str(path), weights)
     return replace(model, files=files)
@@ -128,7 +128,9 @@ def _open_gguf(path: Path, to_compare: bool) -> Model:
     return replace(model, files=files_of(file))
 
 
-def open_model(path: StrPath, origin: Origin | None = None, to_compare: bool = False) -> Model:
+def open_model(
+    path: StrPath, sources: ConfigSources | None = None, to_compare: bool = False
+) -> Model:
     """No weight is read yet. With `to_compare`, the weights alone will do.
 
     >>> open_model("t5-base").family.name
@@ -136,4 +138,4 @@ def open_model(path: StrPath, origin: Origin | None = None, to_compare: bool = F
     """
     if is_gguf_name(path) and not Path(path).is_dir():
         return _open_gguf(Path(path), to_compare)
-    return _open_safetensors(Path(path), origin or Origin(), to_compare)
+    return _open_safetensors(Path(path), sources or ConfigSources(), to_compare)

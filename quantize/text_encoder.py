@@ -20,7 +20,7 @@ from ..vocab.tokenizer_files import TOKENIZER_KEYS
 from ..vocab.write import USE_LIKE
 from ..weights.text_encoder import ROPE_FREQS, read_with_rope_freqs
 from . import hparams
-from .config_sources import Origin, find_config, find_tokenizer
+from .config_sources import ConfigSources, find_config, find_tokenizer
 from .hparams import ARCHITECTURES, Config
 from .llama_cpp_weights import name_in_file
 from .model import Model, Weight
@@ -63,7 +63,7 @@ def _language_model(path: str, weights: Weights, family: Family) -> Weights:
     return kept
 
 
-def _from_config(path: str, weights: Weights, config: Config, origin: Origin) -> Model:
+def _from_config(path: str, weights: Weights, config: Config, sources: ConfigSources) -> Model:
     architecture, family, keys_of = ARCHITECTURES[config["model_type"]]
     if "encoder.block.0.layer.1.DenseReluDense.wi.weight" in weights:
         family = t5.T5_UNGATED
@@ -71,7 +71,7 @@ def _from_config(path: str, weights: Weights, config: Config, origin: Origin) ->
     shapes = {key: weight.shape for key, weight in kept.items()}
     try:
         keys, divisors = keys_of(config, shapes), hparams.rope_freqs(config, shapes)
-        tokenizer = find_tokenizer(path, weights, config["model_type"], origin)
+        tokenizer = find_tokenizer(path, weights, config["model_type"], sources)
     except GGUFError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -155,13 +155,13 @@ def with_original_names(path: str, weights: Weights) -> Model:
     return Model(path, FileKind.ENCODER, metadata, weights, notes=(note,))
 
 
-def from_original(path: str, weights: Weights, origin: Origin) -> Model:
+def from_original(path: str, weights: Weights, sources: ConfigSources) -> Model:
     """`weights` have ComfyUI's or Hugging Face's names."""
     renamed = with_comfyui_names(weights)
-    if origin.like and is_gguf_name(origin.like):
-        model = _like_gguf(path, renamed, origin.like)
-    elif config := find_config(path, renamed, origin):
-        model = _checked(_from_config(path, renamed, config, origin))
+    if sources.like and is_gguf_name(sources.like):
+        model = _like_gguf(path, renamed, sources.like)
+    elif config := find_config(path, renamed, sources):
+        model = _checked(_from_config(path, renamed, config, sources))
     else:
         return with_original_names(path, weights)
     return replace(model, notes=notes_on_tower(renamed))

@@ -20,7 +20,7 @@ from ..errors import GGUFError, printable
 from ..storage.new_file import new_file
 from ..storage.sizes import size_text
 from . import calibration, mixes
-from .blocks.packing import CODECS
+from .blocks.packing import QUANTIZERS
 from .blocks.rows import keep_freed_chunks, quantize_rows
 from .devices import working_device
 from .imatrix import read_imatrix
@@ -95,7 +95,7 @@ def _warnings(model: Model, file: GGUFFile, mix: str) -> Iterator[str]:
             f"it is quantized already ({names}), and no type brings back what that lost. "
             "Start from the original model if you can."
         )
-    packed = [info for info in file.tensors.values() if info.qtype in CODECS]
+    packed = [info for info in file.tensors.values() if info.qtype in QUANTIZERS]
     unfit = [t for t in packed if t.shape[-1] % BLOCK_SIZES[mixes.MIXES[mix].base][0]]
     if sum(info.nbytes for info in unfit) > sum(info.nbytes for info in packed) / 10:
         yield (
@@ -133,7 +133,7 @@ def quantize(model: Model, path: str, options: Options, progress: Progress = no_
     file = plan(model, waiting, mix, options.has_importance)
     types = {name: Type(info.qtype) for name, info in file.tensors.items()}
     importance = read_imatrix(options.imatrix, waiting) if options.imatrix else {}
-    batch = calibration.prepare(model, options.prompts) if options.prompts else None
+    batch = calibration.calibration_batch(model, options.prompts) if options.prompts else None
     device = working_device(options.device, set(types.values()), batch is not None)
     advance = counting(progress, model.size)
     inputs = (*model.files, *filter(None, [options.imatrix]))

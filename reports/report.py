@@ -11,8 +11,15 @@ from itertools import islice
 from ..container import GGUFFile, Strings, TensorInfo, read_gguf
 from ..errors import GGUFError, StrPath
 from ..families import validate
-from ..families.clip_types import Use, size_advice, type_names, uses_of
-from ..families.detect import ADVICE, PLACES, FileKind, IdentifiedFile, identify, projector_type
+from ..families.clip_types import ClipTypeEntry, size_advice, type_names, uses_of
+from ..families.detect import (
+    ADVICE,
+    DESTINATIONS,
+    FileKind,
+    IdentifiedFile,
+    identify,
+    projector_type,
+)
 from ..families.mmproj import choose_mmproj
 from ..families.names import used_tensors
 from ..families.schema import Family, Schema
@@ -61,18 +68,18 @@ class Report:
     missing_is_checked: bool = False
     memory: int | None = None
 
-    def recommend(self, uses: list[Use]) -> None:
+    def recommend(self, uses: list[ClipTypeEntry]) -> None:
         self.types = type_names(uses)
         self.uses = [ReportedUse(use.models, use.node, list(use.types)) for use in uses]
         self.node = uses[0].node if uses else self.node
 
 
 def inspect(path: StrPath) -> Report:
-    return describe(identify(read_gguf(path)))
+    return describe_file(identify(read_gguf(path)))
 
 
-def describe(identified: IdentifiedFile) -> Report:
-    file, place = identified.file, PLACES.get(identified.kind)
+def describe_file(identified: IdentifiedFile) -> Report:
+    file, place = identified.file, DESTINATIONS.get(identified.kind)
     sizes = bytes_by_type(file)
     report = Report(
         file=os.path.basename(file.path),

@@ -58,5 +58,5 @@ def rows_as_text(rows: Rows) -> str:
     return "\n".join(text)
 
 
-def as_text(report: Report) -> str:
+def report_as_text(report: Report) -> str:
     return rows_as_text(rows_of(report))

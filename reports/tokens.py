@@ -34,7 +34,7 @@ def read_tokenizer(path: StrPath) -> Tokenizer:
     return load_tokenizer(file)
 
 
-def describe(tokenizer: Tokenizer, prompt: str, ids: list[int]) -> Tokens:
+def describe_tokens(tokenizer: Tokenizer, prompt: str, ids: list[int]) -> Tokens:
     lost = tokenizer.lost_characters(prompt)
     return Tokens(ids, tokenizer.pieces(ids), tokenizer.texts(ids), lost)
 
@@ -43,7 +43,7 @@ def count_text(count: int) -> str:
     return "1 token" if count == 1 else f"{count} tokens"
 
 
-def as_text(tokens: Tokens, heading: str | None = None) -> str:
+def tokens_as_text(tokens: Tokens, heading: str | None = None) -> str:
     lines = [heading or count_text(len(tokens.ids))]
     if tokens.lost:
         lost = some(tokens.lost, 20)

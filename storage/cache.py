@@ -42,7 +42,7 @@ class EncodingCache:
     limit: int = DEFAULT_LIMIT
 
     @property
-    def file_notes(self) -> Path:
+    def digest_folder(self) -> Path:
         """For `fingerprints.file_digest`."""
         return self.folder / "files"
 
@@ -61,7 +61,7 @@ class EncodingCache:
                 if record["version"] != FORMAT_VERSION:
                     return None
                 # Copies, because Windows cannot remove a file while it is mapped.
-                result = results.put_together(
+                result = results.unflatten(
                     record["result"], lambda name: file.get_tensor(name).to(device, copy=True)
                 )
             if record["checksum"] != checksum(key, result):
@@ -77,7 +77,7 @@ class EncodingCache:
     def put(self, key: str, result: Any) -> int:
         """The bytes that it takes, or 0 if that would be more than the limit. Then call `trim`."""
         tensors: dict[str, Tensor] = {}
-        record = {"version": FORMAT_VERSION, "result": results.taken_apart(result, tensors)}
+        record = {"version": FORMAT_VERSION, "result": results.flatten(result, tensors)}
         contents = results.as_file(tensors, FORMAT, record | {"checksum": checksum(key, result)})
         if len(contents) > self.limit:
             return 0

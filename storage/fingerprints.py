@@ -89,14 +89,14 @@ def _samples(path: str) -> str:
 
 
 def file_digest(
-    path: str, notes: Path | None = None, progress: Callable[[int], object] | None = None
+    path: str, digest_folder: Path | None = None, progress: Callable[[int], object] | None = None
 ) -> str:
-    """The file is read once. Its digest is then kept in the folder `notes`, until it changes.
+    """The file is read once. Its digest is then kept in `digest_folder`, until it changes.
 
     `progress` is told of each count of bytes read.
     """
     state = fingerprint([os.path.realpath(path), stamps([path]), _samples(path)])
-    note = notes / f"{state}.sha256" if notes else None
+    note = digest_folder / f"{state}.sha256" if digest_folder else None
     if note:
         with contextlib.suppress(OSError, ValueError):
             if re.fullmatch("[0-9a-f]{64}", noted := note.read_text("ascii")):

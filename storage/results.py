@@ -16,7 +16,7 @@ from torch import Tensor
 from .fingerprints import NotData, is_dense
 
 
-def taken_apart(result: Any, tensors: dict[str, Tensor], suffix: str = "") -> Any:
+def flatten(result: Any, tensors: dict[str, Tensor], suffix: str = "") -> Any:
     """Its outline. Each tensor goes into `tensors`, under the keys that lead to it and `suffix`."""
 
     def outline(value: Any, *path: object) -> Any:
@@ -37,15 +37,15 @@ def taken_apart(result: Any, tensors: dict[str, Tensor], suffix: str = "") -> An
     return outline(result)
 
 
-def put_together(outline: Any, tensor_named: Callable[[str], Tensor]) -> Any:
+def unflatten(outline: Any, tensor_named: Callable[[str], Tensor]) -> Any:
     if not isinstance(outline, dict):
         return outline
     ((kind, parts),) = outline.items()
     if kind == "tensor":
         return tensor_named(parts)
     if kind == "dict":
-        return {key: put_together(part, tensor_named) for key, part in parts.items()}
-    return {"list": list, "tuple": tuple}[kind](put_together(part, tensor_named) for part in parts)
+        return {key: unflatten(part, tensor_named) for key, part in parts.items()}
+    return {"list": list, "tuple": tuple}[kind](unflatten(part, tensor_named) for part in parts)
 
 
 def as_file(tensors: dict[str, Tensor], key: str, record: dict[str, Any]) -> bytes:
@@ -58,12 +58,12 @@ def record_of(file: Any, key: str) -> dict[str, Any]:
     return json.loads((file.metadata() or {})[key])
 
 
-def is_finite(result: object) -> bool:
+def has_only_finite_values(result: object) -> bool:
     """A mask may hold infinities."""
     if isinstance(result, dict):
         result = [value for key, value in result.items() if "mask" not in key]
     if isinstance(result, list | tuple):
-        return all(map(is_finite, result))
+        return all(map(has_only_finite_values, result))
     return not isinstance(result, Tensor) or bool(result.isfinite().all())
 
 

@@ -15,7 +15,7 @@ from ..errors import GGUFError, brief, naming_lack_of_memory
 from ..ops import GGMLTensor  # Importing `ops` also registers the tensor's operations.
 from ..quant.formats import FORMATS
 from ..quant.mapped import Extent, MappedFile
-from ..quant.tensor import StateDict, is_quantized, origin_of, set_origin
+from ..quant.tensor import StateDict, damage_check_of, is_quantized, set_damage_check
 
 _PLAIN_DTYPES: dict[int, torch.dtype] = {
     Type.F32: torch.float32,
@@ -62,7 +62,7 @@ def _tensor(file: GGUFFile, info: TensorInfo, mapping: MappedFile, check: FileCh
     # A file may align its tensors less than torch needs for their dtype, or for float16 scales.
     if info.offset % (dtype.itemsize if dtype else 2):
         data = data.clone()
-    set_origin(data, TensorCheck(check, info))
+    set_damage_check(data, TensorCheck(check, info))
     return data.view(dtype).view(shape) if dtype else GGMLTensor.pack(data, info.qtype, shape)
 
 
@@ -90,9 +90,9 @@ def check_plain_tensors(weights: StateDict, will_be_copied: bool = True) -> None
     Large matrices that stay in the map are only sampled. Those of integers always do.
     """
     for weight in weights.values():
-        if not is_quantized(weight) and (origin := origin_of(weight)):
+        if not is_quantized(weight) and (damage_check := damage_check_of(weight)):
             is_large_matrix = weight.ndim == 2 and weight.nbytes > LARGE_BYTES
             if is_large_matrix and not (will_be_copied and weight.is_floating_point()):
-                origin.check_samples()
+                damage_check.check_samples()
             else:
-                origin.check_all()
+                damage_check.check_all()

@@ -71,7 +71,7 @@ def _join(weights: Sequence[Tensor], groups: RowGroups | None = None) -> Tensor:
     )
     *experts, _, width = weights[0].shape
     shape = (*experts, sum(weight.shape[-2] for weight in weights), width)
-    of_the_parts = {"factor": 1.0, "column_groups": None, "origin": None}
+    of_the_parts = {"factor": 1.0, "column_groups": None, "damage_check": None}
     return with_params(
         weights[0], data[None], orig_shape=shape, parts=parts, row_groups=groups, **of_the_parts
     )

@@ -42,7 +42,7 @@ PART_OF_A_WEIGHT = re.compile(
 Note = dict[str, Any]
 
 
-def read_note(data: Tensor) -> Note:
+def read_comfy_quant_config(data: Tensor) -> Note:
     """Writers store its bytes as numbers of any type."""
     return json.loads(bytes(dequantize_tensor(data).flatten().long().to(torch.uint8).tolist()))
 
@@ -100,7 +100,7 @@ def _take_notes(file: GGUFMetadata, weights: StateDict, prefix: str) -> dict[str
         for layer, note in listed.items():
             notes[layer.removeprefix(prefix) + "."] = note
         for key in [key for key in weights if key.endswith(".comfy_quant")]:
-            notes[key.removesuffix("comfy_quant")] = read_note(weights.pop(key))
+            notes[key.removesuffix("comfy_quant")] = read_comfy_quant_config(weights.pop(key))
         for key, text in file.metadata.items():
             if key.startswith("comfy.gguf.quant."):
                 layer = key.removeprefix("comfy.gguf.quant.").removeprefix(prefix)

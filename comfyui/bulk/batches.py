@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...hf.batches import batch_tokens, by_length
-from ..text_encoders.skipping.known_transformers import Stack
+from ..text_encoders.skipping.known_transformers import Transformer
 from ..text_encoders.skipping.padding import (
     BY_POSITION,
     WITHOUT_POSITIONS,
@@ -63,7 +63,7 @@ class _Encode:
 _current: ContextVar[_Encode | None] = ContextVar("lazygguf_batch", default=None)
 
 
-def _as_call(forward: Callable[..., Any], stack: Stack, arguments: Arguments) -> _Call | None:
+def _as_call(forward: Callable[..., Any], stack: Transformer, arguments: Arguments) -> _Call | None:
     """None for a call that would not give the same with padding on its right."""
     arguments = dict(arguments)
     positions = arguments.pop("position_ids", None)
@@ -82,7 +82,7 @@ def _as_call(forward: Callable[..., Any], stack: Stack, arguments: Arguments) ->
     return _Call(forward, (stack.module, repr(options), *sorted(inputs)), options, inputs)
 
 
-def in_a_batch(forward: Callable[..., Any], stack: Stack) -> Callable[..., Any]:
+def in_a_batch(forward: Callable[..., Any], stack: Transformer) -> Callable[..., Any]:
     """Outside `run_together`, it is `forward` itself."""
     if (encode := _current.get()) is None:
         return forward

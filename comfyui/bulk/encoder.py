@@ -16,8 +16,8 @@ from ...errors import GGUFError, is_out_of_memory
 from ...storage.cache import EncodingCache
 from .. import caching
 from ..caching import keys
-from ..caching.build_record import NotCacheable, origin_of
-from ..loading.reporting import explained, summary
+from ..caching.build_record import NotCacheable, build_record_of
+from ..loading.reporting import error_summary, wrap_errors
 from ..text_encoders.clip import arguments_of
 from ..text_encoders.clip_loader import load_clip
 from .batches import run_together
@@ -38,7 +38,9 @@ def _count(tokens: Any) -> int:
 def _problem(error: Exception) -> str:
     if is_out_of_memory(error):
         raise error
-    return error.found if isinstance(error, GGUFError) else f"ComfyUI failed ({summary(error)})"
+    return (
+        error.found if isinstance(error, GGUFError) else f"ComfyUI failed ({error_summary(error)})"
+    )
 
 
 class ComfyUIEncoder:
@@ -64,8 +66,8 @@ class ComfyUIEncoder:
             )
         self.clip.clip_layer(layer)
         try:
-            self._key = keys.encoder_key(self.clip, self.cache.file_notes)
-            files = keys.file_digests(origin_of(self.clip), self.cache.file_notes)
+            self._key = keys.encoder_key(self.clip, self.cache.digest_folder)
+            files = keys.file_digests(build_record_of(self.clip), self.cache.digest_folder)
         except NotCacheable as why:
             raise GGUFError(self.path, str(why), "Run the command again.") from why
         self.settings = {
@@ -101,9 +103,9 @@ class ComfyUIEncoder:
     def encode(self, prompts: Sequence[str]) -> list[Encoded]:
         def explain(error: Exception) -> GGUFError:
             remedy = "Check that the type fits, with `lazygguf inspect`."
-            return GGUFError(self.path, "ComfyUI could not encode", remedy, summary(error))
+            return GGUFError(self.path, "ComfyUI could not encode", remedy, error_summary(error))
 
         all_tokens = list(map(self._tokens, prompts))
         encodes = [functools.partial(self._encode_one, t, self._cache_key(t)) for t in all_tokens]
-        with explained(self.path, explain):
+        with wrap_errors(self.path, explain):
             return run_together(encodes)

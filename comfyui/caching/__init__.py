@@ -14,7 +14,7 @@ import folder_paths
 from ...errors import brief, is_out_of_memory
 from ...storage.cache import EncodingCache
 from ...storage.fingerprints import NotData
-from .build_record import NotCacheable, origin_of
+from .build_record import NotCacheable, build_record_of
 from .keys import encoder_key, entry_key
 
 logger = logging.getLogger("lazygguf")
@@ -47,7 +47,7 @@ def with_cache(clip: comfy.sd.CLIP, gigabytes: float) -> comfy.sd.CLIP:
 
 def _store(clip: comfy.sd.CLIP, cache: EncodingCache, key: str, result: Any) -> None:
     try:
-        origin_of(clip).require_unchanged_files()  # They were read during the encode.
+        build_record_of(clip).require_unchanged_files()  # They were read during the encode.
         if not cache.put(key, result):
             _say_not_cached("it is larger than the size limit of the whole cache")
         cache.trim()
@@ -63,7 +63,7 @@ def _store(clip: comfy.sd.CLIP, cache: EncodingCache, key: str, result: Any) -> 
 
 def _key(clip: comfy.sd.CLIP, cache: EncodingCache, arguments: dict[str, Any]) -> str | None:
     try:
-        return entry_key(encoder_key(clip, cache.file_notes), arguments)
+        return entry_key(encoder_key(clip, cache.digest_folder), arguments)
     except NotCacheable as why:
         _say_not_cached(why)
         return None

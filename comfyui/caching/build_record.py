@@ -52,7 +52,7 @@ def classes_of(model: Module) -> dict[str, type]:
 
 
 @dataclass(frozen=True)
-class Origin:
+class BuildRecord:
     """files: those of each state dict, or None for one that another pack has had a hand in."""
 
     files: list[Files | None]
@@ -74,7 +74,7 @@ class Origin:
                 raise NotCacheable(f"{name} or its projector has changed since it was loaded")
 
 
-def record_origin(
+def record_build(
     clip: comfy.sd.CLIP,
     state_dicts: Sequence[EncoderStateDict],
     type_name: str,
@@ -84,14 +84,16 @@ def record_origin(
     model, files = clip.cond_stage_model, [each.files for each in state_dicts]
     dtype = model_options.get("dtype") or comfy.model_management.text_encoder_dtype()
     settings = copy.deepcopy(settings_of(model))
-    model.lazygguf_origin = Origin(files, type_name, str(dtype), classes_of(model), settings)
+    model.lazygguf_build_record = BuildRecord(
+        files, type_name, str(dtype), classes_of(model), settings
+    )
 
 
-def forget_origin(clip: comfy.sd.CLIP) -> None:
-    vars(clip.cond_stage_model).pop("lazygguf_origin", None)
+def forget_build(clip: comfy.sd.CLIP) -> None:
+    vars(clip.cond_stage_model).pop("lazygguf_build_record", None)
 
 
-def origin_of(clip: comfy.sd.CLIP) -> Origin:
-    if origin := getattr(clip.cond_stage_model, "lazygguf_origin", None):
-        return origin
+def build_record_of(clip: comfy.sd.CLIP) -> BuildRecord:
+    if record := getattr(clip.cond_stage_model, "lazygguf_build_record", None):
+        return record
     raise NotCacheable("another pack has given the text encoder weights of its own")

@@ -14,7 +14,7 @@ import comfy.sd
 from torch.nn.modules import module as torch_module
 
 from ...errors import brief
-from .build_record import NotCacheable, Origin, classes_of
+from .build_record import BuildRecord, NotCacheable, classes_of
 
 _OUR_PACKAGE = __name__.removesuffix(".comfyui.caching.foreign_code")
 _KNOWN_PACKAGES = {"comfy", "comfy_extras", "torch", *sys.stdlib_module_names}
@@ -73,10 +73,10 @@ def _all_code(clip: comfy.sd.CLIP) -> Iterator[Any]:
             yield from functions
 
 
-def refuse_foreign_code(clip: comfy.sd.CLIP, origin: Origin) -> None:
+def refuse_foreign_code(clip: comfy.sd.CLIP, record: BuildRecord) -> None:
     if any(clip.patcher.injections.values()) or clip.patcher.weight_wrapper_patches:
         raise NotCacheable("a bypass LoRA or another pack has put code into the text encoder")
-    if classes_of(clip.cond_stage_model) != origin.classes:
+    if classes_of(clip.cond_stage_model) != record.classes:
         raise NotCacheable("another node has replaced a part of the text encoder")
     for value in _all_code(clip):
         if file := _foreign_file(value):

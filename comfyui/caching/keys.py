@@ -16,7 +16,7 @@ from comfy.weight_adapter import WeightAdapterBase
 from ...errors import brief
 from ...storage.cache import FORMAT_VERSION
 from ...storage.fingerprints import NotData, file_digest, fingerprint
-from .build_record import NotCacheable, Origin, is_plain, origin_of, settings_of
+from .build_record import BuildRecord, NotCacheable, build_record_of, is_plain, settings_of
 from .foreign_code import refuse_foreign_code
 
 _STARTED = time.time()
@@ -45,15 +45,15 @@ def code_digests() -> tuple[str, str]:
     return _digest_of_sources(comfy_folder, theirs), _digest_of_sources(_OUR_FOLDER, ours)
 
 
-def file_digests(origin: Origin, notes: Path) -> list[dict[str, list[str]]]:
+def file_digests(record: BuildRecord, digest_folder: Path) -> list[dict[str, list[str]]]:
     def digest(path: str) -> str:
         may_cancel = comfy.model_management.throw_exception_if_processing_interrupted
-        return file_digest(path, notes, lambda _: may_cancel())
+        return file_digest(path, digest_folder, lambda _: may_cancel())
 
-    origin.require_unchanged_files()
+    record.require_unchanged_files()
     return [
         {"encoder": list(map(digest, files.encoder)), "mmproj": list(map(digest, files.projector))}
-        for files in origin.known_files()
+        for files in record.known_files()
     ]
 
 
@@ -84,32 +84,32 @@ def _settings_of_clip(clip: comfy.sd.CLIP) -> dict[str, Any]:
     return {name: value for name, value in own.items() if value is not None and is_plain(value)}
 
 
-def _changed_settings(clip: comfy.sd.CLIP, origin: Origin) -> dict[str, Any]:
+def _changed_settings(clip: comfy.sd.CLIP, record: BuildRecord) -> dict[str, Any]:
     """Without the object patches, which the model has from whichever clone ran last."""
     now = settings_of(clip.cond_stage_model)
     patched = {*clip.patcher.object_patches, *clip.patcher.object_patches_backup}
-    paths = (now.keys() | origin.settings.keys()) - patched
-    return {path: now.get(path) for path in paths if now.get(path) != origin.settings.get(path)}
+    paths = (now.keys() | record.settings.keys()) - patched
+    return {path: now.get(path) for path in paths if now.get(path) != record.settings.get(path)}
 
 
-def encoder_key(clip: comfy.sd.CLIP, notes: Path) -> str:
-    """All but the prompt. `notes` is for `file_digest`."""
-    origin, patcher = origin_of(clip), clip.patcher
-    refuse_foreign_code(clip, origin)
+def encoder_key(clip: comfy.sd.CLIP, digest_folder: Path) -> str:
+    """All but the prompt. `digest_folder` is for `file_digest`."""
+    record, patcher = build_record_of(clip), clip.patcher
+    refuse_foreign_code(clip, record)
     try:
         parts = {
             "format": FORMAT_VERSION,
             "comfyui": comfyui_version.__version__,
             "code": code_digests(),
-            "files": file_digests(origin, notes),
-            "type": origin.type_name,
-            "dtype": origin.dtype,
+            "files": file_digests(record, digest_folder),
+            "type": record.type_name,
+            "dtype": record.dtype,
             "clip": _settings_of_clip(clip),
             "patches": patcher.patches,
             "hooks": _hooks(clip),
             "object_patches": patcher.object_patches,
             "model_options": patcher.model_options,
-            "settings": _changed_settings(clip, origin),
+            "settings": _changed_settings(clip, record),
         }
         return fingerprint(parts, _adapter_as_data)
     except NotData as what:

@@ -24,7 +24,7 @@ from ...weights.ltx_config import missing_metadata
 from ...weights.read import map_tensors
 from ..loading.comfy_quants import require_formats
 from ..patching.memory import is_dynamic
-from ..patching.patcher import attach
+from ..patching.patcher import as_packed_patcher
 
 __all__ = ["IMG_ARCH_LIST", "GGUFModelPatcher", "gguf_clip_loader", "gguf_sd_loader"]
 
@@ -59,7 +59,7 @@ class GGUFModelPatcher:
         if is_dynamic(patcher) and patcher.cached_patcher_init is None and not args:
             same_model = patcher.get_clone_model_override()
             options |= {"disable_dynamic": True, "model_override": same_model}
-        return attach(patcher.clone(*args, **options))
+        return as_packed_patcher(patcher.clone(*args, **options))
 
 
 def answer_to_its_name(package: ModuleType) -> None:

@@ -23,10 +23,10 @@ from ..layers import GGMLOps
 from ..loading.comfy_quants import require_formats
 from ..loading.load_hooks import ShapeMismatch, record_loads
 from ..loading.patcher_choice import dynamic_option
-from ..loading.reporting import Progress, explained, log_load, summary
+from ..loading.reporting import LoadProgress, error_summary, log_load, wrap_errors
 from ..loading.unexpected_keys import check_unused
 from ..patching.memory import as_loaded_by_comfyui
-from ..patching.patcher import attach
+from ..patching.patcher import as_packed_patcher
 from . import wrong_encoder
 from .missing_keys import check_missing
 
@@ -90,7 +90,7 @@ def _build(
     identified: IdentifiedFile, options: dict[str, Any], disable_dynamic: bool
 ) -> tuple[ModelPatcher, list[str]]:
     """The model, and the whole parts of it that the file lacks. `options` is `model_options`."""
-    progress, file, kind = Progress(3), identified.file, identified.kind
+    progress, file, kind = LoadProgress(3), identified.file, identified.kind
     path = file.path
     if identified.family or kind in _CERTAINLY_OTHER:
         raise misplaced(path, kind, FileKind.DIFFUSION)
@@ -104,10 +104,10 @@ def _build(
         if kind in (FileKind.ENCODER, FileKind.VAE):
             return misplaced(path, kind, FileKind.DIFFUSION)
         found = "ComfyUI could not build a diffusion model from it"
-        return GGUFError(path, found, _UPDATE_OR_CONVERT, summary(error))
+        return GGUFError(path, found, _UPDATE_OR_CONVERT, error_summary(error))
 
     comfy_loader = comfy.sd.load_diffusion_model_state_dict
-    with explained(path, explain), record_loads() as loads:
+    with wrap_errors(path, explain), record_loads() as loads:
         weights, unused = _read_state_dict(file, metadata)
         metadata |= missing_metadata(file, weights)
         state_dict = as_loaded_by_comfyui(weights, path)
@@ -128,7 +128,7 @@ def _build(
     absent = check_missing(path, patcher, {key for load in loads for key in load.missing})
     progress.step()
     with naming_lack_of_memory(path):
-        return attach(patcher), absent
+        return as_packed_patcher(patcher), absent
 
 
 def load_unet(
@@ -141,7 +141,7 @@ def load_unet(
     options = {"custom_operations": GGMLOps(dequant_dtype, patch_dtype)}
     patcher, _ = _build(identified, options, disable_dynamic)
     patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype))
-    wrong_encoder.attach(patcher, path)
+    wrong_encoder.explain_wrong_encoder(patcher, path)
     title = type(patcher.model).__name__
     log_load(identified.file, title, patcher.load_device, _compute_dtype(patcher))
     return patcher

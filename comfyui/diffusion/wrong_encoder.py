@@ -11,7 +11,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...errors import GGUFError, brief
 from ...families.node_names import TITLES
-from ...families.required_files import Companions, companions_of
+from ...families.required_files import RequiredFiles, required_files_of
 
 # The first layer that reads the conditioning is a packed Linear, a dense one or a norm. Each says
 # in its own words which width it was given, and which it wanted.
@@ -22,13 +22,13 @@ _WRONG_WIDTH = (
 )
 
 
-def companions_for(model: Any) -> Companions | None:
+def required_files_for(model: Any) -> RequiredFiles | None:
     """`model` is a `comfy.model_base.BaseModel`."""
-    return companions_of(type(model.model_config).__name__, model.model_config.unet_config)
+    return required_files_of(type(model.model_config).__name__, model.model_config.unet_config)
 
 
 def _remedy(model: Any) -> str:
-    known = companions_for(model)
+    known = required_files_for(model)
     if known is None:
         return "Load the text encoder that the model's page names, and check the loader's type."
     with_type = f", with the type {known.type}" if known.type else ""
@@ -55,7 +55,7 @@ def _sample(path: str, executor: Any, *args: Any, **options: Any) -> Any:
         raise
 
 
-def attach(patcher: ModelPatcher, path: str) -> None:
+def explain_wrong_encoder(patcher: ModelPatcher, path: str) -> None:
     """It stands around the whole sampling, so it costs no step anything."""
     wrapper = functools.partial(_sample, path)
     patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "lazygguf", wrapper)

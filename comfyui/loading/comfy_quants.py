@@ -9,13 +9,17 @@ import comfy.quant_ops
 
 from ...errors import GGUFError, brief
 from ...quant.tensor import StateDict
-from ...weights.scales import read_note
+from ...weights.scales import read_comfy_quant_config
 
 _KNOWN_AS = {"int8_tensorwise": "Q8_CR", "convrot_w4a4": "Q4_CR"}
 
 
 def require_formats(path: str, weights: StateDict) -> None:
-    notes = {key: read_note(note) for key, note in weights.items() if key.endswith(".comfy_quant")}
+    notes = {
+        key: read_comfy_quant_config(note)
+        for key, note in weights.items()
+        if key.endswith(".comfy_quant")
+    }
     # A release from before the rotation would pass over that option in silence.
     can_rotate = bool(notes) and "convrot" in inspect.getsource(comfy.ops)
     for key, note in notes.items():

@@ -21,7 +21,7 @@ from ...storage.sizes import size_text
 logger = logging.getLogger("lazygguf")
 
 
-class Progress:
+class LoadProgress:
     """The node's progress bar. Each step is also a chance to cancel."""
 
     def __init__(self, steps: int) -> None:
@@ -33,7 +33,7 @@ class Progress:
 
 
 @contextlib.contextmanager
-def explained(path: str, explain: Callable[[Exception], GGUFError]) -> Iterator[None]:
+def wrap_errors(path: str, explain: Callable[[Exception], GGUFError]) -> Iterator[None]:
     """Name the file in ComfyUI's errors. A cancel or a lack of memory is not its fault."""
     try:
         with naming_lack_of_memory(path):
@@ -49,7 +49,7 @@ def explained(path: str, explain: Callable[[Exception], GGUFError]) -> Iterator[
         raise explain(error) from error
 
 
-def summary(error: Exception) -> str:
+def error_summary(error: Exception) -> str:
     return f"{type(error).__name__}: {brief(error, 300)}"
 
 

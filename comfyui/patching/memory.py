@@ -76,7 +76,7 @@ def _give_dense_weights_own_memory(patcher: ModelPatcher) -> None:
             mapped.give_own_memory(weight)
 
 
-def prepare(patcher: ModelPatcher) -> None:
+def prepare_weight_memory(patcher: ModelPatcher) -> None:
     """For a model that is new to this kind of patcher."""
     if is_dynamic(patcher):
         _allow_reading_from_the_file(patcher)

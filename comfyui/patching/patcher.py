@@ -271,10 +271,10 @@ def _on_clone(parent: ModelPatcher, patcher: ModelPatcher) -> None:
     patcher.__class__ = _mixed_into(patcher.__class__)
     patcher.size = parent.size  # ComfyUI passed `model_size()`, which counts the parent's patches.
     if memory.is_dynamic(parent) and not memory.is_dynamic(patcher):
-        memory.prepare(patcher)
+        memory.prepare_weight_memory(patcher)
 
 
-def attach(patcher: ModelPatcher) -> ModelPatcher:
+def as_packed_patcher(patcher: ModelPatcher) -> ModelPatcher:
     """Prepare a freshly loaded patcher. Its clones inherit this."""
     for path, module in patcher.model.named_modules():
         if hasattr(module, "weight_function"):
@@ -293,5 +293,5 @@ def attach(patcher: ModelPatcher) -> ModelPatcher:
     if not patcher.get_callbacks(CallbacksMP.ON_LOAD, "lazygguf"):
         patcher.add_callback_with_key(CallbacksMP.ON_LOAD, "lazygguf", _patch_each_weight_once)
         patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "lazygguf", _on_clone)
-    memory.prepare(patcher)
+    memory.prepare_weight_memory(patcher)
     return patcher

@@ -28,7 +28,7 @@ from ...families.node_names import SAVE_NODE, TITLES
 from ...quant.tensor import is_quantized, with_params
 from ...quantize import from_comfyui, text_encoder
 from ...quantize.blocks.rows import is_finite
-from ...quantize.config_sources import Origin
+from ...quantize.config_sources import ConfigSources
 from ...quantize.diffusion import diffusion_model
 from ...quantize.model import CPU, Model, Weight, type_name_of
 from ...quantize.safetensors_files import refuse_other_quantization
@@ -162,8 +162,8 @@ def _from_comfyuis_model(name: str, root: Any, weights: dict[str, Weight]) -> Mo
     }
     config = getattr(getattr(root, "model", None), "config", None)
     fields = {key: getattr(config, key) for key in dir(config)} if config else None
-    origin = Origin(config=fields, comfyui=Path(comfy.sd.__file__).parents[1])
-    return text_encoder.from_original(name, weights, origin)
+    config_sources = ConfigSources(config=fields, comfyui=Path(comfy.sd.__file__).parents[1])
+    return text_encoder.from_original(name, weights, config_sources)
 
 
 def _encoder(clip: comfy.sd.CLIP, name: str, path: str) -> Model:

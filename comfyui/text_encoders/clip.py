@@ -14,10 +14,10 @@ import comfy.sd
 
 from ...damage.finding import not_finite
 from ...storage.cache import EncodingCache
-from ...storage.results import is_finite
+from ...storage.results import has_only_finite_values
 from ..caching import cached
-from ..caching.build_record import forget_origin
-from .encode_progress import showing_progress
+from ..caching.build_record import forget_build
+from .encode_progress import encode_progress_bar
 from .skipping import release_layers_that_will_run
 
 
@@ -56,7 +56,7 @@ class CLIP(comfy.sd.CLIP):
         return clone
 
     def load_sd(self, *args: Any, **options: Any) -> Any:
-        forget_origin(self)
+        forget_build(self)
         return super().load_sd(*args, **options)
 
     def load_model(self, *args: Any, **options: Any) -> Any:
@@ -71,7 +71,7 @@ class CLIP(comfy.sd.CLIP):
         stock = super().encode_from_tokens
 
         def encode() -> Any:
-            with showing_progress(self.cond_stage_model):
+            with encode_progress_bar(self.cond_stage_model):
                 return self._checked(stock(*args, **options))
 
         if self.disk_cache is None:
@@ -99,7 +99,7 @@ class CLIP(comfy.sd.CLIP):
         return [[cond, self.add_hooks_to_dict(extra | added)] for cond, extra in conditioning]
 
     def _checked(self, result: Any) -> Any:
-        if not is_finite(result):
+        if not has_only_finite_values(result):
             raise not_finite(
                 getattr(self.cond_stage_model, "lazygguf_paths", ["The text encoder"]),
                 "If it finds nothing, try without LoRAs and embeddings, or with the device cpu.",

@@ -17,22 +17,16 @@ from ...errors import GGUFError, brief, naming_lack_of_memory
 from ...families.mmproj import AUTO, warn_of_leaving_out
 from ...families.node_names import CLIP_LOADER, DUAL_CLIP_LOADER
 from ...quant.backends.selection import suggest_llvmlite
-from ..caching.build_record import record_origin
+from ..caching.build_record import record_build
 from ..layers import GGMLOps
 from ..loading.load_hooks import LoadRecord, ShapeMismatch, record_loads
 from ..loading.patcher_choice import dynamic_option
-from ..loading.reporting import explained, log_load, summary
-from ..patching.patcher import attach
+from ..loading.reporting import error_summary, log_load, wrap_errors
+from ..patching.patcher import as_packed_patcher
 from . import model_fixes, skipping, type_advice, validate
 from .clip import CLIP
 from .model_fixes import BuildRequest
-from .state_dicts import (
-    EncoderStateDict,
-    describe,
-    paths_of,
-    read_encoder,
-    read_state_dicts,
-)
+from .state_dicts import EncoderStateDict, paths_of, read_encoder, read_state_dicts, titles_of
 
 
 def _clip_type(type_name: str, path: str) -> comfy.sd.CLIPType:
@@ -73,10 +67,10 @@ def _explain(request: BuildRequest, error: Exception) -> GGUFError:
         remedy = "The type fits, so update or reinstall ComfyUI."
     if remedy is None:
         if len(state_dicts) == 1:
-            return validate.has_other_shapes(request, state_dicts[0], summary(error))
-        return validate.does_not_fit(request, state_dicts[0].path, summary(error))
-    found = f"ComfyUI could not build a text encoder from {describe(state_dicts)}"
-    return GGUFError(state_dicts[0].path, found, remedy, summary(error))
+            return validate.has_other_shapes(request, state_dicts[0], error_summary(error))
+        return validate.does_not_fit(request, state_dicts[0].path, error_summary(error))
+    found = f"ComfyUI could not build a text encoder from {titles_of(state_dicts)}"
+    return GGUFError(state_dicts[0].path, found, remedy, error_summary(error))
 
 
 def _fix_and_check(request: BuildRequest, clip: comfy.sd.CLIP, loads: list[LoadRecord]) -> None:
@@ -146,7 +140,7 @@ def _build_clip(
     for state_dict in state_dicts:
         validate.check_state_dict(state_dict)
     path, comfy_loader = request.state_dicts[0].path, comfy.sd.load_text_encoder_state_dicts
-    with explained(path, lambda error: _explain(request, error)), record_loads() as loads:
+    with wrap_errors(path, lambda error: _explain(request, error)), record_loads() as loads:
         clip = comfy_loader(
             state_dicts=[dict(state_dict) for state_dict in request.state_dicts],
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
@@ -156,11 +150,11 @@ def _build_clip(
         )
     _fix_and_check(request, clip, loads)
     with naming_lack_of_memory(path):
-        attach(clip.patcher)
-    skipping.attach(clip)
+        as_packed_patcher(clip.patcher)
+    skipping.enable_skipping(clip)
     clip.__class__ = CLIP
     clip.cond_stage_model.lazygguf_paths = paths_of(state_dicts)
-    record_origin(clip, state_dicts, type_name, request.model_options)
+    record_build(clip, state_dicts, type_name, request.model_options)
     if not is_trial:
         type_advice.warn_of_type(state_dicts, type_name, model_fixes.can_generate_text(clip))
         for state_dict in request.state_dicts:

@@ -41,7 +41,7 @@ _current: ContextVar[_Progress | None] = ContextVar("lazygguf_progress", default
 
 
 @contextlib.contextmanager
-def showing_progress(model: Module) -> Iterator[None]:
+def encode_progress_bar(model: Module) -> Iterator[None]:
     token = _current.set(_Progress(model))
     try:
         yield

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...container import is_gguf_name, part_paths, read_gguf
 from ...errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory
-from ...families.clip_types import Use, uses_of
+from ...families.clip_types import ClipTypeEntry, uses_of
 from ...families.detect import (
     FileKind,
     IdentifiedFile,
@@ -29,7 +29,7 @@ from ...storage.fingerprints import Stamps, stamps
 from ...vocab.tokenizer_files import TokenizerFile
 from ...weights.text_encoder import read_text_encoder, read_tower
 from ..loading.comfy_quants import require_formats
-from ..loading.reporting import Progress, explained
+from ..loading.reporting import LoadProgress, wrap_errors
 from ..patching.memory import as_loaded_by_comfyui
 
 
@@ -86,7 +86,7 @@ class EncoderStateDict(dict[str, Tensor]):
         vars(self).pop("te_model", None)
 
     @property
-    def uses(self) -> list[Use]:
+    def uses(self) -> list[ClipTypeEntry]:
         """The models and types that are known to go with it."""
         if self.encoder is None or self.family is None:
             return []
@@ -102,7 +102,7 @@ class EncoderStateDict(dict[str, Tensor]):
         return f"{os.path.basename(self.path)} ({holds})"
 
 
-def describe(state_dicts: Sequence[EncoderStateDict]) -> str:
+def titles_of(state_dicts: Sequence[EncoderStateDict]) -> str:
     return " + ".join(state_dict.describe() for state_dict in state_dicts)
 
 
@@ -116,7 +116,7 @@ def _read_safetensors(path: str) -> EncoderStateDict:
         return GGUFError(path, "ComfyUI cannot read this file", DOWNLOAD_AGAIN, brief(error))
 
     files = Files.of(path)
-    with explained(path, explain):
+    with wrap_errors(path, explain):
         weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
     # `comfy.sd.load_clip` skips this when given custom operations, and fp8 scales would be ignored.
     weights, _ = comfy.utils.convert_old_quants(weights, model_prefix="", metadata=metadata)
@@ -137,7 +137,7 @@ def read_encoder(path: str, encoder: IdentifiedFile, mmproj: Mmproj | None) -> E
 
 def read_state_dicts(paths: Sequence[str], mmproj: str = AUTO) -> list[EncoderStateDict]:
     """`mmproj` is AUTO, NONE or a path. A projector among `paths` joins its encoder too."""
-    progress = Progress(len(paths))
+    progress = LoadProgress(len(paths))
     files = {path: identify(read_gguf(path)) for path in paths if is_gguf_name(path)}
     projectors = {path: file for path, file in files.items() if file.kind == FileKind.PROJECTOR}
     if mmproj not in (AUTO, NONE):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import nodes as comfy_nodes
 
 from ...errors import printable
-from ...families.clip_types import USES, Use, encoder_names, size_advice
+from ...families.clip_types import USES, ClipTypeEntry, encoder_names, size_advice
 from ...families.node_names import CLIP_LOADER, QUADRUPLE_CLIP_LOADER, TITLES, TRIPLE_CLIP_LOADER
 from .state_dicts import EncoderStateDict
 
@@ -32,7 +32,7 @@ def offered_types(node: str) -> list[str]:
     return getattr(comfy_nodes, node.removesuffix("GGUF")).INPUT_TYPES()["required"]["type"][0]
 
 
-def as_offered(use: Use) -> Use | None:
+def as_offered(use: ClipTypeEntry) -> ClipTypeEntry | None:
     """With only the types that this ComfyUI has. None if it has none of them."""
     types = tuple(name for name in use.types if name in offered_types(use.node))
     return use._replace(types=types) if types or not use.types else None
@@ -59,7 +59,7 @@ def size_remedy(state_dict: EncoderStateDict) -> str:
     return f"{known} If the model is new, update ComfyUI."
 
 
-def _choice(use: Use) -> str:
+def _choice(use: ClipTypeEntry) -> str:
     loader = "" if use.node == CLIP_LOADER else f" in {TITLES[use.node]}"
     return f"{' or '.join(use.types)}{loader} for {use.models}"
 
@@ -80,7 +80,7 @@ def remedy(state_dicts: StateDicts, type_name: str) -> str:
     return " ".join(sentences) or "Give each file to Inspect GGUF, which says what it goes with."
 
 
-def _encoders(uses: list[Use], state_dicts: StateDicts) -> list[str]:
+def _encoders(uses: list[ClipTypeEntry], state_dicts: StateDicts) -> list[str]:
     """For two files, what stands beside the encoder is named too."""
     pairs = [use.encoder for use in uses if use.node != CLIP_LOADER]
     return pairs if pairs and len(state_dicts) > 1 else encoder_names(uses)

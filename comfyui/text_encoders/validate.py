@@ -21,7 +21,7 @@ from ..loading.load_hooks import LoadRecord
 from ..loading.unexpected_keys import check_unused
 from . import type_advice
 from .model_fixes import BuildRequest, BuiltEncoder, is_ltx_projection
-from .state_dicts import EncoderStateDict, describe
+from .state_dicts import EncoderStateDict, titles_of
 
 logger = logging.getLogger("lazygguf")
 
@@ -72,7 +72,7 @@ def size_is_lacking(state_dict: EncoderStateDict, details: str) -> GGUFError:
 
 def does_not_fit(request: BuildRequest, path: str, details: str) -> GGUFError:
     state_dicts, type_name = request.state_dicts, request.type_name
-    files = describe(state_dicts) if len(state_dicts) < 3 else "these files"
+    files = titles_of(state_dicts) if len(state_dicts) < 3 else "these files"
     found = f"{type_advice.setting_name(state_dicts, type_name)} does not fit {files}"
     return GGUFError(path, found, type_advice.remedy(state_dicts, type_name), details)
 

@@ -127,7 +127,7 @@ def collecting_warnings(to_log_too: bool = False) -> Iterator[list[str]]:
         logger.removeFilter(collect)
 
 
-def register(startup_warnings: list[str]) -> None:
+def register_routes(startup_warnings: list[str]) -> None:
     """Those belong to no node, so the editor asks for them when it opens."""
     if (server := _server()) is None:
         return

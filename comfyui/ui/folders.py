@@ -10,14 +10,14 @@ import folder_paths
 
 from ...container import is_gguf_name, read_architecture, read_gguf, split_model_of
 from ...errors import GGUFError
-from ...families.detect import PLACES, FileKind, identify
+from ...families.detect import DESTINATIONS, FileKind, identify
 from ...families.mmproj import PROJECTOR_ARCHITECTURES
 
 # Other packs know these keys. Each lists the GGUF files in one of ComfyUI's own folders.
 UNET, CLIP = "unet_gguf", "clip_gguf"
 _COMFYUI_KEYS = {
-    UNET: PLACES[FileKind.DIFFUSION].folder.removeprefix("models/"),
-    CLIP: PLACES[FileKind.ENCODER].folder.removeprefix("models/"),
+    UNET: DESTINATIONS[FileKind.DIFFUSION].folder.removeprefix("models/"),
+    CLIP: DESTINATIONS[FileKind.ENCODER].folder.removeprefix("models/"),
 }
 # Users put GGUF files in these too.
 _WRONG_KEYS = ("checkpoints", "loras", "vae", "clip_vision")
@@ -26,7 +26,7 @@ _WRONG_KEYS = ("checkpoints", "loras", "vae", "clip_vision")
 _searches: dict[str, tuple[list[str], dict[str, float]]] = {}
 
 
-def register() -> None:
+def register_folders() -> None:
     """Add the two keys, keeping paths that `extra_model_paths.yaml` or other packs gave them."""
     known = folder_paths.folder_names_and_paths
     for key, comfyui_key in _COMFYUI_KEYS.items():
@@ -44,7 +44,7 @@ def _one_part_of_each(names: list[str]) -> list[str]:
 
 def gguf_names(key: str) -> list[str]:
     """Files are listed by name alone, so that no damaged file can break a menu."""
-    register()
+    register_folders()
     return _one_part_of_each(folder_paths.get_filename_list(key))
 
 
@@ -88,12 +88,12 @@ def names_anywhere() -> list[str]:
     return sorted({*gguf_names(CLIP), *gguf_names(UNET), *strays})
 
 
-def encoder_names() -> list[str]:
+def encoder_file_names() -> list[str]:
     return sorted({*folder_paths.get_filename_list(_COMFYUI_KEYS[CLIP]), *gguf_names(CLIP)})
 
 
 def find(key: str, name: str) -> str | None:
-    register()  # Other packs may have added paths since.
+    register_folders()  # Other packs may have added paths since.
     return folder_paths.get_full_path(key, name)
 
 

@@ -11,15 +11,15 @@ import comfy.model_management
 
 from ...container import read_gguf
 from ...errors import GGUFError
-from ...families.clip_types import Use, type_names, uses_at_any_size, uses_of
-from ...families.detect import PLACES, FileKind, IdentifiedFile, identify
+from ...families.clip_types import ClipTypeEntry, type_names, uses_at_any_size, uses_of
+from ...families.detect import DESTINATIONS, FileKind, IdentifiedFile, identify
 from ...families.node_names import DUAL_CLIP_LOADER, TITLES
 from ...reports import report_text
-from ...reports.report import Report, describe, unknown_size_note
+from ...reports.report import Report, describe_file, unknown_size_note
 from ...reports.report_text import Rows
 from ...storage.sizes import size_text
 from ..diffusion import unet_loader
-from ..diffusion.wrong_encoder import companions_for
+from ..diffusion.wrong_encoder import required_files_for
 from ..text_encoders import model_fixes
 from ..text_encoders.clip_loader import build_clip
 from ..text_encoders.state_dicts import read_state_dicts
@@ -70,9 +70,9 @@ def _as_diffusion_model(report: Report, identified: IdentifiedFile) -> Rows:
     with collecting_warnings() as warnings:
         patcher, report.missing = unet_loader.try_unet(identified)
     report.contents = FileKind.DIFFUSION.value
-    report.node, report.folder = PLACES[FileKind.DIFFUSION]
+    report.node, report.folder = DESTINATIONS[FileKind.DIFFUSION]
     report.notes = []
-    rows, known = _accept(report, patcher.model_size(), warnings), companions_for(patcher.model)
+    rows, known = _accept(report, patcher.model_size(), warnings), required_files_for(patcher.model)
     if known is None:
         report.family = type(patcher.model.model_config).__name__
         return rows | dict.fromkeys(("Encoder", "VAE"), "not known. The model's page names it.")
@@ -81,7 +81,7 @@ def _as_diffusion_model(report: Report, identified: IdentifiedFile) -> Rows:
     return rows | {"Encoder": encoder, "Type": known.type, "VAE": known.vae}
 
 
-def _try_each_use(report: Report, path: str, uses: list[Use]) -> list[_Trial]:
+def _try_each_use(report: Report, path: str, uses: list[ClipTypeEntry]) -> list[_Trial]:
     """Leaves in the report the uses that work. One of two files is tried alone."""
     working, trials = [], []
     for use in uses:
@@ -142,16 +142,16 @@ def _ask_the_loaders(report: Report, identified: IdentifiedFile) -> Rows:
             if _try_encoder(path, _ANY_TYPE).refusal:
                 return _refuse(report, refusal)
             report.contents, report.notes = FileKind.ENCODER.value, []
-            report.node, report.folder = PLACES[FileKind.ENCODER]
+            report.node, report.folder = DESTINATIONS[FileKind.ENCODER]
     if _is_only_a_second_file(identified):
         return {"Loads": f"not checked. It is only a second file for {TITLES[DUAL_CLIP_LOADER]}."}
     return _as_encoder(report, identified)
 
 
-def report_on(path: str, found_in: list[str]) -> str:
+def report_on_file(path: str, found_in: list[str]) -> str:
     """`found_in` has the folders through which ComfyUI reaches the file, as models/vae."""
     identified = identify(read_gguf(path))
-    report = describe(identified)
+    report = describe_file(identified)
     checked = _ask_the_loaders(report, identified)
     report.node = TITLES.get(report.node or "")
     for use in report.uses:

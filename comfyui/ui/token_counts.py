@@ -54,7 +54,7 @@ def _has_the_same_tokens(tokenizer: Tokenizer, encoded: _Encoded) -> bool:
     return all(pieces[token] == theirs.get(token) for token in encoded.tokens)
 
 
-def report_on(
+def report_on_tokens(
     path: str, prompt: str, add_special: bool, clip: comfy.sd.CLIP | None
 ) -> tuple[str, int]:
     tokenizer = tokens.read_tokenizer(path)
@@ -71,4 +71,6 @@ def report_on(
         heading.append("That is the file's own count: this encoder's tokenizer is of a new kind.")
     elif _PROMPT_SYNTAX.search(prompt):
         heading.append("Weights and embeddings count as text. Connect clip for the real count.")
-    return tokens.as_text(tokens.describe(tokenizer, prompt, ids), "\n".join(heading)), count
+    return tokens.tokens_as_text(
+        tokens.describe_tokens(tokenizer, prompt, ids), "\n".join(heading)
+    ), count

@@ -18,7 +18,7 @@ THREADS, LANES = 128, 32
 
 # The fused matmul reads every token's input again for each row. At about this many tokens,
 # that traffic nears what it costs to write the dense weight once and read it back.
-MAX_TOKENS = 8
+MAX_FUSED_TOKENS = 8
 
 # Dense values are read and written this many bytes at a time.
 RUN_BYTES = 16
@@ -40,7 +40,7 @@ def source(fmt: Format, dtype: torch.dtype) -> str:
         "BLOCK_BYTES": nbytes,
         "THREADS": THREADS,
         "LANES": LANES,
-        "MAX_TOKENS": MAX_TOKENS,
+        "MAX_TOKENS": MAX_FUSED_TOKENS,
     }
     return "\n".join(
         [

@@ -16,7 +16,7 @@ from .gpu_vendors import Vendor
 
 
 class RtcKernels:
-    FUSED_TOKENS = c_source.MAX_TOKENS
+    FUSED_TOKENS = c_source.MAX_FUSED_TOKENS
 
     def __init__(self, vendor: Vendor) -> None:
         self.vendor = vendor

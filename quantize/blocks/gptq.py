@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .packing import CODECS
+from .packing import QUANTIZERS
 from .rows import by_group, chunk_rows, importance_by_group, pack_blocks
 from .scale_search import Scales, fit_scales, nearest_levels, nearest_quants, reciprocal
 
@@ -17,7 +17,7 @@ from .scale_search import Scales, fit_scales, nearest_levels, nearest_quants, re
 _PANEL = 128
 
 
-class Feedback:
+class GPTQ:
     """How an error in each column is best passed on. It serves all weights that share an input.
 
     `hessian` is the sum of the inputs' outer products, with its diagonal raised.
@@ -35,10 +35,10 @@ class Feedback:
         self.importance = diagonal.square()[self.order.argsort()]
 
 
-def quantize_with_feedback(weight: Tensor, qtype: int, feedback: Feedback) -> Tensor:
+def quantize_with_gptq(weight: Tensor, qtype: int, gptq: GPTQ) -> Tensor:
     """As `quantize_rows`, for a whole matrix and a block format."""
-    codec, order = CODECS[qtype], feedback.order
-    importance = importance_by_group(codec, feedback.importance)
+    codec, order = QUANTIZERS[qtype], gptq.order
+    importance = importance_by_group(codec, gptq.importance)
     chunks = weight.split(chunk_rows(weight.shape[1], weight.device))
     fitted = [fit_scales(codec, by_group(codec, chunk), importance) for chunk in chunks]
     scales = Scales(*map(torch.cat, zip(*fitted, strict=True)))
@@ -50,12 +50,10 @@ def quantize_with_feedback(weight: Tensor, qtype: int, feedback: Feedback) -> Te
     q = torch.empty_like(errors, dtype=torch.uint8)
     for start in range(0, len(order), _PANEL):
         panel = slice(start, start + _PANEL)
-        wanted = torch.addmm(errors[panel], feedback.shares[:start, panel].T, errors[:start])
+        wanted = torch.addmm(errors[panel], gptq.shares[:start, panel].T, errors[:start])
         for at, column in enumerate(range(start, start + len(wanted))):
             group = groups[column]
-            values = wanted[at].addmv_(
-                errors[start:column].T, feedback.shares[start:column, column]
-            )
+            values = wanted[at].addmv_(errors[start:column].T, gptq.shares[start:column, column])
             in_steps = values.add_(minimums[group]).mul_(per_step[group])
             levels = nearest_levels(codec, in_steps.clone())
             errors[column].add_(minimums[group]).addcmul_(levels, steps[group], value=-1)

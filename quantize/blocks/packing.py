@@ -97,7 +97,7 @@ def iq4_xs(x: Blocks) -> Fields:
 
 
 @dataclass(frozen=True)
-class Codec:
+class Quantizer:
     """How to write one block format.
 
     group: the number of weights that share a scale.
@@ -122,19 +122,19 @@ class Codec:
 
 
 _ALL = (
-    Codec(FORMATS[Type.Q4_0], q4_0, 32, (-8, 7)),
-    Codec(FORMATS[Type.Q4_1], q4_1, 32, (0, 15), has_min=True),
-    Codec(FORMATS[Type.Q5_0], q5_0, 32, (-16, 15)),
-    Codec(FORMATS[Type.Q5_1], q5_1, 32, (0, 31), has_min=True),
+    Quantizer(FORMATS[Type.Q4_0], q4_0, 32, (-8, 7)),
+    Quantizer(FORMATS[Type.Q4_1], q4_1, 32, (0, 15), has_min=True),
+    Quantizer(FORMATS[Type.Q5_0], q5_0, 32, (-16, 15)),
+    Quantizer(FORMATS[Type.Q5_1], q5_1, 32, (0, 31), has_min=True),
     # llama.cpp's dot products take the absolute value of a quant, so -128 is never used.
-    Codec(FORMATS[Type.Q8_0], q8_0, 32, (-127, 127)),
-    Codec(FORMATS[Type.Q2_K], q2_k, 16, (0, 3), has_min=True, scale_levels=(0, 15)),
-    Codec(FORMATS[Type.Q3_K], q3_k, 16, (-4, 3), scale_levels=(-32, 31)),
-    Codec(FORMATS[Type.Q4_K], q4_k, 32, (0, 15), has_min=True, scale_levels=(0, 63)),
-    Codec(FORMATS[Type.Q5_K], q5_k, 32, (0, 31), has_min=True, scale_levels=(0, 63)),
-    Codec(FORMATS[Type.Q6_K], q6_k, 16, (-32, 31), scale_levels=(-128, 127)),
-    Codec(FORMATS[Type.IQ4_NL], q4_0, 32, (-127, 113), "iq4"),
-    Codec(FORMATS[Type.IQ4_XS], iq4_xs, 32, (-127, 113), "iq4", scale_levels=(-32, 31)),
+    Quantizer(FORMATS[Type.Q8_0], q8_0, 32, (-127, 127)),
+    Quantizer(FORMATS[Type.Q2_K], q2_k, 16, (0, 3), has_min=True, scale_levels=(0, 15)),
+    Quantizer(FORMATS[Type.Q3_K], q3_k, 16, (-4, 3), scale_levels=(-32, 31)),
+    Quantizer(FORMATS[Type.Q4_K], q4_k, 32, (0, 15), has_min=True, scale_levels=(0, 63)),
+    Quantizer(FORMATS[Type.Q5_K], q5_k, 32, (0, 31), has_min=True, scale_levels=(0, 63)),
+    Quantizer(FORMATS[Type.Q6_K], q6_k, 16, (-32, 31), scale_levels=(-128, 127)),
+    Quantizer(FORMATS[Type.IQ4_NL], q4_0, 32, (-127, 113), "iq4"),
+    Quantizer(FORMATS[Type.IQ4_XS], iq4_xs, 32, (-127, 113), "iq4", scale_levels=(-32, 31)),
 )
 
-CODECS: dict[int, Codec] = {codec.format.qtype: codec for codec in _ALL}
+QUANTIZERS: dict[int, Quantizer] = {codec.format.qtype: codec for codec in _ALL}

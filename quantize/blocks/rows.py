@@ -6,7 +6,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from .packing import CODECS, Blocks, Codec
+from .packing import QUANTIZERS, Blocks, Quantizer
 from .scale_search import Scales, fit_scales, nearest_quants, reciprocal
 
 FLOAT_DTYPES: dict[int, torch.dtype] = {
@@ -35,18 +35,18 @@ def is_finite(x: Tensor) -> bool:
     return not x.numel() or bool(torch.stack(x.aminmax()).isfinite().all())
 
 
-def by_group(codec: Codec, rows: Tensor) -> Tensor:
+def by_group(codec: Quantizer, rows: Tensor) -> Tensor:
     """A view of rows in the layout of `fitting.py`."""
     return rows.reshape(-1, codec.group).T.unflatten(1, (len(rows), -1))
 
 
-def importance_by_group(codec: Codec, importance: Tensor) -> Tensor:
+def importance_by_group(codec: Quantizer, importance: Tensor) -> Tensor:
     """Only the ratios within a group matter. A column that was never used still counts a little."""
     groups = by_group(codec, importance[None]).contiguous()
     return (groups * reciprocal(groups.mean(0))).clamp_(min=1e-3)
 
 
-def pack_blocks(codec: Codec, q: Tensor, scales: Scales) -> Tensor:
+def pack_blocks(codec: Quantizer, q: Tensor, scales: Scales) -> Tensor:
     """`q` is [rows, columns]. Raises OverflowError if a scale is beyond float16."""
     if not (is_finite(scales.d) and is_finite(scales.dmin)):
         raise OverflowError
@@ -74,7 +74,7 @@ def quantize_rows(rows: Tensor, qtype: int, importance: Tensor | None = None) ->
         return narrowed.view(torch.uint8)
     if not is_finite(rows):
         raise OverflowError
-    codec = CODECS[qtype]
+    codec = QUANTIZERS[qtype]
     x = by_group(codec, rows)
     if importance is not None:
         importance = importance_by_group(codec, importance)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ...quant import codebooks
-from .packing import Codec
+from .packing import Quantizer
 
 # Less than any sum of weighed levels, unless they are all zero.
 _TINY = 1e-6
@@ -50,7 +50,7 @@ def reciprocal(x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _nearest_entries(codec: Codec, device: torch.device) -> tuple[Tensor, Tensor]:
+def _nearest_entries(codec: Quantizer, device: torch.device) -> tuple[Tensor, Tensor]:
     """The index and the value of the codebook's nearest entry, for each half step of its range."""
     assert codec.codebook
     entries = codebooks.table(codec.codebook, device).float().flatten()
@@ -60,19 +60,19 @@ def _nearest_entries(codec: Codec, device: torch.device) -> tuple[Tensor, Tensor
     return indices.to(torch.uint8), entries[indices]
 
 
-def _look_up(codec: Codec, table: Tensor, x: Tensor) -> Tensor:
+def _look_up(codec: Quantizer, table: Tensor, x: Tensor) -> Tensor:
     half_steps = x.clamp_(*codec.levels).sub_(codec.levels[0]).mul_(2).int()
     return table.index_select(0, half_steps.flatten()).view(x.shape)
 
 
-def nearest_levels(codec: Codec, x: Tensor) -> Tensor:
+def nearest_levels(codec: Quantizer, x: Tensor) -> Tensor:
     """`x` is in steps, and is overwritten."""
     if codec.codebook:
         return _look_up(codec, _nearest_entries(codec, x.device)[1], x)
     return x.round_().clamp_(*codec.levels)
 
 
-def nearest_quants(codec: Codec, x: Tensor) -> Tensor:
+def nearest_quants(codec: Quantizer, x: Tensor) -> Tensor:
     """The same levels, as bytes that count from the lowest."""
     if codec.codebook:
         return _look_up(codec, _nearest_entries(codec, x.device)[0], x)
@@ -90,14 +90,16 @@ def _choose(is_better: Tensor, better: Tensor, old: Tensor) -> Tensor:
     return torch.lerp(old, better, is_better.float())
 
 
-def _error(codec: Codec, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor) -> Tensor:
+def _error(
+    codec: Quantizer, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor
+) -> Tensor:
     """Each group's squared error, if it is rounded with these."""
     shifted = x + minimum if codec.has_min else x
     error = nearest_levels(codec, shifted * reciprocal(step)).mul_(step).sub_(shifted)
     return error.square_().mul_(importance).sum(0)
 
 
-def _spanning(codec: Codec, x: Tensor) -> tuple[Tensor, Tensor]:
+def _spanning(codec: Quantizer, x: Tensor) -> tuple[Tensor, Tensor]:
     """The step and the minimum with which the levels just reach each group's extremes."""
     low, high = codec.levels
     if not codec.has_min:
@@ -109,7 +111,7 @@ def _spanning(codec: Codec, x: Tensor) -> tuple[Tensor, Tensor]:
     return (x.amax(0) - lowest) / high, -lowest
 
 
-def _stretches(codec: Codec, wide: bool) -> list[float]:
+def _stretches(codec: Quantizer, wide: bool) -> list[float]:
     """What to try the weights times, once their peak has been put on the lowest level."""
     low, high = codec.levels
     if codec.codebook:  # Its levels are not symmetric, so the peak is tried at both ends.
@@ -120,7 +122,9 @@ def _stretches(codec: Codec, wide: bool) -> list[float]:
     return [1 + short / low for short in torch.linspace(first, 0.8, tries).tolist()]
 
 
-def _search_step(codec: Codec, x: Tensor, importance: Tensor, wide: bool) -> tuple[Tensor, Tensor]:
+def _search_step(
+    codec: Quantizer, x: Tensor, importance: Tensor, wide: bool
+) -> tuple[Tensor, Tensor]:
     step, minimum = _spanning(codec, x)
     in_steps, weighed_x = x * reciprocal(step), x * importance
     best_gain, scratch, products = torch.zeros_like(step), torch.empty_like(x), torch.empty_like(x)
@@ -135,7 +139,7 @@ def _search_step(codec: Codec, x: Tensor, importance: Tensor, wide: bool) -> tup
 
 
 def _search_step_and_minimum(
-    codec: Codec, x: Tensor, importance: Tensor, wide: bool
+    codec: Quantizer, x: Tensor, importance: Tensor, wide: bool
 ) -> tuple[Tensor, Tensor]:
     step, minimum = _spanning(codec, x)
     total = importance.sum(0)
@@ -180,7 +184,7 @@ def _as_integers(values: Tensor, levels: tuple[int, int]) -> tuple[Tensor, Tenso
 
 
 def _round_scales(
-    codec: Codec, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor
+    codec: Quantizer, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor
 ) -> Scales:
     """A K-quant stores small integers for them. Each is rounded whichever way does better."""
     assert codec.scale_levels
@@ -211,7 +215,7 @@ def _one_for_each_block(step: Tensor, minimum: Tensor) -> Scales:
     return Scales(_as_half(step)[..., None], _as_half(minimum)[..., None], one, one)
 
 
-def fit_scales(codec: Codec, x: Tensor, importance: Tensor | None) -> Scales:
+def fit_scales(codec: Quantizer, x: Tensor, importance: Tensor | None) -> Scales:
     """As in ggml, Q8_0 needs no search, and the other legacy types get one only with importance."""
     is_legacy = not (codec.scale_levels or codec.codebook)
     if is_legacy and (importance is None or codec.levels[1] == 127):

@@ -21,7 +21,7 @@ def exercise(path):
         return
     with contextlib.suppress(GGUFError):
         found = report.inspect(path)
-        assert report_text.as_text(found).replace("\n", "").isprintable() and json.dumps(
+        assert report_text.report_as_text(found).replace("\n", "").isprintable() and json.dumps(
             dataclasses.asdict(found)
         )
     for tokenizer_file in TOKENIZER_FILES:

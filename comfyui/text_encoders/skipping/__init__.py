@@ -19,10 +19,10 @@ from ....errors import is_out_of_memory
 from ...bulk import batches
 from ...patching.memory import is_dynamic
 from . import padding, unread_layers
-from .known_transformers import Stack, find_stack, is_from_comfyui, shadowed
+from .known_transformers import Transformer, find_transformer, is_from_comfyui, temporary_attributes
 
 
-def _run_stack(wrapper: SkippingWrapper, stack: Stack, *args: Any, **options: Any) -> Any:
+def _run_stack(wrapper: SkippingWrapper, stack: Transformer, *args: Any, **options: Any) -> Any:
     arguments = dict(inspect.signature(stack.forward).bind(*args, **options).arguments)
     forward = batches.in_a_batch(unread_layers.without_unread_layers(wrapper, stack), stack)
     if wrapper.zero_out_masked:
@@ -38,10 +38,10 @@ class SkippingWrapper(comfy.sd1_clip.SDClipModel):
     padding_is_cut_off = False
 
     def forward(self, *args: Any, **options: Any) -> Any:
-        stack = find_stack(self)
+        stack = find_transformer(self)
         if stack is None or not is_from_comfyui(super().forward, "comfy.sd1_clip"):
             return super().forward(*args, **options)
-        with shadowed(stack.module, forward=functools.partial(_run_stack, self, stack)):
+        with temporary_attributes(stack.module, forward=functools.partial(_run_stack, self, stack)):
             return super().forward(*args, **options)
 
 
@@ -56,7 +56,7 @@ class SkippingLTX(Module):
         encode = super().encode_token_weights  # type: ignore[misc]
         for wrapper in _wrappers(self):
             try:
-                with shadowed(wrapper, padding_is_cut_off=True):
+                with temporary_attributes(wrapper, padding_is_cut_off=True):
                     result = encode(*args, **options)
                 if result[0].isfinite().all():
                     return result
@@ -76,10 +76,10 @@ def _wrappers(model: Module) -> list[SkippingWrapper]:
     return [each for each in model.modules() if isinstance(each, SkippingWrapper)]
 
 
-def attach(clip: comfy.sd.CLIP) -> None:
+def enable_skipping(clip: comfy.sd.CLIP) -> None:
     """Prepare a freshly built CLIP."""
     for module in clip.cond_stage_model.modules():
-        if isinstance(module, comfy.sd1_clip.SDClipModel) and find_stack(module):
+        if isinstance(module, comfy.sd1_clip.SDClipModel) and find_transformer(module):
             _mix_in(module, SkippingWrapper)
         elif "LTXAVTEModel" in [each.__name__ for each in type(module).__mro__]:
             _mix_in(module, SkippingLTX)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.nn import Module, ModuleList
 
 
-class Kind(NamedTuple):
+class TransformerTraits(NamedTuple):
     # The attribute that lists the layers, if the stack runs with a shorter list too.
     layers: str | None
     # Whether a masked position has no effect on any other.
@@ -17,19 +17,21 @@ class Kind(NamedTuple):
 
 
 # A class that is not listed, or a subclass of one that is, computes everything.
-KINDS = {
-    "comfy.text_encoders.t5.T5Stack": Kind("block", masks_padding=True),
-    "comfy.text_encoders.llama.Llama2_": Kind("layers", masks_padding=True),
+KNOWN_TRANSFORMERS = {
+    "comfy.text_encoders.t5.T5Stack": TransformerTraits("block", masks_padding=True),
+    "comfy.text_encoders.llama.Llama2_": TransformerTraits("layers", masks_padding=True),
     # Its linear attention carries a state through the padding.
-    "comfy.text_encoders.qwen35.Qwen35Transformer": Kind("layers", masks_padding=False),
+    "comfy.text_encoders.qwen35.Qwen35Transformer": TransformerTraits(
+        "layers", masks_padding=False
+    ),
     # It finds the layers that share keys by their numbers. Its wrappers read all layers anyway.
-    "comfy.text_encoders.gemma4.Gemma4Transformer": Kind(None, masks_padding=True),
+    "comfy.text_encoders.gemma4.Gemma4Transformer": TransformerTraits(None, masks_padding=True),
 }
 
 
-class Stack(NamedTuple):
+class Transformer(NamedTuple):
     module: Module
-    kind: Kind
+    kind: TransformerTraits
     # ComfyUI's own, bound to the module.
     forward: Callable[..., Any]
 
@@ -48,17 +50,17 @@ def _is_watched(module: Module) -> bool:
     return any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
 
 
-def find_stack(wrapper: Any) -> Stack | None:
+def find_transformer(wrapper: Any) -> Transformer | None:
     """The stack in an `SDClipModel`, if it is a known one that no other pack has changed."""
     for module in wrapper.transformer.children():
-        kind = KINDS.get(f"{type(module).__module__}.{type(module).__name__}")
+        kind = KNOWN_TRANSFORMERS.get(f"{type(module).__module__}.{type(module).__name__}")
         if kind and is_from_comfyui(module.forward, "comfy.text_encoders"):
-            return None if _is_watched(wrapper) else Stack(module, kind, module.forward)
+            return None if _is_watched(wrapper) else Transformer(module, kind, module.forward)
     return None
 
 
 @contextlib.contextmanager
-def shadowed(module: Any, **attributes: object) -> Iterator[None]:
+def temporary_attributes(module: Any, **attributes: object) -> Iterator[None]:
     """The module's code finds these for a while. Its submodules and state dict are unchanged."""
     vars(module).update(attributes)
     try:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .known_transformers import Stack
+from .known_transformers import Transformer
 
 Arguments = dict[str, Any]
 
@@ -21,14 +21,14 @@ BY_POSITION = {"x", "embeds", "attention_mask"}
 WITHOUT_POSITIONS = {"num_tokens", "intermediate_output", "final_layer_norm_intermediate", "dtype"}
 
 
-def padding_is_harmless(stack: Stack, arguments: Arguments) -> bool:
+def padding_is_harmless(stack: Transformer, arguments: Arguments) -> bool:
     """Whether masked positions can be added or taken away, with no effect on the others."""
     given = {name for name, value in arguments.items() if value is not None} - {"embeds_info"}
     has_media = any(each["type"] != "embedding" for each in arguments.get("embeds_info") or ())
     return stack.kind.masks_padding and given <= BY_POSITION | WITHOUT_POSITIONS and not has_media
 
 
-def _attended_span(stack: Stack, arguments: Arguments) -> slice | None:
+def _attended_span(stack: Transformer, arguments: Arguments) -> slice | None:
     """From the first to the last position that any prompt of the batch attends to."""
     if not padding_is_harmless(stack, arguments) or arguments.get("attention_mask") is None:
         return None
@@ -37,7 +37,7 @@ def _attended_span(stack: Stack, arguments: Arguments) -> slice | None:
 
 
 def _run_on_span(
-    forward: Callable[..., Any], stack: Stack, arguments: Arguments, span: slice
+    forward: Callable[..., Any], stack: Transformer, arguments: Arguments, span: slice
 ) -> tuple[Tensor | None, ...]:
     shortened = arguments | {
         name: value[:, span].contiguous()
@@ -62,7 +62,7 @@ def _padded(
 
 
 def run_without_zeroed_padding(
-    forward: Callable[..., Any], stack: Stack, arguments: Arguments
+    forward: Callable[..., Any], stack: Transformer, arguments: Arguments
 ) -> Any:
     """For a wrapper with `zero_out_masked`."""
     if (span := _attended_span(stack, arguments)) is None:
@@ -72,7 +72,9 @@ def run_without_zeroed_padding(
     return _padded(outputs, span.start, length - span.stop, 0.0)
 
 
-def run_without_cut_padding(forward: Callable[..., Any], stack: Stack, arguments: Arguments) -> Any:
+def run_without_cut_padding(
+    forward: Callable[..., Any], stack: Transformer, arguments: Arguments
+) -> Any:
     """For a caller that keeps as many positions, from the end, as the mask has ones.
 
     One position of NaN stands for all the padding, which for LTX-2 would take up to 770 MB.

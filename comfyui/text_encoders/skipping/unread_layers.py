@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from ....quant.tensor import is_quantized
 from ...layers import GGMLLayer
-from .known_transformers import Stack, find_stack, shadowed
+from .known_transformers import Transformer, find_transformer, temporary_attributes
 
 
 def layers_to_run(wrapper: Any, total: int) -> int:
@@ -27,7 +27,7 @@ def layers_to_run(wrapper: Any, total: int) -> int:
     return count if 0 < count < total else total
 
 
-def without_unread_layers(wrapper: Any, stack: Stack) -> Callable[..., Any]:
+def without_unread_layers(wrapper: Any, stack: Transformer) -> Callable[..., Any]:
     """The stack's `forward`, which takes its arguments by name."""
     count = layers_to_run(wrapper, len(stack.layers))
     if stack.kind.layers is None or count == len(stack.layers):
@@ -40,7 +40,7 @@ def without_unread_layers(wrapper: Any, stack: Stack) -> Callable[..., Any]:
     def forward(**arguments: Any) -> Any:
         if reads_one_layer:  # A negative number would count from the new end.
             arguments["intermediate_output"] = count - 1
-        with shadowed(stack.module, **shortened):
+        with temporary_attributes(stack.module, **shortened):
             _, intermediate = stack.forward(**arguments)
         return None, intermediate
 
@@ -53,7 +53,7 @@ def _packed_layers(module: Module) -> Iterator[GGMLLayer]:
 
 
 def _unread(wrapper: Any) -> set[GGMLLayer]:
-    if (stack := find_stack(wrapper)) is None:
+    if (stack := find_transformer(wrapper)) is None:
         return set()
     return set(_packed_layers(stack.layers[layers_to_run(wrapper, len(stack.layers)) :]))
 

@@ -13,7 +13,7 @@ from lazygguf.comfyui.text_encoders.type_advice import offered_types
 from lazygguf.errors import GGUFError
 from lazygguf.families import clip_types
 from lazygguf.families.node_names import QUADRUPLE_CLIP_LOADER
-from lazygguf.families.required_files import COMPANIONS
+from lazygguf.families.required_files import REQUIRED_FILES
 from lazygguf.nodes import CLIPLoaderGGUF, InspectGGUF, UnetLoaderGGUF
 from lazygguf.storage.sizes import size_text
 from support.architectures import ARCHITECTURES, as_ggml_writes
@@ -138,7 +138,7 @@ def test_the_companions_are_of_comfyuis_models_and_types():
     if not hasattr(comfy.supported_models, "MiniMaxH3"):
         pytest.skip("this ComfyUI is older than the table")
     names = [config.__name__ for config in comfy.supported_models.models]
-    for each in COMPANIONS:
+    for each in REQUIRED_FILES:
         assert any(re.fullmatch(each.configs, name) for name in names), each
         if each.node != QUADRUPLE_CLIP_LOADER:
             assert not each.type or each.type in offered_types(each.node), each

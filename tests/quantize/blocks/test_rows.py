@@ -10,15 +10,15 @@ from safetensors import safe_open
 
 from lazygguf.cli.devices import default_device
 from lazygguf.quantize import devices
-from lazygguf.quantize.blocks.gptq import Feedback, quantize_with_feedback
-from lazygguf.quantize.blocks.packing import CODECS
+from lazygguf.quantize.blocks.gptq import GPTQ, quantize_with_gptq
+from lazygguf.quantize.blocks.packing import QUANTIZERS
 from lazygguf.quantize.blocks.rows import quantize_rows
 from lazygguf.quantize.devices import working_device
 from support.llama_cpp import ggml_quantize_chunk
 from support.sources import smollm2, t5_base
 
 LEGACY = [Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0]
-each_type = pytest.mark.parametrize("qtype", CODECS, ids=lambda qtype: qtype.name)
+each_type = pytest.mark.parametrize("qtype", QUANTIZERS, ids=lambda qtype: qtype.name)
 
 
 def normal(*shape, seed=0):
@@ -64,7 +64,7 @@ def test_the_error_is_within_2_percent_of_ggmls(qtype, weighed, real_weights):
 def test_legacy_types_have_gguf_pys_scales(qtype):
     weight = normal(64, 96)
     ours, theirs = quantize_rows(weight, qtype).numpy(), gguf.quantize(weight.numpy(), qtype)
-    struct = CODECS[qtype].format.struct.dtype
+    struct = QUANTIZERS[qtype].format.struct.dtype
     assert (ours.view(struct)["d"] == theirs.view(struct)["d"]).mean() > 0.999
     assert error(ours, qtype, weight) <= error(theirs, qtype, weight) * 1.0001
 
@@ -94,7 +94,7 @@ def test_zeros_stay_zeros(qtype):
     assert not values_of(quantize_rows(torch.zeros(2, 256), qtype), qtype).any()
 
 
-@pytest.mark.parametrize("qtype", [*CODECS, Type.F16], ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize("qtype", [*QUANTIZERS, Type.F16], ids=lambda qtype: qtype.name)
 @pytest.mark.parametrize("value", [1e10, -3e38, torch.inf, torch.nan])
 def test_what_a_type_cannot_hold_is_refused(qtype, value):
     weight = normal(2, 256)
@@ -107,7 +107,7 @@ def with_feedback(qtype, device="cpu"):
     """The errors of a product, with and without feedback."""
     weight, mixing = normal(48, 512), normal(64, 512, seed=1)
     x, unseen = (normal(2048, 64, seed=n) @ mixing + normal(2048, 512, seed=n) for n in (2, 3))
-    fed_back = quantize_with_feedback(weight.to(device), qtype, Feedback((x.T @ x).to(device)))
+    fed_back = quantize_with_gptq(weight.to(device), qtype, GPTQ((x.T @ x).to(device)))
     both = (fed_back, quantize_rows(weight, qtype))
     return [(unseen @ (values_of(packed, qtype) - weight).T).norm() for packed in both]
 
@@ -121,7 +121,7 @@ def test_feedback_lowers_the_error_of_the_product(qtype):
 @each_type
 def test_feedback_between_unrelated_columns_changes_nothing(qtype):
     weight = normal(8, 512)
-    fed_back = quantize_with_feedback(weight, qtype, Feedback(torch.eye(512)))
+    fed_back = quantize_with_gptq(weight, qtype, GPTQ(torch.eye(512)))
     plain = quantize_rows(weight, qtype, torch.ones(512))
     assert (fed_back == plain).float().mean() > 0.999
 
