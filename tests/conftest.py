@@ -28,6 +28,17 @@ else:
 import_pack()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the tests marked slow too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.option.all:
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+
+
 def pytest_terminal_summary(terminalreporter):
     found = (
         f"ran against {COMFYUI}" if WITH_COMFYUI else "were skipped: set COMFYUI_PATH to run them"
@@ -52,5 +63,19 @@ def command(capsys):
     def run(*arguments):
         status = main(list(map(str, arguments)))
         return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def encoded(command, tmp_path):
+    """Run `lazygguf encode -o`, and return the tensors that it saved."""
+    from safetensors.torch import load_file
+
+    def run(*arguments):
+        assert command("encode", *arguments, "-o", tmp_path / "out.safetensors")[0] == 0
+        return {
+            key: value.clone() for key, value in load_file(tmp_path / "out.safetensors").items()
+        }
 
     return run
