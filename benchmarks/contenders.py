@@ -17,7 +17,7 @@ from typing import Any
 
 from common import ROOT, find_comfyui, import_folder, race, start_comfyui
 
-ONE_BACKEND = [f"{name}-only" for name in ("torch", "llvm", "triton", "nvrtc", "hiprtc", "metal")]
+ONE_BACKEND = [f"{name}-only" for name in ("torch", "llvm", "nvrtc", "hiprtc", "metal")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

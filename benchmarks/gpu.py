@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -64,13 +63,6 @@ class Job:
         return output, f"failed: {(errors.strip() or output.strip())[-300:]}" if status else None
 
 
-def _version(*distributions: str) -> str:
-    for name in distributions:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            return importlib.metadata.version(name)
-    return "none"
-
-
 def _machine(device: torch.device, comfyui: Path | None) -> list[list[str]]:
     card = platform.machine()
     if device.type == "cuda":
@@ -81,7 +73,6 @@ def _machine(device: torch.device, comfyui: Path | None) -> list[list[str]]:
         ["Device", f"{device}: {card}"],
         ["System", f"{platform.platform()}, {psutil.virtual_memory().total / 2**30:.0f} GiB"],
         ["Python, torch", f"{platform.python_version()}, {torch.__version__}"],
-        ["Triton", _version("triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm")],
         ["ComfyUI", release],
     ]
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
-from types import ModuleType
 
 import torch
-from torch.torch_version import TorchVersion
 
 from ..once import Once
 from . import gpu_libraries, metal_kernels
@@ -16,26 +13,12 @@ from .interface import Backend, Kernels, NotInstalled
 from .rtc_kernels import RtcKernels
 
 
-def _require(package: str) -> ModuleType:
-    if importlib.util.find_spec(package) is None:
-        raise NotInstalled(f"{package} is not installed")
-    return importlib.import_module(package)
-
-
 def _llvm() -> Kernels:
-    _require("llvmlite")
+    if importlib.util.find_spec("llvmlite") is None:
+        raise NotInstalled("llvmlite is not installed")
     from . import llvm_kernels
 
     return llvm_kernels
-
-
-def _triton() -> Kernels:
-    version = _require("triton").__version__
-    if TorchVersion(version) < "3.3.0.dev0":  # Those before it refuse a function as a constexpr.
-        raise NotInstalled(f"Triton {version} is older than 3.3")
-    from . import triton_kernels
-
-    return triton_kernels
 
 
 @Once
@@ -58,11 +41,9 @@ def _metal() -> Kernels:
     return metal_kernels
 
 
-# ROCm's devices call themselves cuda too. Triton stays above the generated kernels until a GPU has
-# shown them to be as fast: benchmarks/gpu.py times both.
+# ROCm's devices call themselves cuda too.
 BACKENDS: list[Backend] = [
     Backend("llvm", "cpu", _llvm, (torch.float32,)),
-    Backend("triton", "cuda", _triton),
     Backend("nvrtc", "cuda", _nvrtc),
     Backend("hiprtc", "cuda", _hiprtc),
     Backend("metal", "mps", _metal),

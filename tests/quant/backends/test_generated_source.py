@@ -2,9 +2,9 @@
 
 import ctypes
 import re
+import struct
 import subprocess
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +21,6 @@ from lazygguf.quant.samples import random_rows
 from support import gpu_on_cpu
 from support.files import error
 from support.ggml import reference_values
-from support.triton_targets import compiled_by_triton
 
 each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
 
@@ -169,29 +168,29 @@ def test_hiprtc_compiles_it(fmt):
         assert b"\x7fELF" in code and b"dequantize.kd" in code and b"matmul.kd" in code
 
 
-def instructions(cubin, kernel, folder):
-    """Neither dequantizer has a loop, so this is also how many of them a thread runs."""
-    triton = pytest.importorskip("triton")
-    (folder / "kernel.cubin").write_bytes(cubin)
-    nvdisasm = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
-    listing = subprocess.check_output([nvdisasm, "-c", folder / "kernel.cubin"], text=True)
-    body = listing.split(f"\n.text.{kernel}:")[1].split(".section")[0]
-    names = re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@\S+\s+)?([A-Z0-9_.]+)", body)
-    assert names.count("BRA") == 1  # The one after the exit.
-    return sum(name != "NOP" for name in names)
+def elf_section(elf, name):
+    start, count, of_names = struct.unpack_from("<40xQ12xHH", elf)
+    headers = struct.iter_unpack("<I20xQQ24x", elf[start : start + 64 * count])
+    sections = [(name_at, elf[at : at + size]) for name_at, at, size in headers]
+    names = sections[of_names][1]
+    return next(data for name_at, data in sections if names.startswith(name + b"\0", name_at))
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"])
-def test_no_more_instructions_for_a_weight_than_triton(name, nvidia, tmp_path):
-    fmt = FORMATS[Type[name]]
-    cubin = nvidia.compile_for_capability(c_source.source(fmt, torch.bfloat16), 86)
-    ours = instructions(cubin, "dequantize", tmp_path) / 16
-    kernel = compiled_by_triton("dequantize", fmt, "*bf16", ("cuda", 86, 32))
-    # Its 128 threads make 128 groups of 16 weights.
-    assert kernel.metadata.num_warps == 4
-    theirs = instructions(kernel.asm["cubin"], "dequantize_kernel", tmp_path) / 16
-    print(f"{name}: {ours:.1f} generated, {theirs:.1f} Triton")
-    assert ours <= theirs
+# About a quarter above what NVRTC 13.0 gives, which leaves room for its other versions.
+MOST_INSTRUCTIONS = {"Q8_0": 8, "Q4_0": 8.5, "Q4_K": 11, "Q5_K": 15, "Q6_K": 17}
+NOP, BRANCH = 0x918, 0x947
+
+
+@pytest.mark.parametrize("name", MOST_INSTRUCTIONS)
+def test_instructions_for_a_weight(name, nvidia):
+    """On sm_86 an instruction has 16 bytes, and its low 12 bits say what it is."""
+    cubin = nvidia.compile_for_capability(c_source.source(FORMATS[Type[name]], torch.bfloat16), 86)
+    opcodes = np.frombuffer(elf_section(cubin, b".text.dequantize"), "<u2")[::8] & 0xFFF
+    # The only branch is the one after the exit, so a thread runs each instruction once.
+    assert (opcodes == BRANCH).sum() == 1
+    found = (opcodes != NOP).sum() / 16
+    print(f"{name}: {found:.1f} instructions for a weight")
+    assert found <= MOST_INSTRUCTIONS[name]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,5 @@
-"""Every backend against gguf-py and the torch path. Triton runs on a GPU or interpreted."""
+"""Every backend against gguf-py and the torch path."""
 
-import importlib.util
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -13,16 +9,13 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from lazygguf.quant import dispatch
-from lazygguf.quant.backends import ranking, selection, self_check, tiles, torch_ops
+from lazygguf.quant.backends import selection, self_check, tiles, torch_ops
 from lazygguf.quant.backends.interface import FLOAT_DTYPES, NotInstalled
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support.files import error
 from support.ggml import BEYOND_GGUF_PY, reference_values
-from support.pack import ROOT
 
-INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
-HAS_TRITON = importlib.util.find_spec("triton") is not None
 GPUS = [name for name in ("cuda", "mps", "xpu") if getattr(torch, name).is_available()]
 
 
@@ -31,14 +24,11 @@ def on_device(where, backend):
     return pytest.param((where, backend), id=f"{backend.name}-{where}", marks=marks)
 
 
-if INTERPRETED:
-    BACKENDS = [on_device("cpu", b) for b in ranking.BACKENDS if b.name == "triton"]
-else:
-    BACKENDS = [
-        on_device(where, backend)
-        for where in ("cpu", *GPUS)
-        for backend in selection.backends_for(torch.device(where))
-    ]
+BACKENDS = [
+    on_device(where, backend)
+    for where in ("cpu", *GPUS)
+    for backend in selection.backends_for(torch.device(where))
+]
 
 each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
 
@@ -90,10 +80,7 @@ def test_arbitrary_bytes_dequantize_to_gguf_pys_bits(fmt, device):
 def test_narrow_types_round_once(fmt, dtype, device):
     packed, expected = sample(fmt, 3, 256)
     found = dispatch.dequantize(packed.to(device), fmt.qtype, dtype).cpu()
-    if INTERPRETED and dtype == torch.bfloat16:  # The interpreter truncates, where hardware rounds.
-        torch.testing.assert_close(found.float(), expected, rtol=2**-7, atol=1e-30)
-    else:
-        assert torch.equal(found, expected.to(dtype))
+    assert torch.equal(found, expected.to(dtype))
 
 
 @each_format
@@ -165,8 +152,6 @@ def test_views_at_odd_offsets(qtype, device):
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 def test_passes_its_self_check(dtype, device):
-    if INTERPRETED and dtype == torch.bfloat16:
-        pytest.skip("the interpreter truncates, where hardware rounds")
     fmt, device = FORMATS[Type.Q4_K], torch.empty(0, device=device).device
     kernels = dispatch.choose(device, fmt, dtype).kernels
     assert self_check.find_mismatch(kernels, device, fmt, dtype) is None
@@ -229,27 +214,3 @@ def test_the_portable_thread_pool_gives_the_same_product(monkeypatch):
     packed, weight = sample(FORMATS[Type.Q6_K], 500, 256)
     x = torch.ones(20, 256)
     assert error(llvm.matmul(x, packed, FORMATS[Type.Q6_K]), x @ weight.T) < 1e-5
-
-
-@pytest.mark.skipif(INTERPRETED or not HAS_TRITON, reason="needs Triton")
-def test_triton_in_its_interpreter():
-    """The switch is read when Triton is imported, so this file runs again in another process."""
-    done = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-x",
-            "-p",
-            "no:cacheprovider",
-            __file__,
-            "-k",
-            "triton",
-        ],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout[-4000:]

@@ -89,7 +89,7 @@ def test_a_lack_of_memory_is_not_held_against_a_backend(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("setting", "name"), [("second", "second"), ("torch", "torch"), ("unknown", "first")]
+    ("setting", "name"), [("second", "second"), ("torch", "torch"), ("triton", "first")]
 )
 def test_the_environment_can_name_a_backend(setting, name, monkeypatch):
     monkeypatch.setattr(ranking, "BACKENDS", [backend("first"), backend("second")])
@@ -126,24 +126,13 @@ def test_with_llvmlite_the_cpu_runs_compiled_kernels(fmt, monkeypatch):
 
 def test_the_order_on_a_card():
     names = [backend.name for backend in selection.backends_for(torch.device("cuda"))]
-    assert names == ["triton", "nvrtc", "hiprtc", "torch"]
-
-
-@pytest.mark.parametrize(("version", "taken"), [("3.2.0", False), ("3.3.0+git96316ce5", True)])
-def test_triton_must_be_3_3_or_later(version, taken, monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", version)
-    load = selection.backends_for(torch.device("cuda"))[0].load
-    if taken:
-        assert load().FUSED_TOKENS
-    else:
-        with pytest.raises(NotInstalled, match=r"Triton 3\.2\.0 is older than 3\.3"):
-            load()
+    assert names == ["nvrtc", "hiprtc", "torch"]
 
 
 def test_a_missing_nvrtc_is_a_fault_that_names_it(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "99.0")
     monkeypatch.setattr(ranking._nvrtc, "results", {})
-    nvrtc = selection.backends_for(torch.device("cuda"))[1]
+    nvrtc = selection.backends_for(torch.device("cuda"))[0]
     name, _ = gpu_libraries.nvrtc_names("99.0", sys.platform)
     assert name in selection.check_backend(nvrtc, CPU, Q4_K, torch.float32)
 
