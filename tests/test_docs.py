@@ -1,18 +1,17 @@
 """The docs and the packaging agree with the code."""
 
 import importlib.metadata
-import re
 import subprocess
 import sys
 
 import pytest
 
 from lazygguf.container import limits
-from support.manual import read, rows
+from support.manual import PAGES, anchors, local_links, read, rows
 from support.pack import ROOT
 
 
-def test_the_charts_are_drawn_from_the_tables(tmp_path):
+def test_the_chart_is_drawn_from_its_table(tmp_path):
     subprocess.run([sys.executable, ROOT / "benchmarks/chart.py", tmp_path], check=True)
     drawn = {path.name: path.read_text("utf-8") for path in tmp_path.iterdir()}
     assert drawn == {path.name: path.read_text("utf-8") for path in ROOT.glob("docs/*.svg")}
@@ -35,14 +34,28 @@ def test_both_lists_of_requirements_are_the_same():
     assert set(project["tool"]["setuptools"]["packages"]) == {"lazygguf", *packages}
 
 
-def test_links_lead_to_files():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def test_anchors_are_githubs():
+    page = "# Tokenize (GGUF)\n```sh\n# a comment\n```\n## ComfyUI's `max_size_gb`\n## 0.2\n## 0.2"
+    assert anchors(page) == ["tokenize-gguf", "comfyuis-max_size_gb", "02", "02-1"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    def exists(link):
+        name, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / name if name else ROOT / page
+        return target.exists() and (not anchor or anchor in anchors(read(target)))
+
+    assert [link for link in local_links(read(page)) if not exists(link)] == []
+
+
+def test_the_readme_links_to_every_page():
+    pages = {page for page in PAGES if page != "README.md" and not page.startswith("web/")}
+    assert pages - set(local_links(read("README.md"))) == set()
 
 
 def test_nothing_in_the_checkout_hides_a_library():
-    """Python finds the files beside a script first. transformers imports `kernels`."""
+    """Python finds the files beside a script first, and transformers imports `kernels`."""
     ours = {path.stem for path in (*ROOT.glob("*.py"), *ROOT.glob("benchmarks/*.py"))}
     ours |= {path.parent.name for path in ROOT.glob("*/__init__.py")}
     libraries = {"kernels", *sys.stdlib_module_names, *importlib.metadata.packages_distributions()}
