@@ -1,10 +1,10 @@
-import os
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from support import not_run
 from support.pack import ROOT, import_pack
 from support.places import COMFYUI
 
@@ -14,8 +14,7 @@ sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 # The simulated device stays for the life of a process, so its tests run only when they are named.
 collect_ignore = ["simulated"]
 
-WITH_COMFYUI = COMFYUI is not None and not os.environ.get("TRITON_INTERPRET")
-if WITH_COMFYUI:
+if COMFYUI:
     sys.path.insert(0, str(COMFYUI))
     from comfy.cli_args import args
 
@@ -24,26 +23,17 @@ if WITH_COMFYUI:
     import utils.extra_config  # noqa: F401  (before an old ComfyUI hides this package behind a module)
 else:
     collect_ignore.append("comfyui")
+    not_run.ABSENT_PARTS.append("all tests in ComfyUI: set COMFYUI_PATH to its folder")
 
 import_pack()
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run the tests marked slow too")
+def pytest_addoption(pluginmanager):
+    pluginmanager.register(not_run)
 
 
-def pytest_collection_modifyitems(config, items):
-    if not config.option.all:
-        slow = [item for item in items if item.get_closest_marker("slow")]
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
-        config.hook.pytest_deselected(items=slow)
-
-
-def pytest_terminal_summary(terminalreporter):
-    found = (
-        f"ran against {COMFYUI}" if WITH_COMFYUI else "were skipped: set COMFYUI_PATH to run them"
-    )
-    terminalreporter.write_line(f"The ComfyUI tests {found}")
+def pytest_report_header():
+    return f"ComfyUI: {COMFYUI}"
 
 
 @pytest.fixture

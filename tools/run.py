@@ -1,7 +1,9 @@
 """Sets up `.venv` in the checkout, then runs something in it. Needs only Python.
 
 python tools/run.py demo              any lazygguf command
-python tools/run.py test [ARGUMENTS]  pytest, against ComfyUI too if one is found
+python tools/run.py test              the everyday tests, against ComfyUI too if one is found
+python tools/run.py test --all        the slow ones too, and a short list against older ComfyUIs
+python tools/run.py test ARGUMENTS    one run of pytest, in one process
 python tools/run.py lint              ruff and mypy
 """
 
@@ -15,6 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+NO_TESTS_COLLECTED = 5  # An exit status of pytest.
 
 
 def module(*arguments: object, cwd: Path | None = None) -> None:
@@ -55,17 +58,61 @@ def lint() -> None:
         module("mypy", "--config-file", ROOT / "pyproject.toml", "lazygguf", cwd=Path(folder))
 
 
+def run_pytest(arguments: list[str], settings: dict[str, str]) -> tuple[bool, list[str]]:
+    """Run pytest in parallel. Return whether it passed, and what it says did not run."""
+    # Workers share the cores, so an idle OpenMP thread must not spin. Two threads still show races.
+    threads = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
+    # A file's tests stay in one worker, so that its server starts once.
+    parallel = ["-n", "auto", "--maxprocesses", "6", "--dist", "loadfile"]
+    with tempfile.TemporaryDirectory() as folder:
+        not_run = Path(folder, "not-run.txt")
+        not_run.touch()
+        environment = {**threads, **os.environ, **settings, "LAZYGGUF_NOT_RUN_FILE": str(not_run)}
+        command = [str(PYTHON), "-m", "pytest", *parallel, *arguments]
+        status = subprocess.call(command, cwd=ROOT, env=environment)
+        lines = not_run.read_text("utf-8").splitlines()
+    # Finding no tests is a failure, unless the run has said why there are none.
+    return status == 0 or (status == NO_TESTS_COLLECTED and bool(lines)), lines
+
+
+def test(with_slow: bool) -> None:
+    options = ["--all"] if with_slow else []
+    # A process cannot remove the simulated device, so its tests have a run of their own.
+    runs: dict[str, tuple[list[str], dict[str, str]]] = {
+        "On the CPU": (options, {}),
+        "On the simulated device": ([*options, "tests/simulated"], {}),
+    }
+    older = [path.parents[1] for path in sorted(Path.home().glob("comfy/ComfyUI-*/comfy/sd.py"))]
+    for comfyui in older if with_slow else []:
+        for folder in ("tests/comfyui", "tests/simulated"):
+            arguments = [*options, "-m", "oldest", folder]
+            runs[f"{comfyui.name}, {folder}"] = (arguments, {"COMFYUI_PATH": str(comfyui)})
+    results = {title: run_pytest(*run) for title, run in runs.items()}
+
+    print()
+    for title, (passed, not_run) in results.items():
+        print(f"{title}: {'no failures' if passed else 'FAILED'}")
+        for line in not_run:
+            print(f"    Did not run: {line}")
+    if not with_slow:
+        print("Did not run: the oldest ComfyUI, which is left for --all")
+    elif not older:
+        print("Did not run: the oldest ComfyUI. Put it in ~/comfy/ComfyUI-0.8.0")
+    if not all(passed for passed, _ in results.values()):
+        raise SystemExit(1)
+
+
 def main(command: str = "--help", *arguments: str) -> None:
     if command not in ("test", "lint"):
         install("cpu", [])
         raise SystemExit(subprocess.call([PYTHON.with_name("lazygguf"), command, *arguments]))
     install("dev", comfyui_requirements())
-    if command == "test":
-        module("pytest", *arguments, cwd=ROOT)
-        if not arguments:
-            module("pytest", "tests/simulated", cwd=ROOT)
-    else:
+    if command == "lint":
         lint()
+    elif arguments in ((), ("--all",)):
+        test(with_slow=bool(arguments))
+    else:
+        module("pytest", *arguments, cwd=ROOT)
 
 
 if __name__ == "__main__":

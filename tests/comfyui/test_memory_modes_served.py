@@ -13,9 +13,13 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import save_file
 
 from lazygguf.cli.devices import default_device
+from lazygguf.loader import gguf_clip_loader
+from support import marks
 from support.diffusion import lora_for, weights_of
-from support.files import Model, random_t5_base
+from support.files import Model, densified, random_t5_base
 from support.server import DIFFERENCE, node, serving
+
+pytestmark = [marks.servers, marks.oldest]
 
 HAS_GPU = default_device() != "cpu"
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
@@ -48,63 +52,68 @@ def t5_base(tmp_path_factory):
     return random_t5_base().quantized(Type.Q4_K).write(tmp_path_factory.mktemp("t5") / "t5.gguf")
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        pytest.param([], id="default", marks=ON_A_GPU),
-        pytest.param(["--gpu-only"], id="resident", marks=ON_A_GPU),
-        pytest.param(["--cpu"], id="cpu"),
-    ],
-)
-def test_conditioning_equals_the_cpus(options, t5_base, tmp_path, monkeypatch):
-    on_gpu = "--cpu" not in options and not torch.xpu.is_available()
-    if on_gpu:
-        monkeypatch.setenv("LAZYGGUF_KERNELS", GENERATED)
-    (tmp_path / "custom_nodes").mkdir()
-    (tmp_path / "custom_nodes/difference.py").write_text(DIFFERENCE)
-    with serving(tmp_path, options) as server:
-        shutil.copy(t5_base, tmp_path / "models/text_encoders/t5.gguf")
-        for text in ("a fox", "a red fox asleep on a mossy stone, in the first light of morning"):
-            graph = {"result": node("Difference", a=["default", 0], b=["cpu", 0])}
-            for device in ("default", "cpu"):
-                loader = node(
-                    "CLIPLoaderGGUF", clip_name="t5.gguf", type="stable_audio", device=device
-                )
-                graph[f"{device} loader"] = loader
-                graph[device] = node("CLIPTextEncode", text=text, clip=[f"{device} loader", 0])
-            assert server.run(graph)["result"]["error"][0] < 1e-4
-        log = server.log()
-    assert not re.search("in place of the|Pin error", log)
-    if on_gpu and options:  # By default, a Mac's text encoder runs on the CPU.
-        assert f"{GENERATED} kernel on" in log
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
+@pytest.fixture(
+    scope="module",
+    params=[
         pytest.param([], id="default", marks=ON_A_GPU),
         pytest.param(["--gpu-only"], id="resident", marks=ON_A_GPU),
         pytest.param(["--novram"], id="offloaded", marks=ON_A_GPU),
         pytest.param(["--cpu"], id="cpu"),
     ],
 )
-def test_sampling_with_a_lora_equals_the_dense_models(options, tmp_path):
-    model = Model.of(weights_of("flux"), "flux").quantized(Type.Q8_0)
-    (tmp_path / "custom_nodes").mkdir()
-    (tmp_path / "custom_nodes/difference.py").write_text(SAMPLED_DIFFERENCE)
-    with serving(tmp_path, [*options, "--fp32-unet"]) as server:
-        model.write(tmp_path / "models/diffusion_models/m.gguf")
-        save_file(model.dense(), tmp_path / "models/diffusion_models/m.safetensors")
-        save_file(lora_for(weights_of("flux"), 1), tmp_path / "models/loras/l.safetensors")
-        graph = {
-            "a loader": node("UnetLoaderGGUF", unet_name="m.gguf"),
-            "b loader": node("UNETLoader", unet_name="m.safetensors", weight_dtype="default"),
-            "result": node("SampledDifference", a=["a", 0], b=["b", 0]),
-        }
-        for strength in (0, 1, -0.5, 0):
-            lora = {"lora_name": "l.safetensors", "strength_model": strength}
-            for name in "ab":
-                graph[name] = node("LoraLoaderModelOnly", model=[f"{name} loader", 0], **lora)
-            assert server.run(graph)["result"]["error"][0] < 1e-4
-        log = server.log()
-    assert not re.search("in place of the|Pin error|lora key not loaded", log)
+def options(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(options, tmp_path_factory):
+    base = tmp_path_factory.mktemp("memory-mode")
+    (base / "custom_nodes").mkdir()
+    (base / "custom_nodes/difference.py").write_text(DIFFERENCE)
+    (base / "custom_nodes/sampled_difference.py").write_text(SAMPLED_DIFFERENCE)
+    with serving(base, [*options, "--fp32-unet", "--fp32-text-enc"]) as running:
+        yield running
+    shutil.rmtree(base)
+
+
+def test_conditioning_equals_the_dense_encoders_on_the_cpu(options, server, t5_base):
+    encoders = server.base / "models/text_encoders"
+    shutil.copy(t5_base, encoders / "t5.gguf")
+    save_file(densified(gguf_clip_loader(t5_base)), encoders / "t5.safetensors")
+    as_t5 = {"type": "stable_audio"}
+    graph = {"stock loader": node("CLIPLoader", clip_name="t5.safetensors", device="cpu", **as_t5)}
+    for device in ("default", "cpu"):
+        loader = node("CLIPLoaderGGUF", clip_name="t5.gguf", device=device, **as_t5)
+        graph[f"{device} loader"] = loader
+        graph[f"{device} result"] = node("Difference", a=[device, 0], b=["stock", 0])
+    for text in ("a fox", "a red fox asleep on a mossy stone, in the first light of morning"):
+        for name in ("default", "cpu", "stock"):
+            graph[name] = node("CLIPTextEncode", text=text, clip=[f"{name} loader", 0])
+        outputs = server.run(graph)
+        assert outputs["default result"]["error"][0] < 1e-4
+        assert outputs["cpu result"]["error"][0] < 1e-4
+    assert not re.search("in place of the|Pin error", server.log())
+    # By default, a Mac's text encoder runs on the CPU.
+    if "--gpu-only" in options and not torch.xpu.is_available():
+        assert f"{GENERATED} kernel on" in server.log()
+
+
+def test_sampling_with_a_lora_equals_the_dense_models(server):
+    model, models = (
+        Model.of(weights_of("flux"), "flux").quantized(Type.Q8_0),
+        server.base / "models",
+    )
+    model.write(models / "diffusion_models/m.gguf")
+    save_file(model.dense(), models / "diffusion_models/m.safetensors")
+    save_file(lora_for(weights_of("flux"), 1), models / "loras/l.safetensors")
+    graph = {
+        "a loader": node("UnetLoaderGGUF", unet_name="m.gguf"),
+        "b loader": node("UNETLoader", unet_name="m.safetensors", weight_dtype="default"),
+        "result": node("SampledDifference", a=["a", 0], b=["b", 0]),
+    }
+    for strength in (0, 1, -0.5, 0):
+        lora = {"lora_name": "l.safetensors", "strength_model": strength}
+        for name in "ab":
+            graph[name] = node("LoraLoaderModelOnly", model=[f"{name} loader", 0], **lora)
+        assert server.run(graph)["result"]["error"][0] < 1e-4
+    assert not re.search("in place of the|Pin error|lora key not loaded", server.log())

@@ -6,7 +6,10 @@ import inspect
 
 import pytest
 
-from lazygguf.comfyui.text_encoders import captioning
+from support import marks
+from support.versions import COMFYUI_VERSION, TESTED
+
+pytestmark = marks.oldest
 
 # Each name, and the words that its source must still have.
 RELIED_ON = {
@@ -137,15 +140,21 @@ SINCE_DYNAMIC_VRAM = {
     "comfy.model_management:archive_model_dtypes": ["_comfy_model_dtype"],
     "comfy.text_encoders.llama:BaseGenerate": ['"lm_head"', "should_use_bf16"],
 }
-if hasattr(importlib.import_module("comfy.model_patcher"), "ModelPatcherDynamic"):
-    RELIED_ON |= SINCE_DYNAMIC_VRAM
 FOR_CAPTIONING = {
+    "comfy.text_encoders.qwen_vl:qwen2vl_mrope_position_ids": [],
     "comfy.text_encoders.llama:BaseGenerate.generate": ["position_ids", "config.stop_tokens"],
     "comfy.sd1_clip:SDClipModel.generate": ["process_tokens", "execution_device"],
     "comfy_extras.nodes_textgen:TextGenerate.execute": ["image=image", "skip_template="],
 }
-if captioning.is_possible():
-    RELIED_ON |= FOR_CAPTIONING
+FOR_FAST_PATHS = {
+    "comfy.ops:linear_input_act": ["comfy_force_forward"],
+    "comfy.storage:state_dict_fast_disk": ["_comfy_source_path"],
+}
+# By the version, and not by what is there: a rename must fail here, not remove its own entry.
+if COMFYUI_VERSION >= TESTED:
+    RELIED_ON |= SINCE_DYNAMIC_VRAM | FOR_CAPTIONING
+if COMFYUI_VERSION >= (0, 42):
+    RELIED_ON |= FOR_FAST_PATHS
 
 
 @pytest.mark.parametrize("name", RELIED_ON)

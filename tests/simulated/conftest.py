@@ -7,15 +7,13 @@ import torch
 
 from lazygguf.quant.backends import ranking
 from lazygguf.quant.backends.interface import Backend
-from support import gpu_on_cpu
+from support import gpu_on_cpu, not_run
 from support.places import COMFYUI
 
 collect_ignore = [] if COMFYUI else ["comfyui"]
-
-
-def pytest_sessionstart():
-    if sys.platform != "linux" or torch.__version__ < "2.14":
-        pytest.exit("The simulated device needs Linux and torch 2.14 or later.", returncode=0)
+if sys.platform != "linux" or torch.__version__ < "2.14":
+    collect_ignore_glob = ["*"]
+    not_run.ABSENT_PARTS.append("all tests on the simulated device: they need Linux and torch 2.14")
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 import comfy.model_management
 import comfy.sample
 import comfy.supported_models
-import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
 from .diffusion import BUILD, FLUX, SDXL
 from .files import Model
 from .originals import seeded
+from .versions import comfyui_lacks
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Architecture:
     def weights(self, monkeypatch):
         path, _, name = f"comfy.ldm.{self.module}".rpartition(".")
         if not hasattr(comfy.supported_models, self.detected):
-            pytest.skip(f"this ComfyUI has no {self.detected}")
+            comfyui_lacks(self.detected)
         listing = getattr(comfy.supported_models, self.detected)
         monkeypatch.setattr(listing, "unet_config", listing.unet_config | self.listed)
         model_class = getattr(importlib.import_module(path), name)

@@ -10,6 +10,9 @@ servers = pytest.mark.slow("further servers")
 full_size = pytest.mark.slow("real weights and full sizes")
 matrix = pytest.mark.slow("the full matrix of modes, formats and dtypes")
 
+# The short list that `--all` runs against older releases of ComfyUI too.
+oldest = pytest.mark.oldest
+
 
 def everyday(values, chosen, mark=matrix, ids=None):
     """Parameters of which only `chosen` run every day. `ids` names a value."""

@@ -3,11 +3,11 @@
 import json
 
 import comfy.quant_ops
-import pytest
 import torch
 
 from .diffusion import weights_of
 from .files import Model
+from .versions import comfyui_lacks
 
 FLUX = weights_of("flux")
 LINEARS = [key for key, weight in FLUX.items() if "_blocks." in key and weight.ndim == 2]
@@ -36,7 +36,7 @@ def unscaled(weights, keys, qtype, name="scale_weight", per_row=False):
 def in_comfy_format(name, ours, theirs, **options):
     """A file with molbal's note `ours`, and the state dict of a safetensors file with `theirs`."""
     if name not in comfy.quant_ops.QUANT_ALGOS:
-        pytest.skip(f"this ComfyUI has no {name}")
+        comfyui_lacks(name)
     layout = comfy.quant_ops.get_layout_class(
         comfy.quant_ops.QUANT_ALGOS[name]["comfy_tensor_layout"]
     )

@@ -29,6 +29,7 @@ from support.logs import warnings_in
 from support.originals import seeded
 from support.shrunk import CASES, PROMPT, fitted, stock_clip
 from support.skipping import SKIPPING_CASES, encoder_use, with_last_layer, with_stock_twin
+from support.versions import comfyui_lacks
 
 
 @pytest.fixture(autouse=True)
@@ -331,7 +332,7 @@ def weight_wrapped(clip, monkeypatch):
 
 def bypassed(clip, monkeypatch):
     if not hasattr(comfy.sd, "load_bypass_lora_for_models"):
-        pytest.skip("this ComfyUI has no bypass LoRAs")
+        comfyui_lacks("bypass LoRAs")
     lora = {key: weight for key, weight in lora_of(clip).items() if ".v." in key}
     return comfy.sd.load_bypass_lora_for_models(None, clip, lora, 0, 1)[1]
 

@@ -14,6 +14,7 @@ from support.architectures import ARCHITECTURES, as_ggml_writes
 from support.diffusion import run, stock_model, weights_of
 from support.files import Model, error
 from support.logs import warnings_in
+from support.versions import comfyui_lacks, comfyui_module
 
 
 @pytest.fixture
@@ -53,9 +54,9 @@ def test_sdxl_whose_projections_are_all_convolutions(load):
 
 
 def ltx2_with(monkeypatch, **options):
-    module = pytest.importorskip("comfy.ldm.lightricks.av_model")
+    module = comfyui_module("comfy.ldm.lightricks.av_model")
     if "cross_attention_adaln" not in inspect.getsource(module):
-        pytest.skip("this ComfyUI has neither LTX-2.3 nor connectors in the model")
+        comfyui_lacks("LTX-2.3 with connectors in the model")
     ltx2 = ARCHITECTURES["ltx-2"]
     return replace(ltx2, read=ltx2.read | options)
 

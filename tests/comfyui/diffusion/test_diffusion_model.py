@@ -15,6 +15,7 @@ from lazygguf.nodes import UnetLoaderGGUF, UnetLoaderGGUFAdvanced
 from support.diffusion import BUILD, MODELS, run, stock_model, weights_of
 from support.files import Model, assert_same, error
 from support.originals import FIXTURES, comfy_weights, seeded
+from support.versions import comfyui_lacks
 
 
 @pytest.fixture
@@ -131,7 +132,7 @@ def test_separate_q_k_and_v_are_fused_as_bytes(mixed, load):
 
 def test_z_image_with_separate_q_k_v_and_flattened_pad_tokens(load, monkeypatch):
     if "z_image" not in inspect.getsource(comfy.model_detection.convert_diffusers_mmdit):
-        pytest.skip("this ComfyUI does not take Z-Image under diffusers' names")
+        comfyui_lacks("key map for diffusers' Z-Image")
     config = dict(
         dim=96,
         n_layers=1,

@@ -42,6 +42,7 @@ from support.diffusion import (
 from support.files import Model, error
 from support.originals import seeded
 from support.twins import Subject
+from support.versions import comfyui_lacks
 
 CPU = torch.device("cpu")
 
@@ -199,7 +200,7 @@ def test_deep_clones_and_copies(subject):
         for key in patched.patcher.model_state_dict()
     )
     if not hasattr(patched.patcher, "deepclone_multigpu"):
-        pytest.skip("this ComfyUI has no deep clones")
+        comfyui_lacks("deepclone_multigpu")
     twin = patched.patcher.deepclone_multigpu()
     assert twin.model is not patched.patcher.model
     if subject.name != "t5":

@@ -4,12 +4,12 @@ import pickle
 
 import pytest
 import torch
-from comfy.model_patcher import ModelPatcher
 from gguf import GGMLQuantizationType as Type
 
 from support.files import error
 from support.saving import assert_alike, saved_diffs, saved_weights
 from support.twins import Subject
+from support.versions import COMFYUI_VERSION, TESTED
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])
@@ -18,7 +18,7 @@ def test_model_save_and_clip_save(lora, subject, tmp_path, monkeypatch, caplog):
     before = subject.run()
     assert_alike(*saved_weights(subject, tmp_path, monkeypatch), 1e-6 if lora else 0)
     assert torch.equal(subject.run(), before)
-    if hasattr(ModelPatcher, "model_state_dict_for_saving"):
+    if COMFYUI_VERSION >= TESTED:  # In 0.8.0 a patcher is not asked for the weights to save.
         assert caplog.text.count("use Save as GGUF") == 1
 
 

@@ -38,6 +38,7 @@ from support.shrunk import (
     stock_clip,
     wide,
 )
+from support.versions import comfyui_lacks
 
 
 def everything(clip):
@@ -192,7 +193,7 @@ def test_llava_llama3s_larger_vocabulary(encoders, monkeypatch):
 def test_ltx_with_its_projection_first(encoders, monkeypatch):
     CASES["gemma3-12b"].install(encoders, monkeypatch, projector=False)
     if not hasattr(comfy_encoder("lt.LTXAVTEModel"), "enable_compat_mode"):
-        pytest.skip("this ComfyUI keeps LTX's connectors in the encoder")
+        comfyui_lacks("enable_compat_mode for LTX")
     # Its input is every layer's output. Newer releases take the width from the shrunken config.
     by_config = "projection_in_dim" in inspect.getsource(comfy_encoder("lt.LTXAVTEModel"))
     shape = (3840, (32 if by_config else 3840) * 49)

@@ -31,6 +31,7 @@ from support.shrunk import (
     stock_clip,
     wide,
 )
+from support.versions import comfyui_lacks, comfyui_module
 
 SEES = [
     "qwen2.5-vl",
@@ -207,7 +208,7 @@ def test_each_file_is_identified_once(mmproj, encoders, monkeypatch):
 def test_greedy_generation_gives_the_dense_twins_tokens(name, twins, monkeypatch):
     ours, stock = twins(name)
     if not hasattr(stock, "generate"):
-        pytest.skip("this ComfyUI does not generate text")
+        comfyui_lacks("CLIP.generate")
     expected = generated(stock)
     # The head must stay packed.
     monkeypatch.setattr("lazygguf.dequant.GGMLLayout.dequantize", None)
@@ -225,7 +226,7 @@ def test_generating_in_bfloat16_as_on_a_gpu_keeps_the_head_packed(name, encoders
 
 
 def test_comfyuis_generation_node_with_an_image(encoders, monkeypatch):
-    node = pytest.importorskip("comfy_extras.nodes_textgen").TextGenerate
+    node = comfyui_module("comfy_extras.nodes_textgen").TextGenerate
     CASES["gemma3-4b"].install(encoders, monkeypatch)
     clip, seen = load("lumina2"), []
     tokenize, decode = clip.tokenize, clip.decode

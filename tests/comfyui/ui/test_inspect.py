@@ -23,6 +23,7 @@ from support.files import Model, sizes
 from support.logs import warnings_in
 from support.originals import FIXTURES
 from support.shrunk import CASES, small_clip
+from support.versions import comfyui_lacks
 
 
 def rows_in(text):
@@ -136,7 +137,7 @@ def test_flux_2s_encoder_follows_from_its_width(width, encoder, unets, monkeypat
 
 def test_the_companions_are_of_comfyuis_models_and_types():
     if not hasattr(comfy.supported_models, "MiniMaxH3"):
-        pytest.skip("this ComfyUI is older than the table")
+        comfyui_lacks("MiniMaxH3")
     names = [config.__name__ for config in comfy.supported_models.models]
     for each in REQUIRED_FILES:
         assert any(re.fullmatch(each.configs, name) for name in names), each

@@ -24,6 +24,7 @@ from support.shrunk import CASES, comfy_encoder, generated, stock_clip
 from support.simulated.device import DEVICE, STATE, counting
 from support.simulated.machine import DYNAMIC_MODES, RESIDENT_MODES, in_modes
 from support.twins import Subject, as_other_packs_load, patched
+from support.versions import comfyui_module
 
 SCHEDULE = (1.0, 0.0, -0.5)
 
@@ -128,7 +129,7 @@ def test_a_lora_and_hooks_on_an_encoder(start, encoders, monkeypatch):
 
 
 def test_an_encoder_that_is_sent_to_the_cpu_keeps_its_lora(start, encoders, monkeypatch):
-    nodes_multigpu = pytest.importorskip("comfy_extras.nodes_multigpu")
+    nodes_multigpu = comfyui_module("comfy_extras.nodes_multigpu")
     t5 = Subject.of_t5(encoders, monkeypatch)
     lora = t5.lora(1)
     expected = t5.patched(lora, 1.0).run(1)

@@ -15,6 +15,7 @@ import pytest
 import torch
 from comfy.cli_args import args
 
+from ..versions import comfyui_lacks
 from .device import DEVICE, STATE, over, under
 
 LEGACY_MODES = ("full", "highvram", "partial", "novram")
@@ -166,7 +167,7 @@ class Machine:
     def __init__(self, mode, monkeypatch):
         self.mode, self.monkeypatch, self.is_dynamic = mode, monkeypatch, mode in DYNAMIC_MODES
         if self.is_dynamic and not hasattr(comfy.model_patcher, "ModelPatcherDynamic"):
-            pytest.skip("this ComfyUI has no dynamic VRAM")
+            comfyui_lacks("ModelPatcherDynamic")
         self.cudart, self.vram, self.vbar_pins = Cudart(), PLENTY, 0
         self.vbar_budget = 0 if mode == "dynamic-evicted" else PLENTY
         self.baseline = STATE.held
