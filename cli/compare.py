@@ -8,16 +8,30 @@ import dataclasses
 import json
 
 from ..errors import GGUFError
-from ..quantize import comparison_text
-from ..quantize.compare import compare
-from ..quantize.sources import open_model
 from ..storage.new_file import new_file
-from .devices import default_device, device_named
+from . import arguments
+from .model_options import BUILT_IN, add_model_options, config_sources_from, prompts_from
 from .progress import progress_bar
-from .quantize import config_sources_from, prompts_from
+
+SUMMARY = "measure what a quant loses"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add, path = parser.add_argument, arguments.positional
+    add("a", metavar="A", type=path, help="the original: a folder, safetensors or GGUF file")
+    add("b", metavar="B", type=path, help="another version of the same model")
+    add("--prompts", default=BUILT_IN, metavar="PATH", help="a file with one prompt per line")
+    add("--plot", metavar="OUT.svg", help="draw the errors")
+    add("--json", action="store_true", help="print JSON, with each tensor and prompt")
+    add_model_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..quantize import comparison_text
+    from ..quantize.compare import compare
+    from ..quantize.sources import open_model
+    from .devices import default_device, device_named
+
     if args.plot and not args.plot.lower().endswith(".svg"):
         raise GGUFError(args.plot, "the chart is an SVG file", "End its name in .svg.")
     prompts, device = prompts_from(args.prompts, "comparison"), args.device or default_device()

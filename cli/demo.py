@@ -8,11 +8,18 @@ import sys
 import tempfile
 
 from ..errors import GGUFError
-from ..quantize import demo
 from .progress import progress_bar
+
+SUMMARY = "quantize t5-base and compare it with the original"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="OUT", help="keep the GGUF file here")
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..quantize import demo
+
     if args.output and os.path.lexists(args.output):
         raise GGUFError(args.output, "this file exists", "Choose another -o.")
     print(f"Downloading {demo.MODEL} (890 MB, once)", file=sys.stderr)

@@ -8,7 +8,7 @@ from ..errors import GGUFError, brief
 
 
 def default_device() -> str:
-    """The GPU if there is one."""
+    """Return the name of the GPU if there is one, or else "cpu"."""
     present = {
         "cuda": torch.cuda.is_available(),
         "xpu": torch.xpu.is_available(),
@@ -18,9 +18,10 @@ def default_device() -> str:
 
 
 def device_named(name: str) -> torch.device:
+    """Return the torch device of this name, or refuse one that torch cannot use."""
     try:
         return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:  # Each kind of device has its own.
+    except (RuntimeError, AssertionError, ImportError) as error:  # The type depends on the device.
         raise GGUFError(
             name, f"torch cannot use this device ({brief(error)})", "Try --device cpu."
         ) from error

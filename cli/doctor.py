@@ -5,11 +5,14 @@ from __future__ import annotations
 import argparse
 import platform
 
-import torch
-
-from ..quant.diagnose import diagnose
 from ..quant.formats import FORMATS
-from .devices import default_device, device_named
+from . import arguments
+
+SUMMARY = "show and check the kernel for each quant type"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    arguments.add_device(parser)
 
 
 def _print_row(qtype: str, decode: str, fused: str, agrees: str, why: str) -> None:
@@ -17,6 +20,11 @@ def _print_row(qtype: str, decode: str, fused: str, agrees: str, why: str) -> No
 
 
 def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from ..quant.diagnose import diagnose
+    from .devices import default_device, device_named
+
     device = device_named(args.device or default_device())
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     print(

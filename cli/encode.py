@@ -1,25 +1,17 @@
-"""`lazygguf encode`: from its arguments to the calls in `encode/`."""
+"""`lazygguf encode`: its options. `encode_job.py` does what they ask for."""
 
 from __future__ import annotations
 
 import argparse
-import sys
+import re
 
-from tqdm import tqdm
-
-from ..container import read_gguf
-from ..encode.encoder import encode_prompts
-from ..encode.one_file import refuse_input_or_gguf, require_room_for, save_encodings
-from ..encode.prompt_files import read_prompts
-from ..errors import GGUFError, printable
-from ..families.detect import identify
-from ..hf.config import supported_family
-from ..storage.atomic import is_stream
-from . import bulk
-from .devices import device_named
+from ..errors import GGUFError
+from . import arguments
 from .progress import stopping_on_sigterm
 
-# By the names that argparse gives them: an option, and one that it has no meaning without.
+SUMMARY = "run a text encoder, and save its hidden states"
+
+# Each option, and one that it has no meaning without, by the names that argparse gives them.
 _NEEDS = {
     "dtype": "output_dir",
     "comfyui": "output_dir",
@@ -34,6 +26,49 @@ _NEEDS = {
 }
 
 
+def _count(argument: str) -> int:
+    if not re.fullmatch("[1-9][0-9]{0,3}", argument):
+        raise argparse.ArgumentTypeError("give a whole number from 1 to 9999")
+    return int(argument)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    arguments.add_file(parser)
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT", nargs="*", type=arguments.text)
+    either = parser.add_mutually_exclusive_group(required=True).add_argument
+    either("-o", "--output", metavar="OUT", help="the safetensors file to write")
+    either("--output-dir", metavar="DIR", help="for many prompts: write shards, and go on if rerun")
+    add(
+        "-f",
+        "--prompt-file",
+        metavar="PATH",
+        help="a text, CSV or JSON Lines file, or a folder of captions",
+    )
+    add("--column", metavar="NAME", help="the prompts' heading in CSV, or their key in JSON Lines")
+    add("--layer", type=int, help="0 is the embeddings, -1 the final output (default)")
+    add("--chat", action="store_true", help="wrap each prompt as a user's turn")
+    arguments.add_device(parser, "cpu, or with --output-dir the GPU if there is one")
+    # Scripts may abbreviate the first options in ways that now fit the later ones too.
+    either("--o", "--ou", "--out", "--outp", "--outpu", dest="output", help=argparse.SUPPRESS)
+    add("--c", dest="chat", action="store_true", help=argparse.SUPPRESS)
+    add("--d", dest="device", help=argparse.SUPPRESS)
+
+    add = parser.add_argument_group("with --output-dir").add_argument
+    add("--dtype", choices=arguments.DTYPES, help="what the shards hold (default: float32)")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster, or on a new one with local")
+    add("--workers", type=_count, metavar="N", help="on Ray (default: one per GPU, or per machine)")
+    add("--comfyui", metavar="PATH", help="run this ComfyUI's encoder, and fill the node's cache")
+
+    title = "with --comfyui, where --layer is CLIP Set Last Layer"
+    add = parser.add_argument_group(title).add_argument
+    add("--type", help="as in the loader node, such as wan or lumina2")
+    add("--with", action="append", metavar="FILE", help="the loader's next file, such as CLIP-L")
+    add("--mmproj", metavar="FILE", help="a projector, auto (default) or none")
+    add("--cache-dir", metavar="DIR", help="the node's cache, if it is not in its usual place")
+    add("--cache-size", type=arguments.size, metavar="SIZE", help="as in the node (default: 10GB)")
+
+
 def _check_options(args: argparse.Namespace) -> None:
     for option, needed in _NEEDS.items():
         if getattr(args, option) is not None and getattr(args, needed) is None:
@@ -46,34 +81,11 @@ def _check_options(args: argparse.Namespace) -> None:
         raise GGUFError("--comfyui", "this option needs --type", remedy)
 
 
-def _to_one_file(args: argparse.Namespace) -> None:
-    encoder, device = identify(read_gguf(args.file)), device_named(args.device or "cpu")
-    supported_family(encoder)
-    prompts, inputs = list(args.prompt), [args.file]
-    if args.prompt_file:
-        prompts += read_prompts(args.prompt_file, args.column)
-        inputs.append(args.prompt_file)
-    if not prompts:
-        raise GGUFError(inputs[-1], "there is no prompt to encode", "Give one, or --prompt-file.")
-    refuse_input_or_gguf(args.output, inputs)
-    require_room_for(args.output, prompts)
-    layer = -1 if args.layer is None else args.layer
-    pending = encode_prompts(encoder, prompts, device, layer, args.chat, args.prompt_file)
-    encodings = tqdm(pending, "Encoding", len(prompts), unit="prompt", disable=None)
-    save_encodings(args.output, encodings, encoder.file.path, layer, args.chat)
-    noun = "encoding" if len(prompts) == 1 else "encodings"
-    where = sys.stderr if is_stream(args.output) else sys.stdout
-    print(f"Wrote {len(prompts)} {noun} to {printable(args.output)}", file=where)
-
-
-def run(args: argparse.Namespace) -> int | None:
+def run(args: argparse.Namespace) -> int:
     _check_options(args)
     with stopping_on_sigterm():
+        from . import encode_job
+
         if args.output_dir is not None:
-            return bulk.run(args)
-        try:
-            _to_one_file(args)
-        except KeyboardInterrupt:
-            print("lazygguf: Stopped, and nothing was written.", file=sys.stderr)
-            raise
-    return None
+            return encode_job.to_folder(args)
+        return encode_job.to_one_file(args)

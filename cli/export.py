@@ -5,16 +5,34 @@ from __future__ import annotations
 import argparse
 import os
 
-import torch
-
 from ..errors import printable
-from ..quantize.export import export
-from ..quantize.model import DTYPE_NAMES
 from ..storage.sizes import size_text
+from . import arguments
 from .progress import progress_bar
+
+SUMMARY = "turn a GGUF file into a safetensors file"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    arguments.add_file(parser)
+    add = parser.add_argument
+    add("-o", "--output", required=True, metavar="OUT", help="the safetensors file to write")
+    add(
+        "--dtype",
+        choices=arguments.DTYPES,
+        default="float16",
+        help="for quantized weights (default: float16)",
+    )
+    add("--mmproj", default="auto", help="a projector to include, auto (default) or none")
+    arguments.add_force(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    import torch
+
+    from ..quantize.export import export
+    from ..quantize.model import DTYPE_NAMES
+
     type_name = DTYPE_NAMES[getattr(torch, args.dtype)]
     with progress_bar("Exporting") as progress:
         export(args.file, args.output, type_name, args.mmproj, args.force, progress)

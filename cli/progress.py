@@ -16,7 +16,7 @@ _FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}"
 
 @contextlib.contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
-    """Meanwhile SIGTERM acts as Ctrl+C does, so that a partial file is removed."""
+    """Make SIGTERM act as Ctrl+C does within the block, so that a partial file is removed."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -26,6 +26,7 @@ def stopping_on_sigterm() -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Progress]:
+    """Show a bar on a terminal, and yield the function that is told the share that is done."""
     bar = tqdm(desc=title, total=1000, bar_format=_FORMAT, disable=None, leave=False)
     logs_above_it = contextlib.nullcontext() if bar.disable else logging_redirect_tqdm()
     with stopping_on_sigterm(), bar, logs_above_it:

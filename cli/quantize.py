@@ -4,39 +4,39 @@ from __future__ import annotations
 
 import argparse
 import os
-from pathlib import Path
 
 from ..container import is_gguf_name
-from ..encode.prompt_files import read_prompts
 from ..errors import GGUFError, printable
-from ..quantize import from_comfyui, mixes
-from ..quantize.config_sources import ConfigSources
-from ..quantize.running import built_in_prompts
-from ..quantize.sources import open_model
-from ..quantize.write import Options, quantize
 from ..storage.new_file import refuse_to_replace
 from ..storage.sizes import size_text
-from .devices import default_device, device_named
+from . import arguments
+from .model_options import add_model_options, config_sources_from, prompts_from
 from .progress import progress_bar
 
-BUILT_IN = "builtin"
+SUMMARY = "make a GGUF file"
 
 
-def config_sources_from(args: argparse.Namespace) -> ConfigSources:
-    comfyui = Path(args.comfyui) if args.comfyui else from_comfyui.comfyui_around_the_pack()
-    if comfyui and not from_comfyui.is_comfyui(comfyui):
-        raise GGUFError(comfyui, "this is not ComfyUI's folder", "Give the one that has main.py.")
-    return ConfigSources(like=Path(args.like) if args.like else None, comfyui=comfyui)
-
-
-def prompts_from(argument: str, built_in: str) -> list[str]:
-    prompts = built_in_prompts(built_in) if argument == BUILT_IN else read_prompts(argument)
-    if not prompts:
-        raise GGUFError(argument, "there is no prompt in it", "Write one on each line.")
-    return prompts
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "source",
+        metavar="SOURCE",
+        type=arguments.positional,
+        help="a model's folder, safetensors or GGUF file",
+    )
+    add("-o", "--output", required=True, metavar="OUT", help="the GGUF file to write")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--type", help="a mix, such as Q8_0, Q6_K, IQ4_XS or Q3_K_M (default: Q4_K_M)")
+    either("--size", type=arguments.size, help="take the best mix that fits, such as 6GB")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--calibrate", metavar="PROMPTS", help="a file with one prompt per line, or builtin")
+    either("--imatrix", metavar="FILE", help="an importance matrix from llama-imatrix")
+    add_model_options(parser)
 
 
 def _mix_named(argument: str) -> str:
+    from ..quantize import mixes
+
     name = mixes.ALIASES.get(argument.upper(), argument.upper())
     if name not in mixes.MIXES:
         raise GGUFError(argument, "quantize has no such type", f"It has {', '.join(mixes.MIXES)}.")
@@ -44,6 +44,10 @@ def _mix_named(argument: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..quantize.sources import open_model
+    from ..quantize.write import Options, quantize
+    from .devices import default_device, device_named
+
     if not is_gguf_name(args.output):
         raise GGUFError(args.output, "the loaders list only files that end in .gguf", "Name it so.")
     options = Options(

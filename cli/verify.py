@@ -10,6 +10,13 @@ from tqdm import tqdm
 from ..container import part_paths, read_gguf
 from ..damage.verify import verify
 from ..errors import printable
+from . import arguments
+
+SUMMARY = "read all of a file for damage, and print its SHA-256"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    arguments.add_file(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -39,6 +39,10 @@ WITHOUT_TORCH = (
     "storage.__init__",
     "storage.sizes",
     "cli.__init__",
+    "cli.arguments",
+    "cli.detokenize",
+    "cli.inspect",
+    "cli.tokenize",
 )
 
 NEEDS_TORCH = {"torch", "comfy_kitchen", "transformers", "triton"}

@@ -123,7 +123,9 @@ def test_inspect_a_diffusion_model(inspected, command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["inspect", GEMMA], ["tokenize", GEMMA, "a"]], ids=lambda a: a[0]
+    "arguments",
+    [["inspect", GEMMA], ["tokenize", GEMMA, "a"], ["--help"]],
+    ids=lambda arguments: arguments[0],
 )
 def test_torch_is_not_imported(arguments, tmp_path):
     done = subprocess.run(
@@ -140,7 +142,8 @@ def test_the_folder_runs_as_the_command_under_any_name(tmp_path):
     """`-I` is as in ComfyUI's portable Python, which does not look in the current folder."""
     folder = tmp_path / "ComfyUI-GGUF"
     shutil.copytree(pack.ROOT, folder, ignore=shutil.ignore_patterns(".*", "tests"))
-    (folder / "cli/verify.py").write_text("def run(args): print(args.file)")
+    with (folder / "cli/verify.py").open("a") as source:
+        source.write("def run(args): print(args.file)")
     done = subprocess.run([sys.executable, "-I", folder, "verify", "a.gguf"], capture_output=True)
     assert (done.returncode, done.stdout.strip()) == (0, b"a.gguf")
 

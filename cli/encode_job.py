@@ -13,12 +13,17 @@ import torch
 from tqdm import tqdm
 
 from ..comfyui.bulk.library import start_comfyui
+from ..container import read_gguf
 from ..encode.bulk import EncodeJob, Encoder, Run, Shard, encode_here
-from ..encode.encoder import TransformersEncoder
+from ..encode.encoder import TransformersEncoder, encode_prompts
 from ..encode.folder import OutputFolder
-from ..encode.prompt_files import Prompt, read_prompt_file
+from ..encode.one_file import refuse_input_or_gguf, require_room_for, save_encodings
+from ..encode.prompt_files import Prompt, read_prompt_file, read_prompts
 from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
+from ..families.detect import identify
 from ..families.mmproj import AUTO, NONE
+from ..hf.config import supported_family
+from ..storage.atomic import is_stream
 from ..storage.cache import DEFAULT_LIMIT
 from .devices import default_device, device_named
 
@@ -99,7 +104,36 @@ def _end(why: str, first: str = "") -> None:
     print(f"lazygguf: {why}. The finished shards are kept. {to_go_on}", file=sys.stderr)
 
 
-def run(args: argparse.Namespace) -> int:
+def _to_one_file(args: argparse.Namespace) -> None:
+    encoder, device = identify(read_gguf(args.file)), device_named(args.device or "cpu")
+    supported_family(encoder)
+    prompts, inputs = list(args.prompt), [args.file]
+    if args.prompt_file:
+        prompts += read_prompts(args.prompt_file, args.column)
+        inputs.append(args.prompt_file)
+    if not prompts:
+        raise GGUFError(inputs[-1], "there is no prompt to encode", "Give one, or --prompt-file.")
+    refuse_input_or_gguf(args.output, inputs)
+    require_room_for(args.output, prompts)
+    layer = -1 if args.layer is None else args.layer
+    pending = encode_prompts(encoder, prompts, device, layer, args.chat, args.prompt_file)
+    encodings = tqdm(pending, "Encoding", len(prompts), unit="prompt", disable=None)
+    save_encodings(args.output, encodings, encoder.file.path, layer, args.chat)
+    noun = "encoding" if len(prompts) == 1 else "encodings"
+    where = sys.stderr if is_stream(args.output) else sys.stdout
+    print(f"Wrote {len(prompts)} {noun} to {printable(args.output)}", file=where)
+
+
+def to_one_file(args: argparse.Namespace) -> int:
+    try:
+        _to_one_file(args)
+    except KeyboardInterrupt:
+        print("lazygguf: Stopped, and nothing was written.", file=sys.stderr)
+        raise
+    return 0
+
+
+def to_folder(args: argparse.Namespace) -> int:
     try:
         return _encode(args)
     except KeyboardInterrupt:
