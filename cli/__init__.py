@@ -31,15 +31,21 @@ COMMANDS = (
 
 
 def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """Return the top parser, and each command's by its name."""
+    """Return the top parser, and each command's by its name.
+
+    Abbreviations are off, because each new option would make some of them ambiguous.
+    """
     top = argparse.ArgumentParser(
         prog="lazygguf",
         description="Make GGUF files, look inside them and run their text encoders.",
+        allow_abbrev=False,
     )
     commands = top.add_subparsers(metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = importlib.import_module(f".{name}", __name__)
-        parser = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
+        parser = commands.add_parser(
+            name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
+        )
         parser.set_defaults(run=module.run)
         module.add_options(parser)
     return top, commands.choices

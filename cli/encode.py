@@ -49,10 +49,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--layer", type=int, help="0 is the embeddings, -1 the final output (default)")
     add("--chat", action="store_true", help="wrap each prompt as a user's turn")
     arguments.add_device(parser, "cpu, or with --output-dir the GPU if there is one")
-    # Scripts may abbreviate the first options in ways that now fit the later ones too.
-    either("--o", "--ou", "--out", "--outp", "--outpu", dest="output", help=argparse.SUPPRESS)
-    add("--c", dest="chat", action="store_true", help=argparse.SUPPRESS)
-    add("--d", dest="device", help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("with --output-dir").add_argument
     add("--dtype", choices=arguments.DTYPES, help="what the shards hold (default: float32)")

@@ -7,6 +7,7 @@ import gguf
 import pytest
 import torch
 
+from lazygguf import cli
 from lazygguf.quant import dispatch
 from lazygguf.quant.formats import FORMATS
 from support import pack
@@ -136,6 +137,30 @@ def test_torch_is_not_imported(arguments, tmp_path):
         check=True,
     )
     assert "lazygguf.reports.report" in done.stderr and "torch" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["encode", GEMMA, "a", "-o", "out", "--out", "other"],
+        ["encode", GEMMA, "a", "-o", "out", "--c"],
+        ["inspect", GEMMA, "--js"],
+        ["--he", "inspect", GEMMA],
+    ],
+    ids=["--out", "--c", "--js", "--he"],
+)
+def test_an_abbreviated_option_is_refused(arguments, command, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as stop:
+        command(*arguments)
+    assert stop.value.code == 2 and "unrecognized arguments: --" in capsys.readouterr().err
+
+
+def test_no_command_takes_abbreviations_or_hides_an_option():
+    for parser in cli.build_parsers()[1].values():
+        flags = {flag for action in parser._actions for flag in action.option_strings}
+        assert not parser.allow_abbrev
+        assert flags <= set(parser.format_help().replace(",", " ").split())
 
 
 def test_the_folder_runs_as_the_command_under_any_name(tmp_path):

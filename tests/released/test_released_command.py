@@ -137,12 +137,6 @@ def test_encode_writes_what_format_version_1_held(command, tmp_path):
         assert ours.metadata() == theirs.metadata()
 
 
-def test_encodes_flags_may_be_abbreviated_as_before(command, tmp_path):
-    assert command("encode", GEMMA, "a", "--c", "--d", "cpu", "--out", tmp_path / "out")[0] == 0
-    with safe_open(tmp_path / "out", "pt") as file:
-        assert file.metadata()["chat"] == "true"
-
-
 def test_doctor_with_the_compiled_kernels_off(tmp_path):
     done = subprocess.run(
         [sys.executable, pack.__file__, "doctor", "--device", "cpu"],
