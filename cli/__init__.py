@@ -16,6 +16,10 @@ from collections.abc import Sequence
 from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
 from .arguments import mark_literals
 
+# The same as in pyproject.toml. An installed package lacks that file, and a plain folder has no
+# metadata of its own.
+VERSION = "0.2.0"
+
 COMMANDS = (
     "inspect",
     "verify",
@@ -40,6 +44,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
         description="Make GGUF files, look inside them and run their text encoders.",
         allow_abbrev=False,
     )
+    top.add_argument("--version", action="version", version=f"lazygguf {VERSION}")
     commands = top.add_subparsers(metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = importlib.import_module(f".{name}", __name__)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -125,7 +126,7 @@ def test_inspect_a_diffusion_model(inspected, command, tmp_path):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["inspect", GEMMA], ["tokenize", GEMMA, "a"], ["--help"]],
+    [["inspect", GEMMA], ["tokenize", GEMMA, "a"], ["--help"], ["--version"]],
     ids=lambda arguments: arguments[0],
 )
 def test_torch_is_not_imported(arguments, tmp_path):
@@ -163,14 +164,28 @@ def test_no_command_takes_abbreviations_or_hides_an_option():
         assert flags <= set(parser.format_help().replace(",", " ").split())
 
 
-def test_the_folder_runs_as_the_command_under_any_name(tmp_path):
+def test_the_version_is_that_of_pyproject(command, capsys):
+    project = (pack.ROOT / "pyproject.toml").read_text("utf-8")
+    (version,) = re.findall(r'^version = "(.+)"$', project, re.MULTILINE)
+    with pytest.raises(SystemExit) as stop:
+        command("--version")
+    assert (stop.value.code, capsys.readouterr().out) == (0, f"lazygguf {version}\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [("ComfyUI-GGUF", ["-I", "ComfyUI-GGUF"]), ("lazygguf", ["-m", "lazygguf"])],
+    ids=["a folder under any name", "a package"],
+)
+def test_a_copy_of_the_source_runs_as_the_command(name, how, tmp_path):
     """`-I` is as in ComfyUI's portable Python, which does not look in the current folder."""
-    folder = tmp_path / "ComfyUI-GGUF"
-    shutil.copytree(pack.ROOT, folder, ignore=shutil.ignore_patterns(".*", "tests"))
-    with (folder / "cli/verify.py").open("a") as source:
-        source.write("def run(args): print(args.file)")
-    done = subprocess.run([sys.executable, "-I", folder, "verify", "a.gguf"], capture_output=True)
-    assert (done.returncode, done.stdout.strip()) == (0, b"a.gguf")
+    not_installed = shutil.ignore_patterns(".*", "tests", "docs", "*.toml", "*.egg-info")
+    shutil.copytree(pack.ROOT, tmp_path / name, ignore=not_installed)
+    # To tell this copy from one that is installed.
+    with (tmp_path / name / "cli/__init__.py").open("a") as source:
+        source.write("VERSION += ' (the copy)'")
+    printed = subprocess.check_output([sys.executable, *how, "--version"], cwd=tmp_path, text=True)
+    assert printed == f"lazygguf {cli.VERSION} (the copy)\n"
 
 
 def test_doctor_lists_every_type_and_catches_a_wrong_one(command, monkeypatch):
