@@ -1,4 +1,7 @@
-"""`lazygguf encode` on short captions: the time and peak RAM of the whole command."""
+"""`lazygguf encode` on short captions: the time and peak RAM of the whole command.
+
+`-o` and `--output-dir` run the same batches, and differ in what they hold in RAM.
+"""
 
 from __future__ import annotations
 
@@ -27,14 +30,14 @@ PARTS = [
 
 
 def write_captions(path: Path, count: int) -> Path:
-    """No two are the same, because the command would encode those once."""
+    """Write captions that all differ, because the command would encode equal ones once."""
     captions = [" ".join(filter(None, parts)) for parts in itertools.product(*PARTS)]
     path.write_text("\n".join(random.Random(0).sample(captions, count)), "utf-8")
     return path
 
 
 def run(*arguments: object) -> tuple[float, float]:
-    """Seconds, and GB on Linux."""
+    """Run `lazygguf encode`, and return its seconds and its peak RAM, which is in GB on Linux."""
     start = time.perf_counter()
     command = [sys.executable, *map(str, (ROOT, "encode", *arguments))]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
@@ -51,7 +54,7 @@ def main() -> None:
     parser.add_argument("--counts", type=int, nargs=2, default=[1000, 10_000])
     args = parser.parse_args()
     few, many = args.counts
-    turns = [("-o", few), ("--output-dir", few)] * args.repeats + [("--output-dir", many)]
+    turns = [("--output-dir", few)] * args.repeats + [("--output-dir", many), ("-o", many)]
     runs: dict[tuple[str, int], list[tuple[float, float]]] = {}
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "output")

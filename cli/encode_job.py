@@ -1,4 +1,4 @@
-"""`lazygguf encode --output-dir`: from its arguments to a `bulk.Job`."""
+"""`lazygguf encode`: from its arguments to an `EncodeJob`, for one file or for a folder."""
 
 from __future__ import annotations
 
@@ -8,31 +8,34 @@ import errno
 import functools
 import os
 import sys
+from typing import NoReturn
 
 import torch
 from tqdm import tqdm
 
 from ..comfyui.bulk.library import start_comfyui
-from ..container import read_gguf
-from ..encode.bulk import EncodeJob, Encoder, Run, Shard, encode_here
-from ..encode.encoder import TransformersEncoder, encode_prompts
+from ..damage.finding import not_finite
+from ..encode.bulk import NOT_FINITE, EncodeJob, Encoder, Run, Shard, encode_here
+from ..encode.encoder import TransformersEncoder
 from ..encode.folder import OutputFolder
-from ..encode.one_file import refuse_input_or_gguf, require_room_for, save_encodings
-from ..encode.prompt_files import Prompt, read_prompt_file, read_prompts
+from ..encode.one_file import output_file, refuse_input_or_gguf
+from ..encode.prompt_files import Prompt, bad_prompt_error, read_prompt_file
 from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
-from ..families.detect import identify
 from ..families.mmproj import AUTO, NONE
-from ..hf.config import supported_family
 from ..storage.atomic import is_stream
 from ..storage.cache import DEFAULT_LIMIT
 from .devices import default_device, device_named
 
 
+def _transformers_encoder(args: argparse.Namespace, device_name: str) -> TransformersEncoder:
+    layer = -1 if args.layer is None else args.layer
+    return TransformersEncoder(args.file, layer, args.chat, device_named(device_name))
+
+
 def _encoder(args: argparse.Namespace, device_name: str) -> Encoder:
-    device = device_named(device_name)
     if args.comfyui is None:
-        layer = -1 if args.layer is None else args.layer
-        return TransformersEncoder(args.file, layer, args.chat, device)
+        return _transformers_encoder(args, device_name)
+    device = device_named(device_name)
     start_comfyui(args.comfyui, device)
     from ..comfyui.bulk.encoder import ComfyUIEncoder
 
@@ -42,7 +45,7 @@ def _encoder(args: argparse.Namespace, device_name: str) -> Encoder:
 
 
 def _encoder_of_a_worker(args: argparse.Namespace, has_gpu: bool) -> Encoder:
-    """Ray shows each worker only its own GPU."""
+    """Build the encoder in a Ray worker, which Ray shows only its own GPU."""
     return _encoder(args, default_device() if has_gpu else "cpu")
 
 
@@ -70,20 +73,11 @@ def _prompts(args: argparse.Namespace) -> list[Prompt]:
     return prompts
 
 
-def _encode(args: argparse.Namespace) -> int:
-    prompts, left_out = _prompts(args), []
+def _is_argument(prompt: Prompt) -> bool:
+    return prompt.source.startswith("argument ")
 
-    def report(prompt: Prompt) -> None:
-        left_out.append(prompt)
-        is_argument = prompt.source.startswith("argument ")
-        where = prompt.source if is_argument else f"{args.prompt_file}: {prompt.source}"
-        tqdm.write(printable(f"lazygguf: {where}: {prompt.problem}. It is left out."), sys.stderr)
 
-    # With Ray, this one only checks the files and counts tokens. Its weights stay on the disk.
-    encoder = _encoder(args, "cpu" if args.ray else args.device or default_device())
-    dtype = args.dtype or "float32"
-    settings = {"model": printable(os.path.basename(args.file)), **encoder.settings, "dtype": dtype}
-    job = EncodeJob(prompts, OutputFolder(args.output_dir, settings), getattr(torch, dtype), report)
+def _run_job(args: argparse.Namespace, job: EncodeJob, encoder: Encoder) -> None:
     shards = job.plan(encoder)
     finished = (
         _on_ray(args, shards, encoder) if args.ray and shards else encode_here(encoder, shards)
@@ -94,58 +88,77 @@ def _encode(args: argparse.Namespace) -> int:
             job.store(shard, encoded)
             bar.update(len(shard))
     job.finish()
-    counts = f"{job.encoded} encoded, {len(job.found)} already there, {len(left_out)} left out"
-    print(f"{printable(args.output_dir)}: {counts}.")
-    return int(bool(left_out))
 
 
-def _end(why: str, first: str = "") -> None:
-    to_go_on = f"To go on, {first}run the command again."
-    print(f"lazygguf: {why}. The finished shards are kept. {to_go_on}", file=sys.stderr)
+def _write_one_file(args: argparse.Namespace) -> None:
+    def refuse(prompt: Prompt) -> NoReturn:
+        """End the job, because the file has no way to say that a prompt is left out."""
+        if prompt.problem == NOT_FINITE:
+            otherwise = "If it finds nothing, try --device cpu or another conversion."
+            raise not_finite([args.file], otherwise)
+        path = args.file if _is_argument(prompt) else args.prompt_file
+        raise bad_prompt_error(path, prompt)
 
-
-def _to_one_file(args: argparse.Namespace) -> None:
-    encoder, device = identify(read_gguf(args.file)), device_named(args.device or "cpu")
-    supported_family(encoder)
-    prompts, inputs = list(args.prompt), [args.file]
-    if args.prompt_file:
-        prompts += read_prompts(args.prompt_file, args.column)
-        inputs.append(args.prompt_file)
-    if not prompts:
-        raise GGUFError(inputs[-1], "there is no prompt to encode", "Give one, or --prompt-file.")
-    refuse_input_or_gguf(args.output, inputs)
-    require_room_for(args.output, prompts)
-    layer = -1 if args.layer is None else args.layer
-    pending = encode_prompts(encoder, prompts, device, layer, args.chat, args.prompt_file)
-    encodings = tqdm(pending, "Encoding", len(prompts), unit="prompt", disable=None)
-    save_encodings(args.output, encodings, encoder.file.path, layer, args.chat)
+    prompts = _prompts(args)
+    encoder = _transformers_encoder(args, args.device or "cpu")
+    refuse_input_or_gguf(args.output, filter(None, [args.file, args.prompt_file]))
+    texts = [prompt.text for prompt in prompts]
+    with output_file(args.output, texts, args.file, encoder.layer, encoder.chat) as writer:
+        _run_job(args, EncodeJob(prompts, writer, torch.float32, refuse), encoder)
     noun = "encoding" if len(prompts) == 1 else "encodings"
     where = sys.stderr if is_stream(args.output) else sys.stdout
     print(f"Wrote {len(prompts)} {noun} to {printable(args.output)}", file=where)
 
 
 def to_one_file(args: argparse.Namespace) -> int:
+    """Run `encode -o`, which writes all of the prompts or nothing."""
     try:
-        _to_one_file(args)
+        _write_one_file(args)
     except KeyboardInterrupt:
         print("lazygguf: Stopped, and nothing was written.", file=sys.stderr)
         raise
     return 0
 
 
+def _write_folder(args: argparse.Namespace) -> int:
+    prompts, left_out = _prompts(args), []
+
+    def report(prompt: Prompt) -> None:
+        left_out.append(prompt)
+        where = prompt.source if _is_argument(prompt) else f"{args.prompt_file}: {prompt.source}"
+        tqdm.write(printable(f"lazygguf: {where}: {prompt.problem}. It is left out."), sys.stderr)
+
+    # With Ray, this encoder only checks the files and counts tokens. Its weights stay on the disk.
+    encoder = _encoder(args, "cpu" if args.ray else args.device or default_device())
+    dtype = args.dtype or "float32"
+    settings = {"model": printable(os.path.basename(args.file)), **encoder.settings, "dtype": dtype}
+    writer = OutputFolder(args.output_dir, prompts, settings)
+    job = EncodeJob(prompts, writer, getattr(torch, dtype), report)
+    _run_job(args, job, encoder)
+    counts = f"{job.encoded} encoded, {len(job.found)} already there, {len(left_out)} left out"
+    print(f"{printable(args.output_dir)}: {counts}.")
+    return int(bool(left_out))
+
+
+def _say_how_to_go_on(why: str, first: str = "") -> None:
+    to_go_on = f"To go on, {first}run the command again."
+    print(f"lazygguf: {why}. The finished shards are kept. {to_go_on}", file=sys.stderr)
+
+
 def to_folder(args: argparse.Namespace) -> int:
+    """Run `encode --output-dir`, which leaves out bad prompts and keeps what is finished."""
     try:
-        return _encode(args)
+        return _write_folder(args)
     except KeyboardInterrupt:
-        _end("Stopped")
+        _say_how_to_go_on("Stopped")
         raise
     except (MemoryError, RuntimeError, OSError) as error:
         if is_out_of_memory(error) and not isinstance(error, OutOfMemory):
             why = f"Out of memory ({brief(str(error) or 'MemoryError')})"
-            _end(why, "close other programs or choose another --device, and ")
+            _say_how_to_go_on(why, "close other programs or choose another --device, and ")
         elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             folder = os.path.dirname(error.filename or "") or args.output_dir
-            _end(f"The disk of {printable(folder)} is full", "free some space and ")
+            _say_how_to_go_on(f"The disk of {printable(folder)} is full", "free some space and ")
         else:
             raise
         return 1

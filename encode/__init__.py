@@ -1,1 +1,1 @@
-"""The job behind `lazygguf encode`: its prompts, its encoder and its outputs."""
+"""The job behind `lazygguf encode`: its prompts, its encoder and its two writers."""

@@ -1,9 +1,9 @@
-"""Encodes many prompts into a folder of shards, and does only what the folder lacks."""
+"""The job behind `lazygguf encode`: takes prompts through an encoder to a writer, in shards."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,8 +13,7 @@ from ..hf.batches import MAX_TOKENS, by_length
 from ..storage import results
 from ..storage.cache import EncodingCache, checksum
 from ..storage.sizes import size_text
-from .folder import OutputFolder, ShardEntry
-from .prompt_files import Prompt
+from .prompt_files import Prompt, group_by_text
 
 logger = logging.getLogger("lazygguf")
 
@@ -27,9 +26,12 @@ MAX_CHARACTERS = 200_000
 # If so many prompts fail before any succeeds, the fault is not theirs.
 _FAILURES_TO_GIVE_UP = 8
 
+# The problem of a prompt whose result is not finite.
+NOT_FINITE = "the text encoder gave values that are NaN or infinite"
+
 
 class Encoded(NamedTuple):
-    """A result, as `results.py` takes it, or the problem that there was."""
+    """One prompt's result, as `storage/results.py` takes it, or the problem that there was."""
 
     result: Any = None
     problem: str = ""
@@ -37,18 +39,48 @@ class Encoded(NamedTuple):
 
 
 class Encoder(Protocol):
-    """settings: all that decides its results, as JSON. cache: the node's, if they belong in it."""
+    """A text encoder that the job can run. `cache` is the node's, if the results belong in it."""
 
     path: str
-    settings: dict[str, Any]
     cache: EncodingCache | None
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Return all that decides the results, as JSON. This may read the whole model."""
+
     def count_tokens(self, prompt: str) -> int:
-        """Raises a `GGUFError` for a prompt that it cannot take."""
+        """Count the prompt's tokens, or raise a `GGUFError` if the encoder cannot take it."""
 
     def cache_key(self, prompt: str) -> str: ...
 
     def encode(self, prompts: Sequence[str]) -> list[Encoded]: ...
+
+
+class ShardEntry(NamedTuple):
+    """A prompt in a shard. One that failed has no result. `checksum` is for the node's cache."""
+
+    prompt: str
+    result: Any = None
+    checksum: str = ""
+
+
+class Writer(Protocol):
+    """The place for a job's results: `folder.OutputFolder` or `one_file.OutputFile`."""
+
+    @property
+    def finished(self) -> Collection[str]:
+        """Return the prompts that need no encoding, because their results are stored."""
+
+    @property
+    def failed(self) -> Collection[str]:
+        """Return the prompts that an earlier run could not encode."""
+
+    def read_entries(self, prompts: Iterable[str]) -> Iterable[ShardEntry]:
+        """Read the entries of some of the finished prompts, in any order."""
+
+    def add_shard(self, entries: Sequence[ShardEntry]) -> None: ...
+
+    def finish(self) -> None: ...
 
 
 Shard = list[str]
@@ -57,6 +89,7 @@ Run = Generator[Finished, None, None]
 
 
 def encode_here(encoder: Encoder, shards: Iterable[Shard]) -> Run:
+    """Encode each shard in this process, when it is asked for."""
     return ((shard, encoder.encode(shard)) for shard in shards)
 
 
@@ -71,24 +104,23 @@ def _checked_length(encoder: Encoder, text: str) -> int:
 class EncodeJob:
     """One run of the command: `plan`, then `store` for each shard, then `finish`.
 
-    `report` is told of each prompt that is left out, with its problem filled in.
+    `report` is told of each prompt that is left out, with its problem filled in. It may raise, to
+    end the job. All that can be told from a prompt's text is reported before any is encoded.
     """
 
     def __init__(
         self,
         prompts: Sequence[Prompt],
-        folder: OutputFolder,
+        writer: Writer,
         dtype: torch.dtype,
         report: Callable[[Prompt], None],
     ) -> None:
-        self.prompts, self.folder, self.dtype, self._report = prompts, folder, dtype, report
-        self.by_text: dict[str, list[Prompt]] = {}
+        self.writer, self.dtype, self._report = writer, dtype, report
         for prompt in prompts:
             if prompt.problem:
                 report(prompt)
-            else:
-                self.by_text.setdefault(prompt.text, []).append(prompt)
-        self.found = [text for text in self.by_text if text in folder.places]
+        self.by_text = group_by_text(prompts)
+        self.found = [text for text in self.by_text if text in writer.finished]
         self.encoded = self._failures = 0
         self._cache: EncodingCache | None = None
         self._cache_keys: list[str] = []
@@ -99,40 +131,44 @@ class EncodeJob:
             self._report(prompt._replace(problem=problem))
 
     def plan(self, encoder: Encoder) -> list[Shard]:
-        """The shards that are missing. They are those that an unbroken run would have made."""
+        """Return the shards that are missing, which are those of an unbroken run."""
         self._cache, self._model = encoder.cache, encoder.path
-        self.folder.rewrite_index(self.prompts)
         self._refill_cache(encoder)
         lengths = {}
-        # Where ComfyUI pads all prompts to one length, their texts' lengths give the order.
-        for text in sorted(self.by_text.keys() - self.found, key=lambda text: (len(text), text)):
+        for text in (text for text in self.by_text if text not in self.writer.finished):
             try:
                 lengths[text] = _checked_length(encoder, text)
             except GGUFError as error:
                 self._leave_out(text, error.found)
+        # Where ComfyUI pads all prompts to one length, their texts' lengths give the order.
+        in_order = sorted(lengths, key=lambda text: (len(text), text))
         shards = []
         for is_retry in (False, True):
-            texts = [text for text in lengths if (text in self.folder.failed) == is_retry]
+            texts = [text for text in in_order if (text in self.writer.failed) == is_retry]
             groups = by_length([lengths[text] for text in texts], SHARD_TOKENS, SHARD_PROMPTS)
             shards += [[texts[at] for at in group] for group in groups]
         return shards
 
     def _refill_cache(self, encoder: Encoder) -> None:
-        """The checksum fits only a result that was not rounded, and was made by the same code."""
+        """Copy into the node's cache those finished results that it lacks.
+
+        The checksum fits only a result that was not rounded, and was made by the same code.
+        """
         if (cache := self._cache) is None:
             return
         keys = {text: encoder.cache_key(text) for text in self.found}
         self._cache_keys += keys.values()
         room = cache.limit
-        for entry in self.folder.entries(text for text in keys if not cache.holds(keys[text])):
+        for entry in self.writer.read_entries(text for text in keys if not cache.holds(keys[text])):
             if room > 0 and entry.checksum == checksum(keys[entry.prompt], entry.result):
                 room -= cache.put(keys[entry.prompt], entry.result)
         cache.trim()
 
     def _entry(self, text: str, encoded: Encoded) -> ShardEntry:
+        """Check and round a result, and put it into the node's cache as it was."""
         problem, result = encoded.problem, results.in_dtype(encoded.result, self.dtype)
         if not results.has_only_finite_values(encoded.result):
-            problem = "the text encoder gave values that are NaN or infinite"
+            problem = NOT_FINITE
         elif not results.has_only_finite_values(result):
             problem = "its values are too large for float16, but not for --dtype bfloat16"
         if problem:
@@ -149,9 +185,8 @@ class EncodeJob:
     def store(self, shard: Shard, encoded: Sequence[Encoded]) -> None:
         entries = [self._entry(text, each) for text, each in zip(shard, encoded, strict=True)]
         if any(entry.result is not None for entry in entries):
-            self.folder.add_shard(entries)
-            self.folder.extend_index(prompt for text in shard for prompt in self.by_text[text])
-        elif not self.folder.places and self._failures >= _FAILURES_TO_GIVE_UP:
+            self.writer.add_shard(entries)
+        elif not self.writer.finished and self._failures >= _FAILURES_TO_GIVE_UP:
             found = f"none of the first {self._failures} prompts could be encoded"
             remedy = "See their lines above, and check for damage with `lazygguf verify`."
             raise GGUFError(self._model, found, remedy)
@@ -159,7 +194,8 @@ class EncodeJob:
             self._cache.trim()
 
     def finish(self) -> None:
-        self.folder.rewrite_index(self.prompts)
+        """Complete the output, and warn if the node's cache lacks some of the results."""
+        self.writer.finish()
         cache = self._cache
         if cache and (absent := sum(not cache.holds(key) for key in self._cache_keys)):
             logger.warning(

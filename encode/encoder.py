@@ -1,25 +1,25 @@
-"""Runs a GGUF text encoder in transformers: on one prompt at a time, or in batches."""
+"""Runs a GGUF text encoder in transformers, in batches of prompts of like length."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import transformers
 
 from ..container import part_paths, read_gguf
-from ..damage.finding import not_finite
 from ..errors import GGUFError
 from ..families.detect import IdentifiedFile, identify
-from ..hf.batches import batch_tokens, by_length, require_embeddings, token_ids, tokenize_prompts
+from ..hf.batches import batch_tokens, by_length, require_embeddings, token_ids
 from ..hf.config import supported_family
-from ..hf.model import hidden_states, hidden_states_of_batch, load_model
+from ..hf.model import hidden_states_of_batch, load_model
 from ..quant.backends.selection import suggest_llvmlite
 from ..storage.cache import EncodingCache
 from ..storage.fingerprints import file_digest
 from ..vocab import load_tokenizer
 from .bulk import Encoded
-from .one_file import Encoding
 
 
 def _load(
@@ -34,31 +34,11 @@ def _load(
     return model
 
 
-def encode_prompts(
-    encoder: IdentifiedFile,
-    prompts: Sequence[str],
-    device: torch.device,
-    layer: int = -1,
-    chat: bool = False,
-    prompt_file: str | None = None,
-) -> Iterator[Encoding]:
-    """Check everything and load the model now. Each prompt then runs when its turn comes."""
-    path, tokenizer = encoder.file.path, load_tokenizer(encoder.file)
-    all_ids = tokenize_prompts(tokenizer, prompts, chat, prompt_file or path)
-    model = _load(encoder, device, layer)
-    require_embeddings(tokenizer, all_ids, len(model.get_input_embeddings().weight))
-
-    def encode(prompt: str, ids: list[int]) -> Encoding:
-        states = hidden_states(model, ids, layer)
-        if not states.isfinite().all():
-            raise not_finite([path], "If it finds nothing, try --device cpu or another conversion.")
-        return Encoding(prompt, ids, states)
-
-    return map(encode, prompts, all_ids)
-
-
 class TransformersEncoder:
-    """A `bulk.Encoder`. Its results are no conditioning, so it has no cache to fill."""
+    """A `bulk.Encoder` that gives hidden states.
+
+    Those are not ComfyUI's conditioning, so it has no cache to fill.
+    """
 
     cache: EncodingCache | None = None
 
@@ -69,8 +49,12 @@ class TransformersEncoder:
         self.tokenizer = load_tokenizer(encoder.file)
         token_ids(self.tokenizer, "", chat)  # Without chat markers, no prompt could be encoded.
         self.model = _load(encoder, device, layer)
-        files = [{"encoder": list(map(file_digest, part_paths(path))), "mmproj": []}]
-        self.settings = {"files": files, "layer": layer, "chat": chat}
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """Return all that decides the results. The model is hashed only when this is asked for."""
+        files = [{"encoder": list(map(file_digest, part_paths(self.path))), "mmproj": []}]
+        return {"files": files, "layer": self.layer, "chat": self.chat}
 
     def count_tokens(self, prompt: str) -> int:
         ids = token_ids(self.tokenizer, prompt, self.chat)

@@ -19,7 +19,8 @@ from ..errors import GGUFError, brief, printable
 from ..storage import results
 from ..storage.atomic import PARTIAL_FILES, replacing, write_whole
 from ..storage.fingerprints import fingerprint
-from .prompt_files import Prompt
+from .bulk import ShardEntry
+from .prompt_files import Prompt, group_by_text
 
 logger = logging.getLogger("lazygguf")
 
@@ -30,25 +31,24 @@ _SHARD = re.compile(r"shard-[0-9a-f]{16}\.safetensors")
 _ANOTHER_FOLDER = "Choose another --output-dir."
 
 
-class ShardEntry(NamedTuple):
-    """A prompt in a shard. One that failed has no result. `checksum` is for the node's cache."""
-
-    prompt: str
-    result: Any = None
-    checksum: str = ""
-
-
 class ShardSlot(NamedTuple):
+    """Where a result is: the shard's file name, and the entry's number in it."""
+
     shard: str
     number: int
 
 
 class OutputFolder:
-    """places: where each finished prompt is. failed: those that an earlier run had to leave out."""
+    """A `bulk.Writer` that stores each shard at once, and takes up what earlier runs have left.
 
-    def __init__(self, path: str, settings: dict[str, Any]) -> None:
+    finished: where the result of each stored prompt is.
+    failed: the prompts that an earlier run had to leave out.
+    """
+
+    def __init__(self, path: str, prompts: Sequence[Prompt], settings: dict[str, Any]) -> None:
         self.path, self.settings = Path(path), {FORMAT: FORMAT_VERSION, **settings}
-        self.places: dict[str, ShardSlot] = {}
+        self._prompts, self._by_text = prompts, group_by_text(prompts)
+        self.finished: dict[str, ShardSlot] = {}
         self.failed: set[str] = set()
         if self.path.exists() and not self.path.is_dir():
             raise GGUFError(path, "this is not a folder", _ANOTHER_FOLDER)
@@ -59,8 +59,10 @@ class OutputFolder:
             partial.unlink(missing_ok=True)
         for name in shards:
             self._read_shard(name)
+        self._rewrite_index()
 
     def _check_settings(self, shards: Sequence[str]) -> None:
+        """Refuse a folder that was made with other settings, or by another program."""
         if not (self.path / SETTINGS).exists():
             if shards or (self.path / INDEX).exists():
                 found = f"it has {shards[0] if shards else INDEX}, but no {SETTINGS}"
@@ -80,6 +82,7 @@ class OutputFolder:
             raise GGUFError(self.path, found, "Give the same again, or another --output-dir.")
 
     def _read_shard(self, name: str) -> None:
+        """Record which prompts a stored shard has, or remove it if it is damaged."""
         try:
             with safe_open(self.path / name, "pt") as file:
                 entries = results.record_of(file, FORMAT)["entries"]
@@ -89,12 +92,12 @@ class OutputFolder:
             logger.warning("lazygguf: %s is damaged, and is replaced.", path)
             (self.path / name).unlink()
             return
-        self._note(name, done)
+        self._record(name, done)
 
-    def _note(self, shard: str, done: Iterable[tuple[str, bool]]) -> None:
+    def _record(self, shard: str, done: Iterable[tuple[str, bool]]) -> None:
         for number, (prompt, has_result) in enumerate(done):
             if has_result:
-                self.places.setdefault(prompt, ShardSlot(shard, number))
+                self.finished.setdefault(prompt, ShardSlot(shard, number))
             else:
                 self.failed.add(prompt)
 
@@ -110,12 +113,16 @@ class OutputFolder:
             write_whole(self.path / SETTINGS, json.dumps(self.settings, indent=2).encode() + b"\n")
         record = {"version": FORMAT_VERSION, "entries": records}
         write_whole(self.path / name, results.as_file(tensors, FORMAT, record))
-        self._note(name, done)
+        self._record(name, done)
+        self._extend_index(prompt for entry in entries for prompt in self._by_text[entry.prompt])
 
-    def entries(self, prompts: Iterable[str]) -> Iterator[ShardEntry]:
-        """Those of finished prompts, shard by shard."""
+    def finish(self) -> None:
+        self._rewrite_index()
+
+    def read_entries(self, prompts: Iterable[str]) -> Iterator[ShardEntry]:
+        """Read the entries of finished prompts, shard by shard."""
         numbers: dict[str, list[int]] = {}
-        for shard, number in (self.places[prompt] for prompt in prompts):
+        for shard, number in (self.finished[prompt] for prompt in prompts):
             numbers.setdefault(shard, []).append(number)
         for shard, wanted in numbers.items():
             with safe_open(self.path / shard, "pt") as file:
@@ -126,20 +133,23 @@ class OutputFolder:
 
     def _index_lines(self, prompts: Iterable[Prompt]) -> Iterator[str]:
         for prompt in prompts:
-            if not prompt.problem and (place := self.places.get(prompt.text)):
+            if not prompt.problem and (place := self.finished.get(prompt.text)):
                 line = {"source": prompt.source or None, "prompt": prompt.text, **place._asdict()}
                 yield json.dumps(line) + "\n"
 
-    def extend_index(self, prompts: Iterable[Prompt]) -> None:
+    def _extend_index(self, prompts: Iterable[Prompt]) -> None:
         with (self.path / INDEX).open("a", encoding="ascii", newline="") as index:
             index.writelines(self._index_lines(prompts))
 
-    def rewrite_index(self, prompts: Sequence[Prompt]) -> None:
-        """In their order. Prompts that only earlier runs had come last, with no source."""
+    def _rewrite_index(self) -> None:
+        """Write the index in the prompts' order.
+
+        Prompts that only earlier runs had come last, with no source.
+        """
         if not (self.path / SETTINGS).exists():
             return
-        earlier = self.places.keys() - {prompt.text for prompt in prompts if not prompt.problem}
-        lines = self._index_lines([*prompts, *(Prompt(text, "") for text in sorted(earlier))])
+        earlier = sorted(self.finished.keys() - self._by_text.keys())
+        lines = self._index_lines([*self._prompts, *(Prompt(text, "") for text in earlier)])
         with (
             replacing(self.path / INDEX) as partial,
             partial.open("w", encoding="ascii", newline="") as index,
@@ -148,7 +158,10 @@ class OutputFolder:
 
 
 def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]:
-    """A model is known by its contents, so it may be renamed."""
+    """Describe each setting that differs.
+
+    A model is known by its contents, so it may be renamed.
+    """
     if ("comfyui" in stored) != ("comfyui" in wanted):
         yield "with --comfyui" if "comfyui" in stored else "without --comfyui"
         return

@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +41,15 @@ class Prompt(NamedTuple):
 
 
 Row = tuple[int, list[str]]
+
+
+def group_by_text(prompts: Iterable[Prompt]) -> dict[str, list[Prompt]]:
+    """Group the prompts that could be read by their text, in order of first appearance."""
+    groups: dict[str, list[Prompt]] = {}
+    for prompt in prompts:
+        if not prompt.problem:
+            groups.setdefault(prompt.text, []).append(prompt)
+    return groups
 
 
 def _read_text(path: StrPath) -> str:
@@ -218,9 +227,14 @@ def read_prompt_file(path: str, column: str | None = None) -> list[Prompt]:
     return _captions(path) if is_folder else _lines(_read_text(path))
 
 
+def bad_prompt_error(path: str, prompt: Prompt) -> GGUFError:
+    """Return the error for a prompt with a problem, where none may be left out."""
+    return GGUFError(path, f"{prompt.source}: {prompt.problem}", "Mend it, or take it out.")
+
+
 def read_prompts(path: str, column: str | None = None) -> list[str]:
-    """For a caller that needs all of them."""
+    """Read the texts of a prompt file, and refuse it if any prompt cannot be read."""
     prompts = read_prompt_file(path, column)
     if bad := next((prompt for prompt in prompts if prompt.problem), None):
-        raise GGUFError(path, f"{bad.source}: {bad.problem}", "Mend it, or take it out.")
+        raise bad_prompt_error(path, bad)
     return [prompt.text for prompt in prompts]

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from lazygguf.encode import bulk, encoder
 from support import pack
@@ -43,19 +42,6 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.fixture
-def batches(monkeypatch):
-    """The token ids of each batch that runs."""
-    seen, run = [], encoder.hidden_states_of_batch
-
-    def recording(model, all_ids, layer):
-        seen.append(all_ids)
-        return run(model, all_ids, layer)
-
-    monkeypatch.setattr(encoder, "hidden_states_of_batch", recording)
-    return seen
-
-
 def failing_after(count, raised, monkeypatch, owner=encoder, name="hidden_states_of_batch"):
     calls, original = [], getattr(owner, name)
 
@@ -84,15 +70,15 @@ def test_batches_equal_transformers_on_one_prompt_at_a_time(name, encode, out, b
         assert error(tensors["hidden_states"], expected) < 1e-5
 
 
-def test_a_packed_model_gives_what_one_file_holds(encode, command, out, tmp_path):
+def test_a_packed_model_gives_what_a_prompt_alone_gives(encode, encoded, out, tmp_path):
     model = Model.fixture("gemma2").quantized().write(tmp_path / "m.gguf")
     options = ["--layer", -2, "--chat"]
     assert encode(*options, model=model)[0] == 0
-    assert command("encode", model, *PROMPTS, *options, "-o", tmp_path / "one")[0] == 0
-    single = load_file(tmp_path / "one")
-    for number, tensors in enumerate(encodings_in(out).values()):
-        assert torch.equal(tensors["input_ids"], single[f"input_ids.{number}"])
-        assert error(tensors["hidden_states"], single[f"hidden_states.{number}"]) < 1e-5
+    found = encodings_in(out)
+    for prompt in PROMPTS[::13]:
+        alone = encoded(model, prompt, *options)
+        assert torch.equal(found[prompt]["input_ids"], alone["input_ids.0"])
+        assert error(found[prompt]["hidden_states"], alone["hidden_states.0"]) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
