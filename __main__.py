@@ -1,4 +1,4 @@
-"""`python -m lazygguf`, and `python FOLDER` for a pack that is not installed, under any name."""
+"""Runs the command as `python -m lazygguf`, or as `python FOLDER` for a pack under any name."""
 
 import importlib.util
 import sys

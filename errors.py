@@ -25,20 +25,20 @@ def printable(text: str) -> str:
 
 
 def brief(value: object, limit: int = 120) -> str:
-    """A value from a file, made safe and short enough to stand in a message."""
+    """Make a value from a file safe and short enough to stand in a message."""
     text = str(value)
     return printable(text if len(text) <= limit else text[:limit] + "...")
 
 
 def some(names: Iterable[str], limit: int = 3) -> str:
-    """The first few names and a count of the rest."""
+    """List the first few names, and count the rest."""
     names = list(names)
     shown = ", ".join(brief(name) for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
 class GGUFError(ValueError):
-    """Names the file, what was found and what to do.
+    """A refusal that names the file, what was found and what to do.
 
     The editor shows only the first lines of an error, so `details` and the path come last.
     """
@@ -63,7 +63,10 @@ class GGUFError(ValueError):
 
 
 class OutOfMemory(MemoryError):
-    """Not a `GGUFError`: code that passes over a faulty file must not pass over this."""
+    """A lack of memory while a file is loaded.
+
+    This is no `GGUFError`, because code that passes over a faulty file must not pass over it.
+    """
 
     __module__ = _MODULE
 
@@ -94,7 +97,7 @@ _PHRASES = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether RAM, a GPU's memory or Windows' commit limit (RAM plus page file) ran out."""
+    """Tell whether RAM, a GPU's memory or Windows' commit limit (RAM plus page file) ran out."""
     if isinstance(error, MemoryError):
         return True
     if isinstance(error, OSError) and error.errno is not None:
@@ -104,7 +107,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def naming_lack_of_memory(path: StrPath) -> Iterator[None]:
-    """Stands inside any handler that would blame the file for a RuntimeError or an OSError."""
+    """Turn a lack of memory within the block into an `OutOfMemory` that names the file.
+
+    Put this inside any handler that would blame the file for a RuntimeError or an OSError.
+    """
     try:
         yield
     except Exception as error:

@@ -66,6 +66,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_options(args: argparse.Namespace) -> None:
+    """Refuse options that do not go together."""
     for option, needed in _NEEDS.items():
         if getattr(args, option) is not None and getattr(args, needed) is None:
             flag, other = (f"--{name.replace('_', '-')}" for name in (option, needed))

@@ -50,6 +50,7 @@ def _encoder_of_a_worker(args: argparse.Namespace, has_gpu: bool) -> Encoder:
 
 
 def _on_ray(args: argparse.Namespace, shards: list[Shard], encoder: Encoder) -> Run:
+    """Encode the shards on Ray, whose workers build their encoders from the same arguments."""
     from ..encode.ray_job import encode_on_ray
 
     # The workers start in other folders.

@@ -94,6 +94,7 @@ def encode_here(encoder: Encoder, shards: Iterable[Shard]) -> Run:
 
 
 def _checked_length(encoder: Encoder, text: str) -> int:
+    """Count a prompt's tokens, or raise a `GGUFError` if it has none or too many."""
     if len(text) > MAX_CHARACTERS:
         raise GGUFError("", f"it has {len(text)} characters, and the limit is {MAX_CHARACTERS}")
     if not 0 < (count := encoder.count_tokens(text)) <= MAX_TOKENS:

@@ -25,6 +25,7 @@ from .bulk import Encoded
 def _load(
     encoder: IdentifiedFile, device: torch.device, layer: int
 ) -> transformers.PreTrainedModel:
+    """Load the model, and refuse a layer that it does not have."""
     model = load_model(encoder, device)
     layers = model.config.num_hidden_layers
     if not -layers - 1 <= layer <= layers:

@@ -28,12 +28,16 @@ _OTHER_FORMATS = {
 
 # Excel takes a semicolon where the comma is the decimal point.
 _DELIMITERS = ",;\t"
-# With one column it quotes only its own delimiter, so the others are text. No prompt has this one.
+# With one column, Excel quotes only its own delimiter, so the others are text. No prompt has this.
 _NO_DELIMITER = "\x1f"
 
 
 class Prompt(NamedTuple):
-    """source: its line or its caption file. problem: why it could not be read, if so."""
+    """A prompt's text, and where it came from.
+
+    source: its line, its caption file or its number among the arguments.
+    problem: why it could not be read or encoded, if so.
+    """
 
     text: str
     source: str
@@ -70,10 +74,12 @@ def _lines(text: str) -> list[Prompt]:
 
 
 def prompts_in(text: str) -> list[str]:
+    """Return the lines of a text that are not blank."""
     return [prompt.text for prompt in _lines(text)]
 
 
 def _from_json(line: Prompt, column: str | None) -> Prompt:
+    """Take the prompt out of a line of JSON Lines."""
     try:
         value = json.loads(line.text)
     except (ValueError, RecursionError):
@@ -101,7 +107,7 @@ def _json_lines(path: str, column: str | None) -> list[Prompt]:
 
 
 def _rows(text: str, delimiter: str, strict: bool = False) -> Iterator[Row]:
-    """Those that are not blank, each with the line that it starts on."""
+    """Yield the CSV rows that are not blank, each with the line that it starts on."""
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=strict), 1
     try:
         for cells in reader:
@@ -117,7 +123,10 @@ def _first_row(text: str, delimiter: str) -> list[str]:
 
 
 def _is_table(text: str, delimiter: str) -> bool:
-    """Whether all rows have the same columns. In prose, a space follows each comma."""
+    """Tell whether the delimiter cuts all rows into the same number of columns.
+
+    Prose is no table, and is known by the space that follows each delimiter.
+    """
     width, is_prose = len(_first_row(text, delimiter)), True
     for _, cells in _rows(text, delimiter):
         if len(cells) != width:
@@ -127,6 +136,7 @@ def _is_table(text: str, delimiter: str) -> bool:
 
 
 def _cells(text: str, delimiter: str, at: int) -> Iterator[Prompt]:
+    """Yield the cell in column `at` of each row as a prompt."""
     width = len(_first_row(text, delimiter))
     for line, cells in _rows(text, delimiter, strict=True):
         if len(cells) != width:
@@ -138,7 +148,10 @@ def _cells(text: str, delimiter: str, at: int) -> Iterator[Prompt]:
 
 
 def _only_column(path: str, text: str) -> list[Prompt]:
-    """Excel also writes empty columns that were once formatted."""
+    """Read the prompts of a table with one column, and refuse a table with several.
+
+    Empty columns do not count, because Excel writes those that were once formatted.
+    """
     delimiter = next((each for each in _DELIMITERS if _is_table(text, each)), _NO_DELIMITER)
     if any("".join(cells[1:]).strip() for _, cells in _rows(text, delimiter)):
         found = f"it has several columns ({some(_first_row(text, delimiter), 8)})"
@@ -154,7 +167,10 @@ def _only_column(path: str, text: str) -> list[Prompt]:
 
 
 def _column(path: str, text: str, column: str) -> list[Prompt]:
-    """By its heading, in any case. A number is for a file without headings."""
+    """Read the prompts of the column with this heading, in upper or lower case.
+
+    For a file without headings, `column` is a number.
+    """
     delimiter = max(_NO_DELIMITER + _DELIMITERS, key=lambda each: len(_first_row(text, each)))
     for each in (delimiter, _NO_DELIMITER, *_DELIMITERS):
         headings = [heading.casefold() for heading in _first_row(text, each)]
@@ -192,7 +208,10 @@ def _caption(folder: str, name: Path) -> Prompt:
 
 
 def _captions(folder: str) -> list[Prompt]:
-    """Each file is one prompt. If the folder has images, a caption is a file that is beside one."""
+    """Read each caption file of a folder as one prompt.
+
+    If the folder has images, only a file that is named like one is a caption.
+    """
     names = [path.relative_to(folder) for path in Path(folder).rglob("*") if not path.is_dir()]
     names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
     names.sort(key=Path.as_posix)
@@ -212,7 +231,7 @@ def _captions(folder: str) -> list[Prompt]:
 
 
 def read_prompt_file(path: str, column: str | None = None) -> list[Prompt]:
-    """The name's ending says what kind of file it is."""
+    """Read a folder of captions, or a file of the kind that its name's ending says."""
     is_folder = os.path.isdir(path)
     ending = "" if is_folder else Path(path).suffix.lower()
     if ending in (".csv", ".tsv"):

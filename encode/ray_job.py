@@ -41,7 +41,7 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
 class _Attempts:
-    """An actor that outlives the workers."""
+    """An actor that counts how often each shard was begun, and outlives the workers."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -52,7 +52,10 @@ class _Attempts:
 
 
 class _Worker:
-    """Its errors go back as data, since Ray would bury them in a traceback."""
+    """An actor that encodes shards.
+
+    Errors go back as data, since Ray would bury them in a traceback.
+    """
 
     def __init__(
         self, make_encoder: Callable[[], Encoder], settings: dict[str, Any], attempts: Any
@@ -98,7 +101,10 @@ def _import_ray(address: str) -> Any:
 
 
 def _start_local_cluster(ray: Any, folder: str, workers: int | None) -> None:
-    """Its workers import this very copy of the package, which may not be installed."""
+    """Start a cluster on this machine, whose workers import this very copy of the package.
+
+    The package may not be installed, so `folder` gets a `lazygguf` that leads to it.
+    """
     Path(folder, "lazygguf").mkdir()
     package = str(Path(__file__).resolve().parents[1])
     Path(folder, "lazygguf/__init__.py").write_text(f"__path__ = [{package!r}]\n", "utf-8")
@@ -121,6 +127,7 @@ def _join_cluster(ray: Any, address: str) -> None:
 
 @contextlib.contextmanager
 def _connected(address: str, workers: int | None) -> Iterator[Any]:
+    """Start or join a cluster, and yield the `ray` module until it is shut down."""
     ray = _import_ray(address)
     here, on_sigterm = os.getcwd(), signal.getsignal(signal.SIGTERM)
     with tempfile.TemporaryDirectory(prefix="lazygguf-") as folder:
@@ -144,7 +151,10 @@ def _connected(address: str, workers: int | None) -> Iterator[Any]:
 
 
 def _pool(ray: Any, workers: int | None, on_gpu: bool) -> tuple[int, dict[str, float]]:
-    """Its size, and what each worker takes. By default: one for each GPU, or for each machine."""
+    """Return the number of workers, and the resources that each takes.
+
+    By default there is one for each GPU, or for each machine.
+    """
     machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if on_gpu:
         gpus = int(sum(machine.get("GPU", 0) for machine in machines))
@@ -170,7 +180,11 @@ def encode_on_ray(
     workers: int | None,
     on_gpu: bool | None,
 ) -> Run:
-    """In any order. `make_encoder` is told whether its worker has a GPU: by default, if any has."""
+    """Encode the shards on a Ray cluster, and yield them in any order.
+
+    `make_encoder` is told whether its worker has a GPU. If `on_gpu` is None, the workers take GPUs
+    wherever the cluster has any.
+    """
     with _connected(address, workers) as ray:
         on_gpu = bool(ray.cluster_resources().get("GPU")) if on_gpu is None else on_gpu
         size, resources = _pool(ray, workers, on_gpu)

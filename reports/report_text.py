@@ -18,12 +18,15 @@ def _use_text(use: ReportedUse, usual_node: str | None) -> str:
 def _tokenizer_text(tokenizer: ReportedTokenizer | None) -> str:
     if tokenizer is None:
         return "none"
-    rules = f" ({tokenizer.split_rules})" if tokenizer.split_rules else ""
-    return f"{brief(tokenizer.kind)}{brief(rules)}, {tokenizer.tokens:,} tokens"
+    pre_tokenizer = f" ({tokenizer.split_rules})" if tokenizer.split_rules else ""
+    return f"{brief(tokenizer.kind)}{brief(pre_tokenizer)}, {tokenizer.tokens:,} tokens"
 
 
 def rows_of(report: Report) -> Rows:
-    """Those that only ComfyUI can fill have their places already."""
+    """Return the report's rows in the order in which they are shown.
+
+    The rows that only ComfyUI can fill are there too, so that they have their places.
+    """
     parameters = in_thousands(report.parameters, ("", "thousand", "million", "billion"))
     shares = [f"{size_text(size)} as {qtype}" for qtype, size in report.bytes_by_type.items()]
     if_none_is_missing = "nothing" if report.missing_is_checked else "not checked"

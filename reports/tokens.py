@@ -11,7 +11,7 @@ from ..vocab import Tokenizer, load_tokenizer
 
 
 class Tokens(NamedTuple):
-    """`tokenize --json` prints these fields.
+    """The tokens of one prompt. `tokenize --json` prints these fields.
 
     pieces: each token as the file spells it.
     texts: what each stands for.
@@ -25,6 +25,7 @@ class Tokens(NamedTuple):
 
 
 def read_tokenizer(path: StrPath) -> Tokenizer:
+    """Load a file's tokenizer. If it has none, the error says what the file is."""
     file = read_gguf(path)
     if "tokenizer.ggml.tokens" not in file.metadata:
         kind = identify(file).kind

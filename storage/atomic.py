@@ -18,7 +18,10 @@ PARTIAL_FILES = ".lazygguf-*.partial"
 
 
 def _mode_of(path: StrPath) -> int | None:
-    """In one look, since another process may remove the file between two."""
+    """Return a file's mode, or None if it is absent.
+
+    This takes one look, since another process may remove the file between two.
+    """
     try:
         return os.stat(path).st_mode
     except OSError:
@@ -26,7 +29,7 @@ def _mode_of(path: StrPath) -> int | None:
 
 
 def is_stream(path: StrPath) -> bool:
-    """A FIFO or a device, such as /dev/stdout."""
+    """Tell whether the path is a FIFO or a device, such as /dev/stdout."""
     mode = _mode_of(path)
     return mode is not None and not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
 
@@ -59,7 +62,7 @@ def _renamed_to(target: Path) -> Iterator[Path]:
 
 
 def replacing(path: StrPath) -> contextlib.AbstractContextManager[Path]:
-    """A temporary path whose contents go to `path` only if the block completes.
+    """Yield a temporary path whose contents go to `path` only if the block completes.
 
     As with a shell's `>`, a link is followed, a FIFO is written to and a file keeps its mode.
     """
@@ -72,7 +75,7 @@ def replacing(path: StrPath) -> contextlib.AbstractContextManager[Path]:
 
 
 def write_whole(path: StrPath, contents: bytes) -> None:
-    """For a file that lazygguf names itself. Whatever goes wrong is an `OSError`."""
+    """Write a file that lazygguf names itself. Whatever goes wrong is an `OSError`."""
     try:
         with _renamed_to(Path(path)) as partial:
             partial.write_bytes(contents)

@@ -32,18 +32,20 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 
 def checksum(key: str, result: Any) -> str:
-    """With the key, so that an entry under another name is a damaged one."""
+    """Hash a result with its key, so that an entry under another name counts as damaged."""
     return fingerprint([key, result])
 
 
 @dataclass(frozen=True)
 class EncodingCache:
+    """A folder of cached results, and the bytes that they may take together."""
+
     folder: Path
     limit: int = DEFAULT_LIMIT
 
     @property
     def digest_folder(self) -> Path:
-        """For `fingerprints.file_digest`."""
+        """Return the folder in which `fingerprints.file_digest` caches digests."""
         return self.folder / "files"
 
     def _path(self, key: str) -> Path:
@@ -53,7 +55,7 @@ class EncodingCache:
         return self._path(key).is_file()
 
     def get(self, key: str, device: torch.device) -> Any:
-        """None for an entry that is absent, damaged or of another format version."""
+        """Read an entry, or return None if it is absent, damaged or of another format version."""
         path = self._path(key)
         try:
             with safe_open(path, "pt") as file:
@@ -75,7 +77,10 @@ class EncodingCache:
         return result
 
     def put(self, key: str, result: Any) -> int:
-        """The bytes that it takes, or 0 if that would be more than the limit. Then call `trim`."""
+        """Store a result and return its size, or 0 if that is more than the limit.
+
+        No other entry is removed, so call `trim` afterwards.
+        """
         tensors: dict[str, Tensor] = {}
         record = {"version": FORMAT_VERSION, "result": results.flatten(result, tensors)}
         contents = results.as_file(tensors, FORMAT, record | {"checksum": checksum(key, result)})

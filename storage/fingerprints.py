@@ -21,7 +21,7 @@ Stamps = tuple[tuple[int, int, int, int], ...]
 _READ_BYTES = 4 << 20
 _SAMPLES, _SAMPLE_BYTES = 16, 1024
 
-# By the state that a file was in when this process read it.
+# The digests that this process has taken, by the state that each file was in.
 _digests: dict[str, str] = {}
 
 
@@ -33,7 +33,7 @@ class NotData(TypeError):
 
 
 def is_dense(value: object) -> bool:
-    """Whether it is a tensor whose bytes are all there is to it."""
+    """Tell whether a value is a plain tensor, which its bytes describe in full."""
     if not isinstance(value, Tensor) or type(value) not in (Tensor, torch.nn.Parameter):
         return False
     return value.layout == torch.strided and not value.is_meta
@@ -44,7 +44,10 @@ def _refuse(value: object) -> object:
 
 
 def fingerprint(value: object, as_data: Callable[[object], object] = _refuse) -> str:
-    """For tensors, numbers and text in any lists and dicts. `as_data` turns the rest into such."""
+    """Hash tensors, numbers and text in any lists and dicts.
+
+    `as_data` turns any other value into such data.
+    """
 
     def spelled(part: object) -> object:
         if part is None or isinstance(part, bool | str):
@@ -69,7 +72,7 @@ def fingerprint(value: object, as_data: Callable[[object], object] = _refuse) ->
 
 
 def stamps(paths: Iterable[str]) -> Stamps:
-    """Changes when one of the files is written to, replaced or removed."""
+    """Return a value that changes when one of the files is written to, replaced or removed."""
     found = []
     for path in paths:
         with contextlib.suppress(OSError):
@@ -79,7 +82,10 @@ def stamps(paths: Iterable[str]) -> Stamps:
 
 
 def _samples(path: str) -> str:
-    """On Windows and on FAT, a file that is copied over another can keep that one's stamp."""
+    """Hash a few samples of a file, to notice a change that its stamp misses.
+
+    On Windows and on FAT, a file that is copied over another can keep that one's stamp.
+    """
     size, digest = os.path.getsize(path), hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
         for number in range(_SAMPLES):
@@ -91,16 +97,17 @@ def _samples(path: str) -> str:
 def file_digest(
     path: str, digest_folder: Path | None = None, progress: Callable[[int], object] | None = None
 ) -> str:
-    """The file is read once. Its digest is then kept in `digest_folder`, until it changes.
+    """Return a file's SHA-256.
 
+    The file is read once, and its digest is cached in `digest_folder` until it changes.
     `progress` is told of each count of bytes read.
     """
     state = fingerprint([os.path.realpath(path), stamps([path]), _samples(path)])
-    note = digest_folder / f"{state}.sha256" if digest_folder else None
-    if note:
+    cached = digest_folder / f"{state}.sha256" if digest_folder else None
+    if cached:
         with contextlib.suppress(OSError, ValueError):
-            if re.fullmatch("[0-9a-f]{64}", noted := note.read_text("ascii")):
-                return noted
+            if re.fullmatch("[0-9a-f]{64}", known := cached.read_text("ascii")):
+                return known
     if state not in _digests:
         digest = hashlib.sha256()
         with open(path, "rb") as file:
@@ -109,8 +116,8 @@ def file_digest(
                 if progress:
                     progress(len(data))
         _digests[state] = digest.hexdigest()
-    if note:
+    if cached:
         with contextlib.suppress(OSError):  # A cache that cannot be written still gives hits.
-            note.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(note, _digests[state].encode())
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(cached, _digests[state].encode())
     return _digests[state]

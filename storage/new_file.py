@@ -14,6 +14,7 @@ from .sizes import size_text
 
 
 def refuse_to_replace(path: str, inputs: Iterable[str], force: bool) -> None:
+    """Refuse an output that is one of the inputs, or that exists and is not forced."""
     if os.path.exists(path) and any(os.path.samefile(path, other) for other in inputs):
         raise GGUFError(
             path, "the output would replace a file that is read", "Choose another name."
@@ -24,7 +25,7 @@ def refuse_to_replace(path: str, inputs: Iterable[str], force: bool) -> None:
 
 @contextlib.contextmanager
 def new_file(path: str, nbytes: int, inputs: Iterable[str], force: bool) -> Iterator[Path]:
-    """A temporary path with room for `nbytes`, which becomes `path` if the block completes."""
+    """Yield a temporary path with room for `nbytes`. It becomes `path` if the block completes."""
     refuse_to_replace(path, inputs, force)
     with replacing(path) as partial:
         if (free := shutil.disk_usage(partial.parent).free) < nbytes:

@@ -17,7 +17,10 @@ from .fingerprints import NotData, is_dense
 
 
 def flatten(result: Any, tensors: dict[str, Tensor], suffix: str = "") -> Any:
-    """Its outline. Each tensor goes into `tensors`, under the keys that lead to it and `suffix`."""
+    """Copy a result's tensors into `tensors`, and return its outline.
+
+    A tensor's name is the keys that lead to it, and `suffix`.
+    """
 
     def outline(value: Any, *path: object) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -38,6 +41,7 @@ def flatten(result: Any, tensors: dict[str, Tensor], suffix: str = "") -> Any:
 
 
 def unflatten(outline: Any, tensor_named: Callable[[str], Tensor]) -> Any:
+    """Rebuild a result from its outline."""
     if not isinstance(outline, dict):
         return outline
     ((kind, parts),) = outline.items()
@@ -49,17 +53,20 @@ def unflatten(outline: Any, tensor_named: Callable[[str], Tensor]) -> Any:
 
 
 def as_file(tensors: dict[str, Tensor], key: str, record: dict[str, Any]) -> bytes:
-    """The record is the only metadata, because safetensors writes several in a random order."""
+    """Return the bytes of a safetensors file that has `record` as JSON under `key`.
+
+    That is its only metadata, because safetensors writes several keys in a random order.
+    """
     return safetensors.torch.save(tensors, {key: json.dumps(record)})
 
 
 def record_of(file: Any, key: str) -> dict[str, Any]:
-    """`file` is from `safe_open`."""
+    """Read the record that `as_file` stored, from a file that `safe_open` has opened."""
     return json.loads((file.metadata() or {})[key])
 
 
 def has_only_finite_values(result: object) -> bool:
-    """A mask may hold infinities."""
+    """Tell whether a result is free of NaN and infinities. Masks may hold them."""
     if isinstance(result, dict):
         result = [value for key, value in result.items() if "mask" not in key]
     if isinstance(result, list | tuple):
@@ -68,7 +75,7 @@ def has_only_finite_values(result: object) -> bool:
 
 
 def in_dtype(result: Any, dtype: torch.dtype) -> Any:
-    """Token ids and masks stay as they are."""
+    """Cast a result's floats to `dtype`. Token ids and masks stay as they are."""
     if isinstance(result, dict):
         return {key: v if "mask" in key else in_dtype(v, dtype) for key, v in result.items()}
     if isinstance(result, list | tuple):
