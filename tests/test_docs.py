@@ -1,14 +1,24 @@
 """The docs and the packaging agree with the code."""
 
 import importlib.metadata
+import re
 import subprocess
 import sys
 
 import pytest
 
+from lazygguf import cli
 from lazygguf.container import limits
 from support.manual import PAGES, anchors, local_links, read, rows
 from support.pack import ROOT
+
+# The commands that docs/headless.md leaves to another page.
+PAGE_OF_COMMAND = {
+    "encode": "docs/encoding.md",
+    "quantize": "docs/quantizing.md",
+    "export": "docs/quantizing.md",
+    "compare": "docs/quantizing.md",
+}
 
 
 def test_the_chart_is_drawn_from_its_table(tmp_path):
@@ -24,6 +34,21 @@ def test_every_limit_is_stated():
         if row[-1][1:-1].isupper()
     }
     assert stated == {name: value for name, value in vars(limits).items() if name.isupper()}
+
+
+@pytest.mark.parametrize("name", ["lazygguf", *cli.COMMANDS])
+def test_every_option_is_named_on_its_commands_page(name):
+    top, commands = cli.build_parsers()
+    parser = {"lazygguf": top, **commands}[name]
+    options = {flag for action in parser._actions for flag in action.option_strings}
+    page = read(PAGE_OF_COMMAND.get(name, "docs/headless.md"))
+    assert f"`{name}" in page or f"lazygguf {name}" in page
+    assert options - set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", page)) <= {"-h", "--help"}
+
+
+def test_the_changelog_begins_with_this_version():
+    (version,) = re.findall(r'(?m)^version = "(.+)"$', read("pyproject.toml"))
+    assert re.findall(r"(?m)^## (.+)$", read("CHANGELOG.md"))[0] == version
 
 
 def test_both_lists_of_requirements_are_the_same():
