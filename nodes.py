@@ -260,7 +260,7 @@ class CLIPCacheGGUF:
         return (caching.with_cache(clip, max_size_gb),)
 
 
-class _Reader:
+class _ReportNode:
     """A node that tells of one file, and shows its text itself."""
 
     TITLE: str
@@ -284,7 +284,7 @@ class _Reader:
         return list(files.values())
 
 
-class InspectGGUF(_Reader):
+class InspectGGUF(_ReportNode):
     TITLE = "Inspect GGUF"
     DESCRIPTION = "Says what a GGUF file is, whether it loads, and what else it needs."
     SEARCH_ALIASES = ("gguf info", "gguf metadata", "what is this file")
@@ -307,7 +307,7 @@ class InspectGGUF(_Reader):
         return editor.ShownOutputs(("\n\n".join(reports),))
 
 
-class TokenizeGGUF(_Reader):
+class TokenizeGGUF(_ReportNode):
     TITLE = "Tokenize (GGUF)"
     DESCRIPTION = "Shows the tokens that a GGUF file's tokenizer makes of a prompt."
     SEARCH_ALIASES = ("gguf", "count tokens", "token ids")
@@ -384,16 +384,14 @@ class SaveAsGGUF:
         return editor.ShownOutputs((text,))
 
 
-LOADERS: tuple[type[UnetLoaderGGUF | _CLIPLoader], ...] = (
+_Node = UnetLoaderGGUF | _CLIPLoader | _ReportNode | SaveAsGGUF | CLIPCacheGGUF
+_NODES: tuple[type[_Node], ...] = (
     UnetLoaderGGUF,
     UnetLoaderGGUFAdvanced,
     CLIPLoaderGGUF,
     DualCLIPLoaderGGUF,
     TripleCLIPLoaderGGUF,
     QuadrupleCLIPLoaderGGUF,
-)
-_NODES: tuple[type[UnetLoaderGGUF | _CLIPLoader | _Reader | SaveAsGGUF | CLIPCacheGGUF], ...] = (
-    *LOADERS,
     InspectGGUF,
     TokenizeGGUF,
     SaveAsGGUF,

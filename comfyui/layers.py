@@ -21,7 +21,7 @@ from .patching.patched_layer import PatchedLayer
 from .text_encoders import encode_progress
 
 # A dense weight of more elements than this is not widened to the model's dtype.
-_LARGEST_WIDENED = 1 << 16
+_LARGEST_UPCAST = 1 << 16
 
 
 # The keys of the weights that have a row for each token.
@@ -33,7 +33,7 @@ def _unpacked_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.itemsize > 1 else torch.bfloat16
 
 
-def is_about(rows: int, declared: int) -> bool:
+def is_near_vocab_size(rows: int, declared: int) -> bool:
     """Whether a table differs only by padding, or by a few added tokens."""
     return abs(rows - declared) <= 0.02 * declared
 
@@ -70,8 +70,8 @@ class GGMLLayer(PatchedLayer):
     def fit_to_vocabulary(self, key: str, given: Tensor) -> None:
         """Take the number of tokens from the file. T5's is all that tells it from UMT5."""
         if given.ndim == 2 and given.shape[1:] == self.weight_shape[1:]:
-            is_t5s = key.endswith("shared.weight") and is_about(len(given), self.weight_shape[0])
-            if is_t5s or key.endswith(_TOKEN_ROWS):
+            is_near = is_near_vocab_size(len(given), self.weight_shape[0])
+            if (key.endswith("shared.weight") and is_near) or key.endswith(_TOKEN_ROWS):
                 self.weight_shape = tuple(given.shape)
                 name = "out_features" if hasattr(self, "out_features") else "num_embeddings"
                 setattr(self, name, len(given))
@@ -83,7 +83,7 @@ class GGMLLayer(PatchedLayer):
             given = dequantize_tensor(given)
         if is_quantized(given):
             return with_params(given, orig_dtype=_unpacked_dtype(dtype))
-        if given.numel() > _LARGEST_WIDENED and given.element_size() < dtype.itemsize:
+        if given.numel() > _LARGEST_UPCAST and given.element_size() < dtype.itemsize:
             dtype = given.dtype
         return given.to(dtype, copy=not share)
 
@@ -230,7 +230,7 @@ class GGMLOps(comfy.ops.manual_cast):
 
     class Embedding(GGMLLayer, comfy.ops.manual_cast.Embedding):
         max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
-        _short_table: tuple[str, int] | None = None
+        _short_embedding: tuple[str, int] | None = None
 
         def __init__(
             self,
@@ -244,18 +244,18 @@ class GGMLOps(comfy.ops.manual_cast):
             self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
             self.padding_idx, self.declared_rows = padding_idx, num_embeddings
 
-        def refuse_ids_beyond_table(self, path: str) -> int:
+        def refuse_ids_out_of_range(self, path: str) -> int:
             """Returns the number of rows that the file at `path` has."""
             padding = params_of(self.weight).zero_rows if is_quantized(self.weight) else 0
             rows = self.num_embeddings - padding
             # Looking at the ids makes a GPU wait, so a table of the usual length is spared that.
             if rows < self.declared_rows:
-                self._short_table = (path, rows)
+                self._short_embedding = (path, rows)
             return rows
 
         def _check_ids(self, ids: Tensor) -> None:
-            if self._short_table and ids.numel() and not torch.compiler.is_compiling():
-                (path, rows), largest = self._short_table, int(ids.max())
+            if self._short_embedding and ids.numel() and not torch.compiler.is_compiling():
+                (path, rows), largest = self._short_embedding, int(ids.max())
                 if largest >= rows:
                     raise GGUFError(
                         path,

@@ -63,11 +63,13 @@ class _Encode:
 _current: ContextVar[_Encode | None] = ContextVar("lazygguf_batch", default=None)
 
 
-def _as_call(forward: Callable[..., Any], stack: Transformer, arguments: Arguments) -> _Call | None:
+def _as_call(
+    forward: Callable[..., Any], transformer: Transformer, arguments: Arguments
+) -> _Call | None:
     """None for a call that would not give the same with padding on its right."""
     arguments = dict(arguments)
     positions = arguments.pop("position_ids", None)
-    if not padding_is_harmless(stack, arguments):
+    if not padding_is_harmless(transformer, arguments):
         return None
     inputs = {name: arguments[name] for name in BY_POSITION if arguments.get(name) is not None}
     states = inputs.get("embeds", inputs.get("x"))
@@ -79,16 +81,16 @@ def _as_call(forward: Callable[..., Any], stack: Transformer, arguments: Argumen
     if not counts_from_zero or not inputs.setdefault("attention_mask", ones)[:, 0].all():
         return None
     options = {"x": None} | {name: arguments[name] for name in _OPTIONS if name in arguments}
-    return _Call(forward, (stack.module, repr(options), *sorted(inputs)), options, inputs)
+    return _Call(forward, (transformer.module, repr(options), *sorted(inputs)), options, inputs)
 
 
-def in_a_batch(forward: Callable[..., Any], stack: Transformer) -> Callable[..., Any]:
+def in_a_batch(forward: Callable[..., Any], transformer: Transformer) -> Callable[..., Any]:
     """Outside `run_together`, it is `forward` itself."""
     if (encode := _current.get()) is None:
         return forward
 
     def stop_or_answer(**arguments: Any) -> Any:
-        if (call := _as_call(forward, stack, arguments)) is None:
+        if (call := _as_call(forward, transformer, arguments)) is None:
             return forward(**arguments)
         if encode.used == len(encode.outputs):
             raise _Stopped(call)

@@ -26,10 +26,10 @@ from .batches import run_together
 _OPTIONS = {"return_pooled": True, "return_dict": True}
 
 
-def _count(tokens: Any) -> int:
+def _token_count(tokens: Any) -> int:
     """With the padding. Each encoder of a CLIP has rows of tokens, and the longest counts."""
     if isinstance(tokens, dict):
-        return max(map(_count, tokens.values()), default=0)
+        return max(map(_token_count, tokens.values()), default=0)
     if isinstance(tokens, list):
         return sum(len(row) if isinstance(row, list) else 1 for row in tokens)
     return 0
@@ -84,7 +84,7 @@ class ComfyUIEncoder:
             raise GGUFError(self.path, _problem(error)) from error
 
     def count_tokens(self, prompt: str) -> int:
-        return max(1, _count(self._tokens(prompt)))
+        return max(1, _token_count(self._tokens(prompt)))
 
     def _cache_key(self, tokens: Any) -> str:
         stock = functools.partial(comfy.sd.CLIP.encode_from_tokens, self.clip)

@@ -14,11 +14,11 @@ from torch.nn import Module
 
 from ...errors import brief
 from ...storage.fingerprints import stamps
-from ..text_encoders.state_dicts import EncoderStateDict, Files
+from ..text_encoders.state_dicts import EncoderFiles, EncoderStateDict
 
 # ComfyUI sets these as it moves a model, and anew for each encode.
-_PASSING = {"device", "execution_device", "layer", "layer_idx", "return_projected_pooled"}
-_PASSING_PREFIXES = ("_", "model_", "lowvram_", "current_", "comfy_", "dynamic_", "lazygguf_")
+_TRANSIENT = {"device", "execution_device", "layer", "layer_idx", "return_projected_pooled"}
+_TRANSIENT_PREFIXES = ("_", "model_", "lowvram_", "current_", "comfy_", "dynamic_", "lazygguf_")
 
 
 class NotCacheable(Exception):
@@ -40,7 +40,7 @@ def settings_of(model: Module) -> dict[str, Any]:
         if not module._modules or hasattr(module, "weight_function"):
             continue
         for name, value in vars(module).items():
-            if name not in _PASSING and not name.startswith(_PASSING_PREFIXES):
+            if name not in _TRANSIENT and not name.startswith(_TRANSIENT_PREFIXES):
                 setting = vars(value) if is_dataclass(value) else value  # A model's config.
                 if is_plain(setting):
                     settings[f"{path}.{name}".lstrip(".")] = setting
@@ -55,13 +55,13 @@ def classes_of(model: Module) -> dict[str, type]:
 class BuildRecord:
     """files: those of each state dict, or None for one that another pack has had a hand in."""
 
-    files: list[Files | None]
+    files: list[EncoderFiles | None]
     type_name: str
     dtype: str
     classes: dict[str, type]
     settings: dict[str, Any]
 
-    def known_files(self) -> list[Files]:
+    def known_files(self) -> list[EncoderFiles]:
         known = [files for files in self.files if files]
         if len(known) < len(self.files):
             raise NotCacheable("another pack has given the text encoder weights of its own")

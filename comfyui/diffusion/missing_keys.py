@@ -27,7 +27,7 @@ def _absent_modules(model: Module, missing: set[str], path: str = "") -> list[st
     return found
 
 
-def check_missing(path: str, patcher: ModelPatcher, missing: set[str]) -> list[str]:
+def check_missing_keys(path: str, patcher: ModelPatcher, missing: set[str]) -> list[str]:
     """For a diffusion model. Returns the whole parts that it lacks, which may never run."""
     model, name = patcher.model.diffusion_model, type(patcher.model).__name__
     # A buffer has a value of the model's own, but a parameter has only what was in memory.

@@ -24,11 +24,11 @@ from ..loading.comfy_quants import require_formats
 from ..loading.load_hooks import ShapeMismatch, record_loads
 from ..loading.patcher_choice import dynamic_option
 from ..loading.reporting import LoadProgress, error_summary, log_load, wrap_errors
-from ..loading.unexpected_keys import check_unused
+from ..loading.unexpected_keys import check_unexpected_keys
 from ..patching.memory import as_loaded_by_comfyui
 from ..patching.patcher import as_packed_patcher
 from . import wrong_encoder
-from .missing_keys import check_missing
+from .missing_keys import check_missing_keys
 
 _UPDATE_OR_CONVERT = "Update ComfyUI if the model is new, or else use another conversion of it."
 _CERTAINLY_OTHER = (FileKind.PROJECTOR, FileKind.LORA, FileKind.VACE, FileKind.VOCABULARY)
@@ -75,8 +75,8 @@ def _read_state_dict(file: GGUFFile, metadata: dict[str, str]) -> tuple[StateDic
     require_formats(file.path, weights)
     may_be_diffusers = any(".to_q." in key for key in weights)
     if may_be_diffusers and comfy.model_detection.detect_unet_config(weights, "", metadata) is None:
-        weights, left_over = _from_diffusers(weights)
-        unused += left_over
+        weights, unconverted = _from_diffusers(weights)
+        unused += unconverted
     return weights, unused
 
 
@@ -124,8 +124,9 @@ def _build(
     loads = [load for load in loads if load.root is patcher.model.diffusion_model]
     # ComfyUI has taken the keys that it used out of the state dict.
     unexpected = [*state_dict, *(key for load in loads for key in load.unexpected)]
-    check_unused(path, [*unused, *(key for key in unexpected if not PREDICTION_MARKERS.match(key))])
-    absent = check_missing(path, patcher, {key for load in loads for key in load.missing})
+    unexpected = [key for key in unexpected if not PREDICTION_MARKERS.match(key)]
+    check_unexpected_keys(path, [*unused, *unexpected])
+    absent = check_missing_keys(path, patcher, {key for load in loads for key in load.missing})
     progress.step()
     with naming_lack_of_memory(path):
         return as_packed_patcher(patcher), absent

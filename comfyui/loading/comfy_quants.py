@@ -15,16 +15,16 @@ _KNOWN_AS = {"int8_tensorwise": "Q8_CR", "convrot_w4a4": "Q4_CR"}
 
 
 def require_formats(path: str, weights: StateDict) -> None:
-    notes = {
-        key: read_comfy_quant_config(note)
-        for key, note in weights.items()
+    configs = {
+        key: read_comfy_quant_config(stored)
+        for key, stored in weights.items()
         if key.endswith(".comfy_quant")
     }
     # A release from before the rotation would pass over that option in silence.
-    can_rotate = bool(notes) and "convrot" in inspect.getsource(comfy.ops)
-    for key, note in notes.items():
-        name = note["format"]
-        if name not in comfy.quant_ops.QUANT_ALGOS or (note.get("convrot") and not can_rotate):
+    can_rotate = bool(configs) and "convrot" in inspect.getsource(comfy.ops)
+    for key, config in configs.items():
+        name = config["format"]
+        if name not in comfy.quant_ops.QUANT_ALGOS or (config.get("convrot") and not can_rotate):
             layer = brief(key.removesuffix(".comfy_quant"))
             found = f"{layer} is {_KNOWN_AS[name]} ({name}), which this ComfyUI cannot run"
             raise GGUFError(path, found, "Update ComfyUI, or use a Q8_0 or Q4_K_M file.")

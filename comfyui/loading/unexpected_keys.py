@@ -21,7 +21,7 @@ _SAFE_TO_IGNORE = re.compile(
 )
 
 
-def check_unused(path: str, keys: Collection[str]) -> None:
+def check_unexpected_keys(path: str, keys: Collection[str]) -> None:
     keys = sorted(key for key in keys if not _SAFE_TO_IGNORE.match(key))
     if parts := [key for key in keys if PART_OF_A_WEIGHT.search(key)]:
         found = f"its weights depend on {some(parts)}, a quantization that cannot be applied"

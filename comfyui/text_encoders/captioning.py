@@ -54,13 +54,13 @@ def tokenize_for_generation_too(tokenizer: Any) -> None:
     tokenizer.tokenize_with_weights = tokenize_with_weights
 
 
-def generate_with_image_positions(wrapper: Any) -> None:
+def generate_with_image_positions(clip_model: Any) -> None:
     """`SDClipModel.generate` numbers an image's tokens like text, not by row and column."""
     # A cycle would keep the model alive after ComfyUI has dropped it.
-    weak_wrapper = weakref.ref(wrapper)
+    weak_clip_model = weakref.ref(clip_model)
 
     def generate(tokens: Any, **options: Any) -> list[int]:
-        model: Any = weak_wrapper()
+        model: Any = weak_clip_model()
         rows = next(iter(tokens.values())) if isinstance(tokens, dict) else tokens
         ids = [[entry[0] for entry in row] for row in rows]
         embeds, _, _, images = model.process_tokens(ids, model.execution_device)
@@ -69,4 +69,4 @@ def generate_with_image_positions(wrapper: Any) -> None:
         )
         return model.transformer.generate(embeds, position_ids=positions, **options)
 
-    wrapper.generate = generate
+    clip_model.generate = generate

@@ -17,7 +17,7 @@ from torch.nn import Linear, Module
 _STEPS = 100
 
 
-class _Progress:
+class _EncodeProgress:
     """A layer's share is its number of weights. Those that are held back will not run."""
 
     def __init__(self, model: Module) -> None:
@@ -37,12 +37,12 @@ class _Progress:
                 self.bar.update_absolute(step)
 
 
-_current: ContextVar[_Progress | None] = ContextVar("lazygguf_progress", default=None)
+_current: ContextVar[_EncodeProgress | None] = ContextVar("lazygguf_progress", default=None)
 
 
 @contextlib.contextmanager
 def encode_progress_bar(model: Module) -> Iterator[None]:
-    token = _current.set(_Progress(model))
+    token = _current.set(_EncodeProgress(model))
     try:
         yield
     finally:

@@ -30,7 +30,7 @@ from ...quant.tensor import is_quantized, with_params
 from ...vocab.tokenizer_files import SPIECE_MODEL
 from ...weights import rows
 from ...weights.text_encoder import is_placeholder
-from ..layers import GGMLOps, is_about
+from ..layers import GGMLOps, is_near_vocab_size
 from ..loading.stubs import Stub, move_only_to_generate, set_outside_module_tree
 from ..patching.memory import is_dynamic
 from . import captioning, type_advice
@@ -117,7 +117,7 @@ def add_output_head(built: BuiltEncoder) -> None:
 
 
 @after_build
-def give_tables_the_generation_dtype(built: BuiltEncoder) -> None:
+def give_embeddings_the_generation_dtype(built: BuiltEncoder) -> None:
     """Language models: `BaseGenerate.logits` keeps a table packed only in the input's dtype.
 
     Encoding is not affected, because it asks the tables for float32.
@@ -142,13 +142,13 @@ def stub_missing_output_head(built: BuiltEncoder) -> None:
 
 
 @after_build
-def guard_tables_of_another_length(built: BuiltEncoder) -> None:
+def guard_embeddings_of_another_length(built: BuiltEncoder) -> None:
     """Language models: a table may end at its last token, and a fine-tune may add tokens."""
     path = built.state_dict.path
     for layer in built.root.modules():
         if isinstance(layer, GGMLOps.Embedding) and layer.weight is not None:
-            rows = layer.refuse_ids_beyond_table(path)
-            if not is_about(rows, layer.declared_rows):
+            rows = layer.refuse_ids_out_of_range(path)
+            if not is_near_vocab_size(rows, layer.declared_rows):
                 message = "lazygguf: %s has %d tokens, but ComfyUI's tokenizer for it has %d."
                 logger.warning(message, printable(path), rows, layer.declared_rows)
 
@@ -253,12 +253,12 @@ _LLAMA3_VOCAB_SIZE = 128_256
 def llama3_use_vocab_size_of_file(request: BuildRequest) -> None:
     """Llama 3: llava-llama3 has more tokens, and HunyuanVideo pads with one of them, 128,258."""
     for state_dict in request.detected_as("LLAMA3_8"):
-        if (table := state_dict.get("model.embed_tokens.weight")) is None:
+        if (embedding := state_dict.get("model.embed_tokens.weight")) is None:
             continue
-        if request.type_name == "hunyuan_video" and len(table) == _LLAMA3_VOCAB_SIZE:
+        if request.type_name == "hunyuan_video" and len(embedding) == _LLAMA3_VOCAB_SIZE:
             found = "the type hunyuan_video needs llava-llama3, and this is a plain Llama 3"
             raise GGUFError(state_dict.path, found, "Use llava-llama-3-8b, or the type hidream.")
-        request.model_options["vocab_size"] = len(table)
+        request.model_options["vocab_size"] = len(embedding)
 
 
 @after_build
@@ -349,9 +349,9 @@ def gemma3_4b_encode_despite_tower(built: BuiltEncoder) -> None:
     """
     outer = built.clip.cond_stage_model
     if built.state_dict.family and getattr(outer, "clip_name", "") == "gemma3_4b_vision":
-        wrapper, outer.clip_name = outer.gemma3_4b_vision, "gemma3_4b"
-        wrapper.process_tokens = functools.partial(
-            comfy.sd1_clip.SDClipModel.process_tokens, wrapper
+        clip_model, outer.clip_name = outer.gemma3_4b_vision, "gemma3_4b"
+        clip_model.process_tokens = functools.partial(
+            comfy.sd1_clip.SDClipModel.process_tokens, clip_model
         )
 
 

@@ -33,7 +33,7 @@ from ..loading.reporting import LoadProgress, wrap_errors
 from ..patching.memory import as_loaded_by_comfyui
 
 
-class Files(NamedTuple):
+class EncoderFiles(NamedTuple):
     """The paths of all parts, and their stamps from before the weights were read."""
 
     encoder: list[str]
@@ -41,7 +41,7 @@ class Files(NamedTuple):
     stamps: Stamps
 
     @classmethod
-    def of(cls, path: str, mmproj: Mmproj | None = None) -> Files:
+    def of(cls, path: str, mmproj: Mmproj | None = None) -> EncoderFiles:
         encoder, projector = part_paths(path), part_paths(mmproj.file.path) if mmproj else []
         return cls(encoder, projector, stamps([*encoder, *projector]))
 
@@ -62,7 +62,7 @@ class EncoderStateDict(dict[str, Tensor]):
         weights: StateDict,
         encoder: IdentifiedFile | None = None,
         mmproj: Mmproj | None = None,
-        files: Files | None = None,
+        files: EncoderFiles | None = None,
     ) -> None:
         super().__init__(weights)
         self.path, self.encoder, self.mmproj, self.files = path, encoder, mmproj, files
@@ -115,7 +115,7 @@ def _read_safetensors(path: str) -> EncoderStateDict:
     def explain(error: Exception) -> GGUFError:
         return GGUFError(path, "ComfyUI cannot read this file", DOWNLOAD_AGAIN, brief(error))
 
-    files = Files.of(path)
+    files = EncoderFiles.of(path)
     with wrap_errors(path, explain):
         weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
     # `comfy.sd.load_clip` skips this when given custom operations, and fp8 scales would be ignored.
@@ -129,7 +129,7 @@ def read_encoder(path: str, encoder: IdentifiedFile, mmproj: Mmproj | None) -> E
         if mmproj and mmproj.projector.in_comfyui:
             tower = read_tower(mmproj, pack=True)
             mmproj = mmproj if tower else None
-        files = Files.of(path, mmproj)
+        files = EncoderFiles.of(path, mmproj)
         weights = read_text_encoder(encoder, tower, pack=True)
         require_formats(path, weights)
         return EncoderStateDict(path, as_loaded_by_comfyui(weights, path), encoder, mmproj, files)

@@ -18,7 +18,7 @@ from ...families.names import embedding_length
 from ...vocab.tokenizer_files import TOKENIZER_KEYS
 from ..layers import GGMLLayer
 from ..loading.load_hooks import LoadRecord
-from ..loading.unexpected_keys import check_unused
+from ..loading.unexpected_keys import check_unexpected_keys
 from . import type_advice
 from .model_fixes import BuildRequest, BuiltEncoder, is_ltx_projection
 from .state_dicts import EncoderStateDict, titles_of
@@ -120,7 +120,8 @@ def check_keys(built: BuiltEncoder) -> None:
         keys = some(built.unexpected)
         raise has_other_shapes(built.request, state_dict, f"its {model} has no place for {keys}")
     if state_dict.encoder:
-        check_unused(state_dict.path, [k for k in built.unexpected if not _NOT_ENCODER.search(k)])
+        unexpected = [key for key in built.unexpected if not _NOT_ENCODER.search(key)]
+        check_unexpected_keys(state_dict.path, unexpected)
     if built.missing:
         keys = some(sorted(built.missing))
         found = f"the file is missing the weights {keys}, which ComfyUI's {model} needs"

@@ -31,7 +31,7 @@ class ShownOutputs(tuple[Any, ...], io.NodeOutput):
         io.NodeOutput.__init__(self, *outputs, ui={"text": [outputs[0]]})
 
 
-class _Node(NamedTuple):
+class _CurrentNode(NamedTuple):
     """The node that ComfyUI is asking or running. `settings` is the same in any workflow."""
 
     prompt_id: str
@@ -40,13 +40,14 @@ class _Node(NamedTuple):
     settings: str
 
 
-def _current_node() -> _Node | None:
+def _current_node() -> _CurrentNode | None:
     context, prompt = get_executing_context(), get_progress_state().dynprompt
     if context is None or not prompt.has_node(context.node_id):
         return None
     node, shown_id = prompt.get_node(context.node_id), prompt.get_display_node_id(context.node_id)
     settings = json.dumps([node["class_type"], node["inputs"]], sort_keys=True, default=repr)
-    return _Node(context.prompt_id, shown_id, prompt.get_node(shown_id)["class_type"], settings)
+    shown_type = prompt.get_node(shown_id)["class_type"]
+    return _CurrentNode(context.prompt_id, shown_id, shown_type, settings)
 
 
 def _server() -> Any:
@@ -54,7 +55,7 @@ def _server() -> Any:
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
-def _send(node: _Node, warnings: list[str]) -> None:
+def _send(node: _CurrentNode, warnings: list[str]) -> None:
     # Without a client, ComfyUI would send it to every editor, whatever workflow each has open.
     if (server := _server()) and server.client_id:
         data = {"node": node.shown_id, "type": node.shown_type, "warnings": list(warnings)}
@@ -70,12 +71,12 @@ def _for_the_editor(record: logging.LogRecord) -> str:
     return text
 
 
-class _Warnings(logging.Handler):
+class _WarningHandler(logging.Handler):
     """Whatever lazygguf warns of while a node runs belongs to that node, be it another pack's."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self.running: tuple[_Node | None, list[str]] = (None, [])
+        self.running: tuple[_CurrentNode | None, list[str]] = (None, [])
         # By a loader's settings: its files' fingerprint, and what it said when it last ran.
         self.of_loaders: dict[str, tuple[str, list[str]]] = {}
 
@@ -92,7 +93,7 @@ class _Warnings(logging.Handler):
             self.of_loaders[node.settings][1][:] = said
 
 
-_warnings = _Warnings()
+_warnings = _WarningHandler()
 
 
 def repeat_warnings(fingerprint: str) -> str:

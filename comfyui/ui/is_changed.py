@@ -32,7 +32,7 @@ def _fingerprint(key: str, name: str, with_projector: bool) -> str:
     return str(stamps(paths))
 
 
-class Watch:
+class FileWatch:
     """The files that one kind of node has read.
 
     ComfyUI gives `IS_CHANGED` None for a name that arrives over a link, so such a node may be
@@ -62,4 +62,4 @@ class Watch:
         return f"{self._replacements} replaced"
 
 
-DIFFUSION_MODELS, ENCODERS, HEADERS = Watch(), Watch(), Watch()
+DIFFUSION_MODELS, ENCODERS, HEADERS = FileWatch(), FileWatch(), FileWatch()

@@ -15,7 +15,7 @@ from ...vocab import Tokenizer
 _PROMPT_SYNTAX = re.compile(r"\(.*\)|embedding:", re.DOTALL)
 
 
-class _Encoded(NamedTuple):
+class _EncoderInput(NamedTuple):
     """What one of a CLIP's encoders gets, without padding. An embedding's tokens are vectors."""
 
     name: str
@@ -34,7 +34,7 @@ def _without_padding(row: list[Any], tokenizer: SDTokenizer) -> list[Any]:
     return row[: end + (tokenizer.pad_token == tokenizer.end_token)]
 
 
-def _encode(clip: comfy.sd.CLIP, prompt: str) -> list[_Encoded]:
+def _encode(clip: comfy.sd.CLIP, prompt: str) -> list[_EncoderInput]:
     """The widest encoder comes first. Beside CLIP, that is the language model."""
     found = []
     for name, rows in clip.tokenize(prompt).items():
@@ -43,11 +43,11 @@ def _encode(clip: comfy.sd.CLIP, prompt: str) -> list[_Encoded]:
             if isinstance(tokenizer, SDTokenizer):
                 kept = (_without_padding([pair[0] for pair in row], tokenizer) for row in rows)
                 title = attribute if name in ("l", "g", "h") else name  # CLIP's are one letter.
-                found.append(_Encoded(title, tokenizer, list(itertools.chain(*kept))))
+                found.append(_EncoderInput(title, tokenizer, list(itertools.chain(*kept))))
     return sorted(found, key=lambda each: -each.tokenizer.embedding_size)
 
 
-def _has_the_same_tokens(tokenizer: Tokenizer, encoded: _Encoded) -> bool:
+def _has_the_same_tokens(tokenizer: Tokenizer, encoded: _EncoderInput) -> bool:
     pieces, theirs = tokenizer.vocab.tokens, encoded.tokenizer.inv_vocab
     if not all(isinstance(token, int) and token < len(pieces) for token in encoded.tokens):
         return False

@@ -22,26 +22,30 @@ from . import padding, unread_layers
 from .known_transformers import Transformer, find_transformer, is_from_comfyui, temporary_attributes
 
 
-def _run_stack(wrapper: SkippingWrapper, stack: Transformer, *args: Any, **options: Any) -> Any:
-    arguments = dict(inspect.signature(stack.forward).bind(*args, **options).arguments)
-    forward = batches.in_a_batch(unread_layers.without_unread_layers(wrapper, stack), stack)
-    if wrapper.zero_out_masked:
-        return padding.run_without_zeroed_padding(forward, stack, arguments)
-    if wrapper.padding_is_cut_off:
-        return padding.run_without_cut_padding(forward, stack, arguments)
+def _run_transformer(
+    clip_model: SkippingClipModel, transformer: Transformer, *args: Any, **options: Any
+) -> Any:
+    arguments = dict(inspect.signature(transformer.forward).bind(*args, **options).arguments)
+    forward = unread_layers.without_unread_layers(clip_model, transformer)
+    forward = batches.in_a_batch(forward, transformer)
+    if clip_model.zero_out_masked:
+        return padding.run_without_zeroed_padding(forward, transformer, arguments)
+    if clip_model.padding_is_cut_off:
+        return padding.run_without_cut_padding(forward, transformer, arguments)
     return forward(**arguments)
 
 
-class SkippingWrapper(comfy.sd1_clip.SDClipModel):
+class SkippingClipModel(comfy.sd1_clip.SDClipModel):
     """Mixed in before the class of an `SDClipModel`."""
 
     padding_is_cut_off = False
 
     def forward(self, *args: Any, **options: Any) -> Any:
-        stack = find_transformer(self)
-        if stack is None or not is_from_comfyui(super().forward, "comfy.sd1_clip"):
+        transformer = find_transformer(self)
+        if transformer is None or not is_from_comfyui(super().forward, "comfy.sd1_clip"):
             return super().forward(*args, **options)
-        with temporary_attributes(stack.module, forward=functools.partial(_run_stack, self, stack)):
+        forward = functools.partial(_run_transformer, self, transformer)
+        with temporary_attributes(transformer.module, forward=forward):
             return super().forward(*args, **options)
 
 
@@ -54,9 +58,9 @@ class SkippingLTX(Module):
         So a ComfyUI that reads the padding gives NaN or trips over the length, and is run in full.
         """
         encode = super().encode_token_weights  # type: ignore[misc]
-        for wrapper in _wrappers(self):
+        for clip_model in _clip_models(self):
             try:
-                with temporary_attributes(wrapper, padding_is_cut_off=True):
+                with temporary_attributes(clip_model, padding_is_cut_off=True):
                     result = encode(*args, **options)
                 if result[0].isfinite().all():
                     return result
@@ -72,24 +76,24 @@ def _mix_in(module: Module, mixin: type) -> None:
     module.__class__ = type(own.__name__, (mixin, own), {"__module__": own.__module__})
 
 
-def _wrappers(model: Module) -> list[SkippingWrapper]:
-    return [each for each in model.modules() if isinstance(each, SkippingWrapper)]
+def _clip_models(model: Module) -> list[SkippingClipModel]:
+    return [each for each in model.modules() if isinstance(each, SkippingClipModel)]
 
 
 def enable_skipping(clip: comfy.sd.CLIP) -> None:
     """Prepare a freshly built CLIP."""
     for module in clip.cond_stage_model.modules():
         if isinstance(module, comfy.sd1_clip.SDClipModel) and find_transformer(module):
-            _mix_in(module, SkippingWrapper)
+            _mix_in(module, SkippingClipModel)
         elif "LTXAVTEModel" in [each.__name__ for each in type(module).__mro__]:
             _mix_in(module, SkippingLTX)
     # Dynamic VRAM moves a weight only when its layer runs.
     if not is_dynamic(clip.patcher):
-        for wrapper in _wrappers(clip.cond_stage_model):
-            unread_layers.hold_back(wrapper)
+        for clip_model in _clip_models(clip.cond_stage_model):
+            unread_layers.hold_back(clip_model)
 
 
 def release_layers_that_will_run(clip: comfy.sd.CLIP, to_generate: bool = False) -> None:
     """Call it before ComfyUI loads the model onto its device."""
-    for wrapper in _wrappers(clip.cond_stage_model):
-        unread_layers.release(wrapper, clip.patcher, all_layers=to_generate)
+    for clip_model in _clip_models(clip.cond_stage_model):
+        unread_layers.release(clip_model, clip.patcher, all_layers=to_generate)

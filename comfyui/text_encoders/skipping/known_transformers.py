@@ -31,13 +31,13 @@ KNOWN_TRANSFORMERS = {
 
 class Transformer(NamedTuple):
     module: Module
-    kind: TransformerTraits
+    traits: TransformerTraits
     # ComfyUI's own, bound to the module.
     forward: Callable[..., Any]
 
     @property
     def layers(self) -> ModuleList:
-        return getattr(self.module, self.kind.layers) if self.kind.layers else ModuleList()
+        return getattr(self.module, self.traits.layers) if self.traits.layers else ModuleList()
 
 
 def is_from_comfyui(method: object, package: str) -> bool:
@@ -45,17 +45,19 @@ def is_from_comfyui(method: object, package: str) -> bool:
     return getattr(method, "__globals__", {}).get("__name__", "").startswith(package)
 
 
-def _is_watched(module: Module) -> bool:
+def _has_forward_hooks(module: Module) -> bool:
     """Other packs take hidden states from a model with torch's hooks."""
     return any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
 
 
-def find_transformer(wrapper: Any) -> Transformer | None:
+def find_transformer(clip_model: Any) -> Transformer | None:
     """The stack in an `SDClipModel`, if it is a known one that no other pack has changed."""
-    for module in wrapper.transformer.children():
-        kind = KNOWN_TRANSFORMERS.get(f"{type(module).__module__}.{type(module).__name__}")
-        if kind and is_from_comfyui(module.forward, "comfy.text_encoders"):
-            return None if _is_watched(wrapper) else Transformer(module, kind, module.forward)
+    for module in clip_model.transformer.children():
+        traits = KNOWN_TRANSFORMERS.get(f"{type(module).__module__}.{type(module).__name__}")
+        if traits and is_from_comfyui(module.forward, "comfy.text_encoders"):
+            if _has_forward_hooks(clip_model):
+                return None
+            return Transformer(module, traits, module.forward)
     return None
 
 

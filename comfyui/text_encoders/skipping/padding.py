@@ -21,23 +21,24 @@ BY_POSITION = {"x", "embeds", "attention_mask"}
 WITHOUT_POSITIONS = {"num_tokens", "intermediate_output", "final_layer_norm_intermediate", "dtype"}
 
 
-def padding_is_harmless(stack: Transformer, arguments: Arguments) -> bool:
+def padding_is_harmless(transformer: Transformer, arguments: Arguments) -> bool:
     """Whether masked positions can be added or taken away, with no effect on the others."""
     given = {name for name, value in arguments.items() if value is not None} - {"embeds_info"}
     has_media = any(each["type"] != "embedding" for each in arguments.get("embeds_info") or ())
-    return stack.kind.masks_padding and given <= BY_POSITION | WITHOUT_POSITIONS and not has_media
+    all_are_known = given <= BY_POSITION | WITHOUT_POSITIONS
+    return transformer.traits.masks_padding and all_are_known and not has_media
 
 
-def _attended_span(stack: Transformer, arguments: Arguments) -> slice | None:
+def _attended_span(transformer: Transformer, arguments: Arguments) -> slice | None:
     """From the first to the last position that any prompt of the batch attends to."""
-    if not padding_is_harmless(stack, arguments) or arguments.get("attention_mask") is None:
+    if not padding_is_harmless(transformer, arguments) or arguments.get("attention_mask") is None:
         return None
     attended = arguments["attention_mask"].cpu().any(dim=0).nonzero().flatten().tolist()
     return slice(attended[0], attended[-1] + 1) if attended else None
 
 
 def _run_on_span(
-    forward: Callable[..., Any], stack: Transformer, arguments: Arguments, span: slice
+    forward: Callable[..., Any], transformer: Transformer, arguments: Arguments, span: slice
 ) -> tuple[Tensor | None, ...]:
     shortened = arguments | {
         name: value[:, span].contiguous()
@@ -45,7 +46,7 @@ def _run_on_span(
         if name in BY_POSITION and value is not None
     }
     # T5's positions are relative. RoPE's are too, but for how their angles are rounded.
-    if "position_ids" in inspect.signature(stack.forward).parameters:
+    if "position_ids" in inspect.signature(transformer.forward).parameters:
         device = arguments["attention_mask"].device
         shortened["position_ids"] = torch.arange(span.start, span.stop, device=device)[None]
     return forward(**shortened)
@@ -62,26 +63,26 @@ def _padded(
 
 
 def run_without_zeroed_padding(
-    forward: Callable[..., Any], stack: Transformer, arguments: Arguments
+    forward: Callable[..., Any], transformer: Transformer, arguments: Arguments
 ) -> Any:
     """For a wrapper with `zero_out_masked`."""
-    if (span := _attended_span(stack, arguments)) is None:
+    if (span := _attended_span(transformer, arguments)) is None:
         return forward(**arguments)
     length = arguments["attention_mask"].shape[1]
-    outputs = _run_on_span(forward, stack, arguments, span)
+    outputs = _run_on_span(forward, transformer, arguments, span)
     return _padded(outputs, span.start, length - span.stop, 0.0)
 
 
 def run_without_cut_padding(
-    forward: Callable[..., Any], stack: Transformer, arguments: Arguments
+    forward: Callable[..., Any], transformer: Transformer, arguments: Arguments
 ) -> Any:
     """For a caller that keeps as many positions, from the end, as the mask has ones.
 
     One position of NaN stands for all the padding, which for LTX-2 would take up to 770 MB.
     """
-    span, mask = _attended_span(stack, arguments), arguments.get("attention_mask")
+    span, mask = _attended_span(transformer, arguments), arguments.get("attention_mask")
     if span is None or mask is None or span.start == 0:
         return forward(**arguments)
     if len(mask) > 1 or not mask[0, span.start :].all():  # Masked positions would be kept.
         return forward(**arguments)
-    return _padded(_run_on_span(forward, stack, arguments, span), 1, 0, math.nan)
+    return _padded(_run_on_span(forward, transformer, arguments, span), 1, 0, math.nan)

@@ -14,34 +14,34 @@ from ...layers import GGMLLayer
 from .known_transformers import Transformer, find_transformer, temporary_attributes
 
 
-def layers_to_run(wrapper: Any, total: int) -> int:
+def layers_to_run(clip_model: Any, total: int) -> int:
     """How many layers it takes to make what `SDClipModel.forward` reads, as it is now set."""
-    if isinstance(wrapper.layer, list) and wrapper.layer and min(wrapper.layer) >= 0:
+    if isinstance(clip_model.layer, list) and clip_model.layer and min(clip_model.layer) >= 0:
         # These are the numbers of layers' inputs. With the final norm in place, the stack would
         # apply it to its last output twice, so one more layer has to run.
-        count = max(wrapper.layer) + bool(wrapper.layer_norm_hidden_state)
-    elif wrapper.layer == "hidden" and wrapper.layer_idx is not None:
-        count = wrapper.layer_idx + 1 + (total if wrapper.layer_idx < 0 else 0)
+        count = max(clip_model.layer) + bool(clip_model.layer_norm_hidden_state)
+    elif clip_model.layer == "hidden" and clip_model.layer_idx is not None:
+        count = clip_model.layer_idx + 1 + (total if clip_model.layer_idx < 0 else 0)
     else:
         count = total
     return count if 0 < count < total else total
 
 
-def without_unread_layers(wrapper: Any, stack: Transformer) -> Callable[..., Any]:
+def without_unread_layers(clip_model: Any, transformer: Transformer) -> Callable[..., Any]:
     """The stack's `forward`, which takes its arguments by name."""
-    count = layers_to_run(wrapper, len(stack.layers))
-    if stack.kind.layers is None or count == len(stack.layers):
-        return stack.forward
-    shortened: dict[str, object] = {stack.kind.layers: stack.layers[:count]}
-    if not wrapper.layer_norm_hidden_state:
+    count = layers_to_run(clip_model, len(transformer.layers))
+    if transformer.traits.layers is None or count == len(transformer.layers):
+        return transformer.forward
+    shortened: dict[str, object] = {transformer.traits.layers: transformer.layers[:count]}
+    if not clip_model.layer_norm_hidden_state:
         shortened["norm"] = None
-    reads_one_layer = wrapper.layer == "hidden"
+    reads_one_layer = clip_model.layer == "hidden"
 
     def forward(**arguments: Any) -> Any:
         if reads_one_layer:  # A negative number would count from the new end.
             arguments["intermediate_output"] = count - 1
-        with temporary_attributes(stack.module, **shortened):
-            _, intermediate = stack.forward(**arguments)
+        with temporary_attributes(transformer.module, **shortened):
+            _, intermediate = transformer.forward(**arguments)
         return None, intermediate
 
     return forward
@@ -52,22 +52,23 @@ def _packed_layers(module: Module) -> Iterator[GGMLLayer]:
     return (layer for layer in layers if is_quantized(layer.weight))
 
 
-def _unread(wrapper: Any) -> set[GGMLLayer]:
-    if (stack := find_transformer(wrapper)) is None:
+def _unread(clip_model: Any) -> set[GGMLLayer]:
+    if (transformer := find_transformer(clip_model)) is None:
         return set()
-    return set(_packed_layers(stack.layers[layers_to_run(wrapper, len(stack.layers)) :]))
+    count = layers_to_run(clip_model, len(transformer.layers))
+    return set(_packed_layers(transformer.layers[count:]))
 
 
-def hold_back(wrapper: Any) -> None:
+def hold_back(clip_model: Any) -> None:
     """The legacy patcher would move every weight to the GPU. These now stay in their file."""
-    for layer in _unread(wrapper):
+    for layer in _unread(clip_model):
         layer.is_held_back = layer.weight.device.type == "cpu"
 
 
-def release(wrapper: Any, patcher: ModelPatcher, all_layers: bool) -> None:
+def release(clip_model: Any, patcher: ModelPatcher, all_layers: bool) -> None:
     """Let the patcher load the layers that are now needed. They are never held back again."""
-    held_back = {layer for layer in _packed_layers(wrapper) if layer.is_held_back}
-    needed = held_back if all_layers or not held_back else held_back - _unread(wrapper)
+    held_back = {layer for layer in _packed_layers(clip_model) if layer.is_held_back}
+    needed = held_back if all_layers or not held_back else held_back - _unread(clip_model)
     if not needed:
         return
     # The patcher has shared out the GPU's memory without them, so it must start anew.
