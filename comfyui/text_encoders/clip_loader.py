@@ -23,10 +23,13 @@ from ..loading.load_hooks import LoadRecord, ShapeMismatch, record_loads
 from ..loading.patcher_choice import dynamic_option
 from ..loading.reporting import error_summary, log_load, wrap_errors
 from ..patching.patcher import as_packed_patcher
-from . import model_fixes, skipping, type_advice, validate
+from . import common_fixes, model_fixes, skipping, type_advice, validate
 from .clip import CLIP
-from .model_fixes import BuildRequest
+from .fix_registry import BuildRequest
 from .state_dicts import EncoderStateDict, paths_of, read_encoder, read_state_dicts, titles_of
+
+_FIXES_BEFORE_BUILD = [*common_fixes.FIXES.before, *model_fixes.FIXES.before]
+_FIXES_AFTER_BUILD = [*common_fixes.FIXES.after, *model_fixes.FIXES.after]
 
 
 def _clip_type(type_name: str, path: str) -> comfy.sd.CLIPType:
@@ -75,7 +78,7 @@ def _explain(request: BuildRequest, error: Exception) -> GGUFError:
 
 def _fix_and_check(request: BuildRequest, clip: comfy.sd.CLIP, loads: list[LoadRecord]) -> None:
     for built in validate.match_loads(request, clip, loads):
-        for fix in model_fixes.AFTER_BUILD:
+        for fix in _FIXES_AFTER_BUILD:
             fix(built)
         validate.check_keys(built)
         validate.warn_of_other_hyperparameters(built)
@@ -135,7 +138,7 @@ def _build_clip(
 ) -> comfy.sd.CLIP:
     clip_type = _clip_type(type_name, state_dicts[0].path)
     request = BuildRequest(list(state_dicts), type_name, _model_options(state_dicts, device))
-    for fix in model_fixes.BEFORE_BUILD:
+    for fix in _FIXES_BEFORE_BUILD:
         fix(request)
     for state_dict in state_dicts:
         validate.check_state_dict(state_dict)
@@ -156,7 +159,7 @@ def _build_clip(
     clip.cond_stage_model.lazygguf_paths = paths_of(state_dicts)
     record_build(clip, state_dicts, type_name, request.model_options)
     if not is_trial:
-        type_advice.warn_of_type(state_dicts, type_name, model_fixes.can_generate_text(clip))
+        type_advice.warn_of_type(state_dicts, type_name, common_fixes.can_generate_text(clip))
         for state_dict in request.state_dicts:
             _log(state_dict, clip.patcher.load_device)
     return clip

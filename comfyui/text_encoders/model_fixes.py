@@ -1,8 +1,6 @@
-"""All that lazygguf does for a particular one of ComfyUI's text encoders.
+"""The fixes that one particular text encoder of ComfyUI's needs, grouped by model.
 
-Each entry is one function, whose docstring gives the model and the reason. Its decorator says when
-it runs, and entries run in the order of this file. They change the instance, never ComfyUI's class.
-Each first looks for its cause, so it does nothing on a ComfyUI that does not have that.
+`fix_registry.py` says how fixes work.
 """
 
 from __future__ import annotations
@@ -11,207 +9,27 @@ import functools
 import importlib
 import logging
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
-import comfy.model_management
 import comfy.sd
 import comfy.sd1_clip
 import torch
-from torch.nn import Parameter
 
 from ...errors import GGUFError, printable
 from ...families.names import embedding_length
 from ...families.original_names import LTX_PROJECTION
 from ...families.qwen import QWEN3, QWEN3_VL
 from ...families.vision_steps import CLIP_LIMIT_SUFFIXES
-from ...quant.tensor import is_quantized, with_params
 from ...vocab.tokenizer_files import SPIECE_MODEL
 from ...weights import rows
 from ...weights.text_encoder import is_placeholder
-from ..layers import GGMLOps, is_near_vocab_size
-from ..loading.stubs import Stub, move_only_to_generate, set_outside_module_tree
-from ..patching.memory import is_dynamic
 from . import captioning, type_advice
+from .common_fixes import generates_text
+from .fix_registry import BuildRequest, BuiltEncoder, Fixes
 from .state_dicts import EncoderStateDict
 
 logger = logging.getLogger("lazygguf")
 
-
-@dataclass
-class BuildRequest:
-    """What `comfy.sd.load_text_encoder_state_dicts` is about to be given."""
-
-    state_dicts: list[EncoderStateDict]
-    type_name: str
-    model_options: dict[str, Any]
-
-    def detected_as(self, te_model: str) -> list[EncoderStateDict]:
-        return [state_dict for state_dict in self.state_dicts if state_dict.te_model == te_model]
-
-
-@dataclass
-class BuiltEncoder:
-    """The module of ComfyUI's that one file was loaded into.
-
-    A fix takes the keys that it accounts for out of `missing` and `unexpected`. Any that remain
-    are the cause of an error.
-    """
-
-    request: BuildRequest
-    clip: comfy.sd.CLIP
-    state_dict: EncoderStateDict
-    root: Any
-    missing: set[str]
-    unexpected: list[str]
-
-    def leave_out(self, path: str, stand_in: Stub | None) -> None:
-        self.missing = {key for key in self.missing if not key.startswith(path + ".")}
-        set_outside_module_tree(self.root, path, stand_in)
-
-    def ignore(self, pattern: str) -> None:
-        """Accept that the model has no use for the file's keys that begin with this pattern."""
-        self.unexpected = [key for key in self.unexpected if not re.match(pattern, key)]
-
-
-FixBefore = Callable[[BuildRequest], None]
-FixAfter = Callable[[BuiltEncoder], None]
-
-BEFORE_BUILD: list[FixBefore] = []
-AFTER_BUILD: list[FixAfter] = []
-
-
-def before_build(fix: FixBefore) -> FixBefore:
-    BEFORE_BUILD.append(fix)
-    return fix
-
-
-def after_build(fix: FixAfter) -> FixAfter:
-    AFTER_BUILD.append(fix)
-    return fix
-
-
-# Every language model.
-
-
-@after_build
-def add_output_head(built: BuiltEncoder) -> None:
-    """Language models that ComfyUI builds without a head would generate with the embedding table.
-
-    Most users only encode, so the file's head stays on disk until it is used. Dynamic VRAM does
-    that by itself, but the legacy patcher would load the head with the model.
-    """
-    built.ignore(r"(model\.)?lm_head\.")
-    root, weight = built.root, built.state_dict.get("lm_head.weight")
-    if not _generates_text(root) or not built.state_dict.family:
-        return
-    if weight is not None and not hasattr(root.model, "lm_head"):
-        head = GGMLOps.Linear(weight.shape[1], len(weight), bias=False, dtype=torch.float32)
-        head.load_state_dict({"weight": weight}, assign=True)
-        root.model.config.lm_head = True
-        if is_dynamic(built.clip.patcher):
-            root.model.lm_head = head
-        else:
-            move_only_to_generate(root, head)
-
-
-@after_build
-def give_embeddings_the_generation_dtype(built: BuiltEncoder) -> None:
-    """Language models: `BaseGenerate.logits` keeps a table packed only in the input's dtype.
-
-    Encoding is not affected, because it asks the tables for float32.
-    """
-    if not _generates_text(built.root):
-        return
-    bf16 = comfy.model_management.should_use_bf16(built.clip.patcher.load_device)
-    for name in ("lm_head", "embed_tokens", "embed_tokens_per_layer"):
-        layer = getattr(built.root.model, name, None)
-        if layer is not None and is_quantized(layer.weight):
-            weight = with_params(layer.weight, orig_dtype=torch.bfloat16 if bf16 else torch.float32)
-            layer.weight = Parameter(weight, requires_grad=False)
-
-
-@after_build
-def stub_missing_output_head(built: BuiltEncoder) -> None:
-    """Language models that ComfyUI builds with a head can still encode without one."""
-    if "model.lm_head.weight" in built.missing:
-        found = "generating text needs the output head, which this file does not have"
-        stub = Stub(built.state_dict.path, found, "Use a GGUF of the whole model.")
-        built.leave_out("model.lm_head", stub)
-
-
-@after_build
-def guard_embeddings_of_another_length(built: BuiltEncoder) -> None:
-    """Language models: a table may end at its last token, and a fine-tune may add tokens."""
-    path = built.state_dict.path
-    for layer in built.root.modules():
-        if isinstance(layer, GGMLOps.Embedding) and layer.weight is not None:
-            rows = layer.refuse_ids_out_of_range(path)
-            if not is_near_vocab_size(rows, layer.declared_rows):
-                message = "lazygguf: %s has %d tokens, but ComfyUI's tokenizer for it has %d."
-                logger.warning(message, printable(path), rows, layer.declared_rows)
-
-
-def can_generate_text(clip: comfy.sd.CLIP) -> bool:
-    return any(map(_generates_text, clip.cond_stage_model.modules()))
-
-
-def _generates_text(root: object) -> bool:
-    return hasattr(root, "logits") and hasattr(root, "model")
-
-
-# Every model with a vision or an audio tower.
-
-_TOWERS = {
-    "an image": ("visual", "vision_model", "multi_modal_projector"),
-    "audio": ("audio_model", "audio_projector"),
-}
-
-
-@after_build
-def stub_empty_towers(built: BuiltEncoder) -> None:
-    """Qwen-VL, Qwen3.5, Gemma 3 and 4: ComfyUI builds their towers, which text does not need."""
-    for medium, names in _TOWERS.items():
-        towers = [name for name in names if name in built.root._modules]
-        if any(_got_no_weights(built, name) for name in towers):
-            for name in towers:
-                built.leave_out(name, _tower_stub(built.state_dict, medium))
-
-
-@after_build
-def ignore_towers_that_were_not_built(built: BuiltEncoder) -> None:
-    """Qwen2.5-VL 3B and others: ComfyUI builds no tower, but a projector may lie in the folder."""
-    for names in _TOWERS.values():
-        for name in names:
-            if not hasattr(built.root, name):
-                built.ignore(rf"(model\.)?{name}\.")
-
-
-@after_build
-def refuse_images_without_a_tower(built: BuiltEncoder) -> None:
-    """The same models: `SDClipModel.process_tokens` would drop an image without a word."""
-    family, root = built.state_dict.family, built.root
-    has_projectors = family is not None and bool(family.projectors)
-    if has_projectors and hasattr(root, "generate") and not hasattr(root, "preprocess_embed"):
-        root.preprocess_embed = _tower_stub(built.state_dict, "an image")
-
-
-def _got_no_weights(built: BuiltEncoder, name: str) -> bool:
-    declared = {f"{name}.{key}" for key, _ in built.root.get_submodule(name).named_parameters()}
-    return declared <= built.missing and any(key.startswith(name + ".") for key in built.missing)
-
-
-def _tower_stub(state_dict: EncoderStateDict, medium: str) -> Stub:
-    if state_dict.mmproj and not state_dict.mmproj.projector.in_comfyui:
-        found = f"{medium} needs a {state_dict.mmproj.projector.name} tower, which ComfyUI lacks"
-        return Stub(state_dict.path, found, "Use the encoder that your model's page names.")
-    return Stub(
-        state_dict.path,
-        f"{medium} needs this encoder's projector (mmproj), and none with that was loaded",
-        "Download the mmproj file from the encoder's download page, such as mmproj-F16.gguf, "
-        "put it in the same folder, and set the loader's mmproj input to auto.",
-    )
+FIXES = Fixes()
 
 
 # CLIP and T5.
@@ -219,7 +37,7 @@ def _tower_stub(state_dict: EncoderStateDict, medium: str) -> Stub:
 _CLIP_L_WIDTH = 768
 
 
-@after_build
+@FIXES.after_build
 def clip_l_skip_projection(built: BuiltEncoder) -> None:
     """CLIP-L: many files lack the projection. ComfyUI computes it, but no model reads it."""
     key = "text_projection.weight"
@@ -228,7 +46,7 @@ def clip_l_skip_projection(built: BuiltEncoder) -> None:
         built.root.text_projection = torch.nn.Identity()
 
 
-@before_build
+@FIXES.before_build
 def wan_refuse_t5(request: BuildRequest) -> None:
     """Wan: ComfyUI takes T5-XXL and UMT5-XXL for one model, and only the second will do."""
     for state_dict in request.detected_as("T5_XXL"):
@@ -237,7 +55,7 @@ def wan_refuse_t5(request: BuildRequest) -> None:
             raise GGUFError(state_dict.path, found, type_advice.remedy([state_dict], "wan"))
 
 
-@before_build
+@FIXES.before_build
 def t5_gemma_require_tokenizer(request: BuildRequest) -> None:
     """T5Gemma: ComfyUI takes its tokenizer from the file, and it has no family to say so."""
     for state_dict in request.detected_as("T5_GEMMA"):
@@ -249,7 +67,7 @@ def t5_gemma_require_tokenizer(request: BuildRequest) -> None:
 _LLAMA3_VOCAB_SIZE = 128_256
 
 
-@before_build
+@FIXES.before_build
 def llama3_use_vocab_size_of_file(request: BuildRequest) -> None:
     """Llama 3: llava-llama3 has more tokens, and HunyuanVideo pads with one of them, 128,258."""
     for state_dict in request.detected_as("LLAMA3_8"):
@@ -261,7 +79,7 @@ def llama3_use_vocab_size_of_file(request: BuildRequest) -> None:
         request.model_options["vocab_size"] = len(embedding)
 
 
-@after_build
+@FIXES.after_build
 def ignore_layers_past_the_cut(built: BuiltEncoder) -> None:
     """Flux.2's Mistral and MiniMax H3's Qwen3-VL: ComfyUI builds only the layers that they read.
 
@@ -294,7 +112,7 @@ def mistral_advice(error: Exception) -> str | None:
 _QWEN3_4B_WIDTH = 2560
 
 
-@before_build
+@FIXES.before_build
 def z_image_take_qwen3_vl_for_qwen3(request: BuildRequest) -> None:
     """Z-Image: its users give it the text part of Qwen3-VL 4B, which ComfyUI takes for Qwen3.
 
@@ -315,7 +133,7 @@ def only_generates_text(clip: comfy.sd.CLIP) -> bool:
     return "Qwen3VLTEModel" in [each.__name__ for each in type(clip.cond_stage_model).__mro__]
 
 
-@after_build
+@FIXES.after_build
 def qwen3_vl_warn_of_type(built: BuiltEncoder) -> None:
     """Qwen3-VL: under a type that has no use for it, ComfyUI-GGUF's is Z-Image's or Klein's."""
     if built.state_dict.family is QWEN3_VL and only_generates_text(built.clip):
@@ -327,10 +145,10 @@ def qwen3_vl_warn_of_type(built: BuiltEncoder) -> None:
         )
 
 
-@after_build
+@FIXES.after_build
 def qwen25_vl_generate_text(built: BuiltEncoder) -> None:
     """Qwen2.5-VL: ComfyUI gives it `generate`, but no stop tokens and no way to see an image."""
-    if built.state_dict.te_model != "QWEN25_7B" or not _generates_text(built.root):
+    if built.state_dict.te_model != "QWEN25_7B" or not generates_text(built.root):
         return
     if not hasattr(built.root.model.config, "stop_tokens") and captioning.is_possible():
         built.root.model.config.stop_tokens = captioning.STOP_TOKENS
@@ -341,7 +159,7 @@ def qwen25_vl_generate_text(built: BuiltEncoder) -> None:
 # Gemma 3, and LTX-2, which is built on it.
 
 
-@after_build
+@FIXES.after_build
 def gemma3_4b_encode_despite_tower(built: BuiltEncoder) -> None:
     """Gemma 3 4B: with its tower, it gets a wrapper that generates but fails to encode.
 
@@ -355,7 +173,7 @@ def gemma3_4b_encode_despite_tower(built: BuiltEncoder) -> None:
         )
 
 
-@before_build
+@FIXES.before_build
 def ltx_put_tokenizer_first(request: BuildRequest) -> None:
     """LTX-2: ComfyUI takes the tokenizer from the first file only."""
     if request.type_name == "ltxv":
@@ -370,7 +188,7 @@ def is_ltx_projection(state_dict: EncoderStateDict, type_name: str) -> bool:
 # Gemma 4.
 
 
-@before_build
+@FIXES.before_build
 def gemma4_31b_repeat_k_as_v(request: BuildRequest) -> None:
     """Gemma 4 31B: its global layers have fewer K heads, and use them as V too.
 
@@ -391,7 +209,7 @@ def gemma4_31b_repeat_k_as_v(request: BuildRequest) -> None:
                 )
 
 
-@after_build
+@FIXES.after_build
 def gemma4_drop_shared_kv(built: BuiltEncoder) -> None:
     """Gemma 4: its last layers reuse earlier keys and values, so files have no K or V for them."""
     config = getattr(getattr(built.root, "model", None), "config", None)
@@ -402,13 +220,13 @@ def gemma4_drop_shared_kv(built: BuiltEncoder) -> None:
                 built.leave_out(layer[1], None)
 
 
-@after_build
+@FIXES.after_build
 def gemma4_allow_no_clip_limits(built: BuiltEncoder) -> None:
     """Gemma 4: a tower may have no clipping limits, and ComfyUI's default is not to clip."""
     built.missing = {key for key in built.missing if not key.endswith(CLIP_LIMIT_SUFFIXES)}
 
 
-@after_build
+@FIXES.after_build
 def gemma4_warn_of_standardization(built: BuiltEncoder) -> None:
     """Gemma 4: ComfyUI's tower has no `std_bias` and `std_scale`, for safetensors files either."""
     if any("vision_model.std_" in key for key in built.unexpected):

@@ -20,7 +20,8 @@ from ..layers import GGMLLayer
 from ..loading.load_hooks import LoadRecord
 from ..loading.unexpected_keys import check_unexpected_keys
 from . import type_advice
-from .model_fixes import BuildRequest, BuiltEncoder, is_ltx_projection
+from .fix_registry import BuildRequest, BuiltEncoder
+from .model_fixes import is_ltx_projection
 from .state_dicts import EncoderStateDict, titles_of
 
 logger = logging.getLogger("lazygguf")

@@ -1,0 +1,147 @@
+"""The fixes for every language model, and for every model with a vision or an audio tower.
+
+`fix_registry.py` says how fixes work.
+"""
+
+from __future__ import annotations
+
+import logging
+
+import comfy.model_management
+import comfy.sd
+import torch
+from torch.nn import Parameter
+
+from ...errors import printable
+from ...quant.tensor import is_quantized, with_params
+from ..layers import GGMLOps, is_near_vocab_size
+from ..loading.stubs import Stub, move_only_to_generate
+from ..patching.memory import is_dynamic
+from .fix_registry import BuiltEncoder, Fixes
+from .state_dicts import EncoderStateDict
+
+logger = logging.getLogger("lazygguf")
+
+FIXES = Fixes()
+
+
+# Every language model.
+
+
+@FIXES.after_build
+def add_output_head(built: BuiltEncoder) -> None:
+    """Language models that ComfyUI builds without a head would generate with the embedding table.
+
+    Most users only encode, so the file's head stays on disk until it is used. Dynamic VRAM does
+    that by itself, but the legacy patcher would load the head with the model.
+    """
+    built.ignore(r"(model\.)?lm_head\.")
+    root, weight = built.root, built.state_dict.get("lm_head.weight")
+    if not generates_text(root) or not built.state_dict.family:
+        return
+    if weight is not None and not hasattr(root.model, "lm_head"):
+        head = GGMLOps.Linear(weight.shape[1], len(weight), bias=False, dtype=torch.float32)
+        head.load_state_dict({"weight": weight}, assign=True)
+        root.model.config.lm_head = True
+        if is_dynamic(built.clip.patcher):
+            root.model.lm_head = head
+        else:
+            move_only_to_generate(root, head)
+
+
+@FIXES.after_build
+def give_embeddings_the_generation_dtype(built: BuiltEncoder) -> None:
+    """Language models: `BaseGenerate.logits` keeps a table packed only in the input's dtype.
+
+    Encoding is not affected, because it asks the tables for float32.
+    """
+    if not generates_text(built.root):
+        return
+    bf16 = comfy.model_management.should_use_bf16(built.clip.patcher.load_device)
+    for name in ("lm_head", "embed_tokens", "embed_tokens_per_layer"):
+        layer = getattr(built.root.model, name, None)
+        if layer is not None and is_quantized(layer.weight):
+            weight = with_params(layer.weight, orig_dtype=torch.bfloat16 if bf16 else torch.float32)
+            layer.weight = Parameter(weight, requires_grad=False)
+
+
+@FIXES.after_build
+def stub_missing_output_head(built: BuiltEncoder) -> None:
+    """Language models that ComfyUI builds with a head can still encode without one."""
+    if "model.lm_head.weight" in built.missing:
+        found = "generating text needs the output head, which this file does not have"
+        stub = Stub(built.state_dict.path, found, "Use a GGUF of the whole model.")
+        built.leave_out("model.lm_head", stub)
+
+
+@FIXES.after_build
+def guard_embeddings_of_another_length(built: BuiltEncoder) -> None:
+    """Language models: a table may end at its last token, and a fine-tune may add tokens."""
+    path = built.state_dict.path
+    for layer in built.root.modules():
+        if isinstance(layer, GGMLOps.Embedding) and layer.weight is not None:
+            rows = layer.refuse_ids_out_of_range(path)
+            if not is_near_vocab_size(rows, layer.declared_rows):
+                message = "lazygguf: %s has %d tokens, but ComfyUI's tokenizer for it has %d."
+                logger.warning(message, printable(path), rows, layer.declared_rows)
+
+
+def can_generate_text(clip: comfy.sd.CLIP) -> bool:
+    return any(map(generates_text, clip.cond_stage_model.modules()))
+
+
+def generates_text(root: object) -> bool:
+    return hasattr(root, "logits") and hasattr(root, "model")
+
+
+# Every model with a vision or an audio tower.
+
+_TOWERS = {
+    "an image": ("visual", "vision_model", "multi_modal_projector"),
+    "audio": ("audio_model", "audio_projector"),
+}
+
+
+@FIXES.after_build
+def stub_empty_towers(built: BuiltEncoder) -> None:
+    """Qwen-VL, Qwen3.5, Gemma 3 and 4: ComfyUI builds their towers, which text does not need."""
+    for medium, names in _TOWERS.items():
+        towers = [name for name in names if name in built.root._modules]
+        if any(_got_no_weights(built, name) for name in towers):
+            for name in towers:
+                built.leave_out(name, _tower_stub(built.state_dict, medium))
+
+
+@FIXES.after_build
+def ignore_towers_that_were_not_built(built: BuiltEncoder) -> None:
+    """Qwen2.5-VL 3B and others: ComfyUI builds no tower, but a projector may lie in the folder."""
+    for names in _TOWERS.values():
+        for name in names:
+            if not hasattr(built.root, name):
+                built.ignore(rf"(model\.)?{name}\.")
+
+
+@FIXES.after_build
+def refuse_images_without_a_tower(built: BuiltEncoder) -> None:
+    """The same models: `SDClipModel.process_tokens` would drop an image without a word."""
+    family, root = built.state_dict.family, built.root
+    has_projectors = family is not None and bool(family.projectors)
+    if has_projectors and hasattr(root, "generate") and not hasattr(root, "preprocess_embed"):
+        root.preprocess_embed = _tower_stub(built.state_dict, "an image")
+
+
+def _got_no_weights(built: BuiltEncoder, name: str) -> bool:
+    declared = {f"{name}.{key}" for key, _ in built.root.get_submodule(name).named_parameters()}
+    return declared <= built.missing and any(key.startswith(name + ".") for key in built.missing)
+
+
+def _tower_stub(state_dict: EncoderStateDict, medium: str) -> Stub:
+    if state_dict.mmproj and not state_dict.mmproj.projector.in_comfyui:
+        found = f"{medium} needs a {state_dict.mmproj.projector.name} tower, which ComfyUI lacks"
+        return Stub(state_dict.path, found, "Use the encoder that your model's page names.")
+    return Stub(
+        state_dict.path,
+        f"{medium} needs this encoder's projector (mmproj), and none with that was loaded",
+        "Download the mmproj file from the encoder's download page, such as mmproj-F16.gguf, "
+        "put it in the same folder, and set the loader's mmproj input to auto.",
+    )
