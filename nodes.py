@@ -105,6 +105,8 @@ class UnetLoaderGGUFAdvanced(UnetLoaderGGUF):
 
 
 class _CLIPLoader(TwoStepLoading):
+    """What the loaders of one to four text encoder files share."""
+
     SEARCH_ALIASES = ("gguf", "load text encoder", "quantized clip", "t5", "llm")
     CATEGORY = "model/loaders"
     FUNCTION = "load_clip"
@@ -113,7 +115,7 @@ class _CLIPLoader(TwoStepLoading):
 
     TITLE: str
     FILE_INPUTS: tuple[str, ...]
-    # The node id by which `advice.offered_types` knows its list of types, if it has one.
+    # The node id by which `type_advice.offered_types` knows its list of types, if it has one.
     TYPES_FROM: str | None = None
 
     @classmethod
@@ -148,7 +150,10 @@ class _CLIPLoader(TwoStepLoading):
 
     @classmethod
     def VALIDATE_INPUTS(cls, mmproj: str | None = AUTO) -> bool | str:
-        """The menu lists only projectors, but a saved workflow may name any file of the folder."""
+        """Accept any file of the folder as `mmproj`, in place of ComfyUI's check against the menu.
+
+        The menu lists only projectors, but a saved workflow may name any file.
+        """
         if mmproj is None or mmproj in (AUTO, NONE) or folders.find(folders.CLIP, str(mmproj)):
             return True
         return (
@@ -261,7 +266,7 @@ class CLIPCacheGGUF:
 
 
 class _ReportNode:
-    """A node that tells of one file, and shows its text itself."""
+    """A node that reports on one GGUF file, and shows the text itself."""
 
     TITLE: str
     CATEGORY = "utilities"
@@ -276,7 +281,7 @@ class _ReportNode:
         return editor.repeat_warnings(str(stamps))
 
     def _files(self, gguf_name: str) -> list[tuple[str, list[str]]]:
-        """Each file of this name, and the folders that it is in. An encoder's come first."""
+        """Return each file of this name with the folders that it is in, text encoders first."""
         files: dict[str, tuple[str, list[str]]] = {}
         for key in folders.keys_holding(gguf_name):
             path = is_changed.HEADERS.resolve(key, gguf_name, with_projector=True)

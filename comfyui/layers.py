@@ -20,7 +20,7 @@ from .patching import custom_ops
 from .patching.patched_layer import PatchedLayer
 from .text_encoders import encode_progress
 
-# A dense weight of more elements than this is not widened to the model's dtype.
+# A dense weight of more elements than this is not upcast to the model's dtype.
 _LARGEST_UPCAST = 1 << 16
 
 
@@ -29,12 +29,12 @@ _TOKEN_ROWS = ("embed_tokens.weight", "lm_head.weight")
 
 
 def _unpacked_dtype(dtype: torch.dtype) -> torch.dtype:
-    """fp8 is a storage dtype, so dequantize to bfloat16."""
+    """Return the dtype to dequantize to: bfloat16 in place of fp8, which is only for storage."""
     return dtype if dtype.itemsize > 1 else torch.bfloat16
 
 
 def is_near_vocab_size(rows: int, declared: int) -> bool:
-    """Whether a table differs only by padding, or by a few added tokens."""
+    """Say whether an embedding differs from its declared length only by padding or a few tokens."""
     return abs(rows - declared) <= 0.02 * declared
 
 
@@ -68,7 +68,10 @@ class GGMLLayer(PatchedLayer):
             self.bias = Parameter(empty, requires_grad=False)
 
     def fit_to_vocabulary(self, key: str, given: Tensor) -> None:
-        """Take the number of tokens from the file. T5's is all that tells it from UMT5."""
+        """Take the number of tokens of an embedding or an output head from the file's weight.
+
+        T5's may differ only a little, because that number is all that tells T5 from UMT5.
+        """
         if given.ndim == 2 and given.shape[1:] == self.weight_shape[1:]:
             is_near = is_near_vocab_size(len(given), self.weight_shape[0])
             if (key.endswith("shared.weight") and is_near) or key.endswith(_TOKEN_ROWS):
@@ -77,6 +80,7 @@ class GGMLLayer(PatchedLayer):
                 setattr(self, name, len(given))
 
     def _cast_loaded(self, given: Tensor, share: bool) -> Tensor:
+        """Return a loaded weight in the layer's dtype. A packed one stays packed."""
         dtype = self.factory_kwargs["dtype"]
         if is_quantized(given) and params_of(given).patches is not None:
             # It is from the state dict of a patched model, and the patches are a part of its value.
@@ -140,7 +144,10 @@ class GGMLLayer(PatchedLayer):
     def _cast_bias_weight(
         self, device: torch.device, dtype: torch.dtype
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """The weight and bias for one call. A packed one stays packed if cast to its own dtype."""
+        """Yield the weight and bias for one call, through ComfyUI's `cast_bias_weight`.
+
+        A packed weight stays packed if it is cast to its own dtype.
+        """
         if self.weight is None:
             raise RuntimeError(
                 f"A layer of the shape {self.weight_shape} was given no weight by its file."
@@ -158,14 +165,20 @@ class GGMLLayer(PatchedLayer):
 
 
 def _rounded(weight: Tensor, dequant_dtype: DtypeOption, dtype: torch.dtype) -> Tensor:
-    """The dense weight in `dtype`. It is rounded before its patches, so that they are not."""
+    """Return the dense, patched weight in `dtype`, rounded to `dequant_dtype` on the way.
+
+    The weight is rounded before its patches are merged, so that they are not.
+    """
     patches = params_of(weight).patches
     base = dequantize_tensor(with_params(weight, patches=None), dtype, dequant_dtype)
     return base if patches is None else patches.merge_into(base)
 
 
 class GGMLOps(comfy.ops.manual_cast):
-    """An instance has its own Linear class, so that options set on it reach only its model."""
+    """The layers to give ComfyUI as `custom_operations`.
+
+    An instance has its own Linear class, so that options set on it reach only its model.
+    """
 
     def __init__(self, dequant_dtype: DtypeOption = None, patch_dtype: DtypeOption = None) -> None:
         options = {"dequant_dtype": dequant_dtype, "patch_dtype": patch_dtype}
@@ -211,7 +224,10 @@ class GGMLOps(comfy.ops.manual_cast):
             return self.run(input)
 
         def _needs_no_cast(self, x: Tensor) -> bool:
-            """Where ComfyUI's cast changes nothing, each generated token still pays for it."""
+            """Say whether ComfyUI's cast would change nothing for this input on the CPU.
+
+            Each generated token would pay for the cast all the same.
+            """
             if not (x.is_cpu and self._is_packed and packed_bytes(self.weight).is_cpu):
                 return False
             if self.weight_function or self.bias_function or "_v" in vars(self):
@@ -220,6 +236,7 @@ class GGMLOps(comfy.ops.manual_cast):
             return bias is None or (bias.is_cpu and bias.dtype == x.dtype)
 
         def run(self, x: Tensor) -> Tensor:
+            """Compute the layer's output. A compiled graph calls this through `custom_ops`."""
             rounding = option_dtype(self.dequant_dtype)
             if rounding is None and self._needs_no_cast(x):
                 return ops.linear(x, self.weight, self.bias)
@@ -245,10 +262,10 @@ class GGMLOps(comfy.ops.manual_cast):
             self.padding_idx, self.declared_rows = padding_idx, num_embeddings
 
         def refuse_ids_out_of_range(self, path: str) -> int:
-            """Returns the number of rows that the file at `path` has."""
+            """Return how many rows the file at `path` has, and refuse any later id beyond them."""
             padding = params_of(self.weight).zero_rows if is_quantized(self.weight) else 0
             rows = self.num_embeddings - padding
-            # Looking at the ids makes a GPU wait, so a table of the usual length is spared that.
+            # Looking at the ids makes a GPU wait, so an embedding of the usual length is spared.
             if rows < self.declared_rows:
                 self._short_embedding = (path, rows)
             return rows
@@ -276,14 +293,17 @@ class GGMLOps(comfy.ops.manual_cast):
             if self.weight is not None and not is_quantized(self.weight):
                 return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
             if ops.stays_packed(self.weight) and not self.weight_function:
-                # Only the rows asked for are moved, so the table needs no cast.
+                # Only the rows asked for are moved, so the weight needs no cast.
                 return ops.embedding(input, self.weight, out_dtype)
             dtype = out_dtype or getattr(self.weight, "dtype", torch.float32)
             with self._cast_bias_weight(input.device, dtype) as (weight, _):
                 return ops.embedding(input, weight, dtype)
 
         def host_rows(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-            """ComfyUI 0.42's own indexes the weight, which dequantizes all of it each time."""
+            """Look up rows without dequantizing the others.
+
+            ComfyUI 0.42's own method indexes the weight, which dequantizes all of it each time.
+            """
             if is_quantized(self.weight):
                 return self.forward_comfy_cast_weights(input, out_dtype)
             self._check_ids(input)

@@ -1,4 +1,4 @@
-// Shows lazygguf's reports, warnings and errors on their nodes. comfyui/editor.py sends them.
+// Shows lazygguf's reports, warnings and errors on their nodes. comfyui/ui/editor.py sends them.
 // They hold text from model files, so they only ever become `textContent`.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
@@ -27,6 +27,7 @@ const STYLE = `
 
 const widgetOf = (node, name) => node.widgets?.find((widget) => widget.name === name);
 
+// Finds the node of an execution id.
 // An id such as "4:7" is that of node 7 in the subgraph that node 4 stands for.
 function nodeOf(executionId) {
   let node;
@@ -38,7 +39,7 @@ function nodeOf(executionId) {
   return node;
 }
 
-// It is no input, so it is neither saved in the workflow nor sent to the server.
+// Adds a widget that only shows text. It is neither saved in the workflow nor sent to the server.
 function addTextWidget(node, name, getMinHeight) {
   const element = document.createElement("div");
   element.className = "lazygguf-text";
@@ -123,7 +124,7 @@ function showWarnings(node, warnings) {
   node.setDirtyCanvas(true, true);
 }
 
-// The editor's own panel shows an error's message only after a click, far down in a report.
+// Errors. The editor's own panel shows an error's message only after a click, far down in a report.
 
 let failedNode;
 
@@ -174,7 +175,7 @@ app.registerExtension({
     }
   },
 
-  // This brings the reports back when the user returns to a workflow's tab.
+  // Brings the reports back when the user returns to a workflow's tab.
   onNodeOutputsUpdated(outputs) {
     for (const [id, output] of Object.entries(outputs)) showReport(nodeOf(id), output);
   },

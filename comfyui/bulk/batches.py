@@ -1,8 +1,8 @@
-"""Runs the stacks of layers of several encodes as one batch, so that weights are read once.
+"""Runs the transformer of several encodes as one batch, so that weights are read once.
 
-ComfyUI encodes one prompt at a time, and each family adds its own steps before and after the stack.
-So each encode is stopped where it calls the stack. The calls are run together, and each encode is
-then started anew and handed its share of the output.
+ComfyUI encodes one prompt at a time, and each family adds its own steps before and after the
+transformer. So each encode is stopped where it calls the transformer. The calls are run together,
+and each encode is then started anew and handed its share of the output.
 """
 
 from __future__ import annotations
@@ -27,12 +27,15 @@ from ..text_encoders.skipping.padding import (
 
 Outputs = tuple[Tensor | None, ...]
 
-# The arguments that a batch has in common. The stacks do not read `num_tokens`.
+# The arguments that a batch has in common. The transformers do not read `num_tokens`.
 _OPTIONS = sorted(WITHOUT_POSITIONS - {"num_tokens"})
 
 
 class _Call(NamedTuple):
-    """`inputs` are [rows, positions, ...]. Only calls of one `kind` can run together."""
+    """One call of a transformer's `forward`.
+
+    `inputs` are [rows, positions, ...]. Only calls of one `kind` can run together.
+    """
 
     forward: Callable[..., Any]
     kind: tuple[Any, ...]
@@ -45,7 +48,10 @@ class _Call(NamedTuple):
 
 
 class _Stopped(BaseException):
-    """Not an `Exception`, which the code on its way out might catch."""
+    """Stops an encode where it calls the transformer.
+
+    It is not an `Exception`, which the code on its way out might catch.
+    """
 
     def __init__(self, call: _Call) -> None:
         self.call = call
@@ -53,7 +59,11 @@ class _Stopped(BaseException):
 
 @dataclass
 class _Encode:
-    """outputs: for its calls so far, in RAM. used: how many of them this attempt has had."""
+    """One prompt's encode, which is attempted again after each of its calls has been answered.
+
+    outputs: those of its calls so far, in RAM.
+    used: how many of them this attempt has had.
+    """
 
     run: Callable[[], Any]
     outputs: list[Outputs] = field(default_factory=list)
@@ -66,7 +76,7 @@ _current: ContextVar[_Encode | None] = ContextVar("lazygguf_batch", default=None
 def _as_call(
     forward: Callable[..., Any], transformer: Transformer, arguments: Arguments
 ) -> _Call | None:
-    """None for a call that would not give the same with padding on its right."""
+    """Return the call as a `_Call`, or None if padding on its right would change its result."""
     arguments = dict(arguments)
     positions = arguments.pop("position_ids", None)
     if not padding_is_harmless(transformer, arguments):
@@ -85,7 +95,10 @@ def _as_call(
 
 
 def in_a_batch(forward: Callable[..., Any], transformer: Transformer) -> Callable[..., Any]:
-    """Outside `run_together`, it is `forward` itself."""
+    """Wrap a transformer's `forward` so that its calls join the current `run_together`.
+
+    Outside `run_together`, return `forward` itself.
+    """
     if (encode := _current.get()) is None:
         return forward
 
@@ -107,7 +120,10 @@ def _padded(values: Tensor, length: int) -> Tensor:
 
 
 def _run_batch(calls: Sequence[_Call]) -> list[Outputs]:
-    """Each output is [rows, ..., positions, width]."""
+    """Run the calls as one padded batch, and return each one's share of the outputs.
+
+    Each output is [rows, ..., positions, width].
+    """
     length = max(call.mask.shape[1] for call in calls)
     inputs = {
         name: torch.cat([_padded(call.inputs[name], length) for call in calls])
@@ -123,6 +139,7 @@ def _run_batch(calls: Sequence[_Call]) -> list[Outputs]:
 
 
 def _answer(stopped: Sequence[tuple[_Encode, _Call]]) -> None:
+    """Run the stopped calls in batches of similar length, and give each encode its outputs."""
     by_kind: dict[tuple[Any, ...], list[tuple[_Encode, _Call]]] = {}
     for encode, call in stopped:
         by_kind.setdefault((*call.kind, len(call.mask)), []).append((encode, call))
@@ -135,7 +152,10 @@ def _answer(stopped: Sequence[tuple[_Encode, _Call]]) -> None:
 
 
 def run_together(encodes: Sequence[Callable[[], Any]]) -> list[Any]:
-    """What each returns. All must use one CLIP, and each may be called several times."""
+    """Run the encodes with their transformer calls batched, and return what each returns.
+
+    All must use one CLIP, and each may be called several times.
+    """
     waiting, results = dict(enumerate(map(_Encode, encodes))), [None] * len(encodes)
     while waiting:
         stopped = []

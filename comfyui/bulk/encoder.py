@@ -27,7 +27,10 @@ _OPTIONS = {"return_pooled": True, "return_dict": True}
 
 
 def _token_count(tokens: Any) -> int:
-    """With the padding. Each encoder of a CLIP has rows of tokens, and the longest counts."""
+    """Count the tokens in a result of `CLIP.tokenize`, with the padding.
+
+    Each encoder of a CLIP has rows of tokens, and the longest counts.
+    """
     if isinstance(tokens, dict):
         return max(map(_token_count, tokens.values()), default=0)
     if isinstance(tokens, list):
@@ -36,6 +39,7 @@ def _token_count(tokens: Any) -> int:
 
 
 def _problem(error: Exception) -> str:
+    """Describe why a prompt failed. A lack of memory is raised again: no prompt is to blame."""
     if is_out_of_memory(error):
         raise error
     return (
@@ -44,7 +48,7 @@ def _problem(error: Exception) -> str:
 
 
 class ComfyUIEncoder:
-    """A `bulk.Encoder`."""
+    """The `encode.bulk.Encoder` that gives ComfyUI's conditioning."""
 
     cache: EncodingCache | None
 

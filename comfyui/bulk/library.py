@@ -1,4 +1,7 @@
-"""Starts ComfyUI as a library, with no server and no other packs. It imports none of it before."""
+"""Starts ComfyUI as a library, with no server and no other packs.
+
+This module imports nothing of ComfyUI's until it is asked to start it.
+"""
 
 from __future__ import annotations
 

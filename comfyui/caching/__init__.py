@@ -1,4 +1,8 @@
-"""Keeps a CLIP's results on disk. `keys.py` says what a key covers."""
+"""CLIP Disk Cache (GGUF): keeps a CLIP's results on disk.
+
+`keys.py` says what a key covers, from the `build_record.py` that the loader left. `foreign_code.py`
+finds what no key can cover. The folder itself is managed by `storage/cache.py`.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ def _say_not_cached(why: object) -> None:
 
 
 def with_cache(clip: comfy.sd.CLIP, gigabytes: float) -> comfy.sd.CLIP:
-    """A clone, whose own clones use the cache too."""
+    """Return a clone of `clip` that uses the disk cache, as its own clones do."""
     if not hasattr(clip, "disk_cache"):
         logger.warning(
             "lazygguf: nothing is cached, because the files of this text encoder are unknown. "
@@ -70,7 +74,10 @@ def _key(clip: comfy.sd.CLIP, cache: EncodingCache, arguments: dict[str, Any]) -
 
 
 def cached(clip: comfy.sd.CLIP, arguments: dict[str, Any], encode: Callable[[], Any]) -> Any:
-    """The result of `encode()`, which must depend on nothing but `clip` and `arguments`."""
+    """Return the result of `encode()`, from the CLIP's disk cache if that has it.
+
+    The result must depend on nothing but `clip` and `arguments`.
+    """
     cache: EncodingCache | None = clip.disk_cache
     if cache is None or (key := _key(clip, cache, arguments)) is None:
         return encode()

@@ -22,7 +22,7 @@ _TRANSIENT_PREFIXES = ("_", "model_", "lowvram_", "current_", "comfy_", "dynamic
 
 
 class NotCacheable(Exception):
-    """Its text completes "not cached, because ..."."""
+    """Raised when a result cannot be cached. Its text completes "not cached, because ..."."""
 
 
 def is_plain(value: object) -> bool:
@@ -34,7 +34,10 @@ def is_plain(value: object) -> bool:
 
 
 def settings_of(model: Module) -> dict[str, Any]:
-    """Such as `enable_attention_masks`, by path. The innermost modules hold only weights."""
+    """Return the plain attributes of a model's modules, such as `enable_attention_masks`, by path.
+
+    The innermost modules are left out, because they hold only weights.
+    """
     settings = {}
     for path, module in model.named_modules():
         if not module._modules or hasattr(module, "weight_function"):
@@ -53,7 +56,10 @@ def classes_of(model: Module) -> dict[str, type]:
 
 @dataclass(frozen=True)
 class BuildRecord:
-    """files: those of each state dict, or None for one that another pack has had a hand in."""
+    """A text encoder's files, type, dtype, module classes and settings, as it was built.
+
+    files: those of each state dict, or None for one that another pack has had a hand in.
+    """
 
     files: list[EncoderFiles | None]
     type_name: str
@@ -80,7 +86,7 @@ def record_build(
     type_name: str,
     model_options: dict[str, Any],
 ) -> None:
-    """For a freshly built CLIP."""
+    """Leave a `BuildRecord` on the model of a freshly built CLIP."""
     model, files = clip.cond_stage_model, [each.files for each in state_dicts]
     dtype = model_options.get("dtype") or comfy.model_management.text_encoder_dtype()
     settings = copy.deepcopy(settings_of(model))

@@ -26,14 +26,17 @@ _NOT_RUN = {"__init__", "tokenize", "generate", "decode"}
 
 @functools.cache
 def _is_known(module_name: str, file: str) -> bool:
-    """Whether it is ComfyUI's, ours or a library's."""
+    """Say whether a module is ComfyUI's, ours or a library's."""
     is_ours = f"{module_name}.".startswith(f"{_OUR_PACKAGE}.")
     is_library = not _LIBRARY_FOLDERS.isdisjoint(Path(file).parts)
     return is_ours or is_library or module_name.partition(".")[0] in _KNOWN_PACKAGES
 
 
 def _foreign_file(value: object) -> str | None:
-    """`functools.wraps` copies a function's module name, but not its globals."""
+    """Return the file of a callable that is another pack's, and None for any other value.
+
+    A function is known by its globals, because `functools.wraps` copies its module name.
+    """
     while isinstance(value, functools.partial | MethodType | staticmethod | classmethod):
         value = value.func if isinstance(value, functools.partial) else value.__func__
     if not callable(value) or inspect.isclass(value):
@@ -47,7 +50,7 @@ def _foreign_file(value: object) -> str | None:
 
 
 def _in_classes(classes: Iterable[type]) -> Iterator[Any]:
-    """Their methods, and the functions beside ComfyUI's classes."""
+    """Yield the classes' attributes, and the globals of the ComfyUI modules that define them."""
     ancestors = {ancestor for each in classes for ancestor in each.__mro__}
     for ancestor in ancestors:
         yield from (value for name, value in vars(ancestor).items() if name not in _NOT_RUN)
@@ -57,6 +60,7 @@ def _in_classes(classes: Iterable[type]) -> Iterator[Any]:
 
 
 def _all_code(clip: comfy.sd.CLIP) -> Iterator[Any]:
+    """Yield each value that an encode may call: methods, hooks, weight functions and callbacks."""
     modules = list(clip.cond_stage_model.modules())
     yield from _in_classes({type(clip), *map(type, modules)})
     yield from (value for name, value in vars(clip).items() if name not in _NOT_RUN)

@@ -35,7 +35,10 @@ def _digest_of_sources(root: Path, paths: list[Path]) -> str:
 
 @functools.cache
 def code_digests() -> tuple[str, str]:
-    """Of ComfyUI and of lazygguf. Most users run commits between two releases."""
+    """Return a digest of ComfyUI's source and one of lazygguf's.
+
+    A version number would not do, because most users run commits between two releases.
+    """
     comfy_folder = Path(comfy.sd.__file__).parent
     configs = [*comfy_folder.glob("*.json"), *comfy_folder.glob("text_encoders/*.json")]
     ours = list(_OUR_FOLDER.glob("*.py"))
@@ -58,14 +61,20 @@ def file_digests(record: BuildRecord, digest_folder: Path) -> list[dict[str, lis
 
 
 def _adapter_as_data(value: object) -> object:
-    """A LoRA, LoKr and so on. Another pack's class could apply its weights in any way."""
+    """Return one of ComfyUI's weight adapters, such as a LoRA or a LoKr, as data to digest.
+
+    Any other value is refused, because another pack's class could apply its weights in any way.
+    """
     if isinstance(value, WeightAdapterBase) and type(value).__module__.startswith("comfy."):
         return [type(value).__name__, value.weights]
     raise NotData(value)
 
 
 def _hooks(clip: comfy.sd.CLIP) -> object:
-    """ComfyUI applies the forced hooks whenever it loads the model, with or without a schedule."""
+    """Return the CLIP's forced hooks as data to digest.
+
+    ComfyUI applies them whenever it loads the model, with or without a schedule.
+    """
     if (hooks := clip.patcher.forced_hooks) is None:
         return None
     return [
@@ -79,13 +88,19 @@ def _hooks(clip: comfy.sd.CLIP) -> object:
 
 
 def _settings_of_clip(clip: comfy.sd.CLIP) -> dict[str, Any]:
-    """`layer_idx`, and any that a later ComfyUI adds. The tokenizer's show in the tokens."""
+    """Return the CLIP's plain attributes: `layer_idx`, and any that a later ComfyUI adds.
+
+    The tokenizer's options are left out, because they show in the tokens.
+    """
     own = {name: value for name, value in vars(clip).items() if name != "tokenizer_options"}
     return {name: value for name, value in own.items() if value is not None and is_plain(value)}
 
 
 def _changed_settings(clip: comfy.sd.CLIP, record: BuildRecord) -> dict[str, Any]:
-    """Without the object patches, which the model has from whichever clone ran last."""
+    """Return the modules' settings that have changed since the build.
+
+    Object patches are left out, because the model has them from whichever clone ran last.
+    """
     now = settings_of(clip.cond_stage_model)
     patched = {*clip.patcher.object_patches, *clip.patcher.object_patches_backup}
     paths = (now.keys() | record.settings.keys()) - patched
@@ -93,7 +108,10 @@ def _changed_settings(clip: comfy.sd.CLIP, record: BuildRecord) -> dict[str, Any
 
 
 def encoder_key(clip: comfy.sd.CLIP, digest_folder: Path) -> str:
-    """All but the prompt. `digest_folder` is for `file_digest`."""
+    """Return a digest of all that decides a result, apart from the prompt.
+
+    `digest_folder` is where `file_digest` keeps its cached digests.
+    """
     record, patcher = build_record_of(clip), clip.patcher
     refuse_foreign_code(clip, record)
     try:
@@ -119,7 +137,10 @@ def encoder_key(clip: comfy.sd.CLIP, digest_folder: Path) -> str:
 
 
 def entry_key(of_encoder: str, arguments: dict[str, Any]) -> str:
-    """`arguments` has the tokens, with their weights, embeddings and images."""
+    """Return the key of one result, from its `encoder_key` and the arguments of the encode.
+
+    `arguments` has the tokens, with their weights, embeddings and images.
+    """
     try:
         return fingerprint([of_encoder, arguments])
     except NotData as what:

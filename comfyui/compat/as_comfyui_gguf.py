@@ -1,7 +1,7 @@
 """What a pack gets that looks for ComfyUI-GGUF.
 
-Our `nodes`, `ops` and `dequant` serve as they are. But the released `loader.gguf_sd_loader` keeps a
-prefix that ComfyUI-GGUF's strips, so under that pack's name this module is the `loader`.
+Our `nodes`, `ops` and `dequant` serve as they are. But our `loader.gguf_sd_loader` keeps a prefix
+that ComfyUI-GGUF's strips, so under that pack's name this module is the `loader`.
 """
 
 from __future__ import annotations
@@ -34,9 +34,13 @@ NAME = "ComfyUI-GGUF"
 def gguf_sd_loader(
     path: StrPath, handle_prefix: str | None = "model.diffusion_model.", is_text_model: bool = False
 ) -> tuple[StateDict, dict[str, Any]]:
-    """With that pack's defaults. F16 and BF16 matrices are packed too, as in our own nodes.
+    """Return a diffusion model's state dict and its metadata, as ComfyUI-GGUF's function does.
 
-    There, `is_text_model` chooses the architectures to accept. Here, all are accepted.
+    This is not `lazygguf.loader.gguf_sd_loader`, which gives any file's tensors as they are stored.
+    This one prepares a model to run, as our own nodes do: it strips `model.diffusion_model.` by
+    default, applies scales, packs F16 and BF16 matrices, and refuses a damaged file.
+
+    In ComfyUI-GGUF, `is_text_model` chooses the architectures to accept. Here, all are accepted.
     """
     file = read_gguf(path)
     with naming_lack_of_memory(path):
@@ -48,13 +52,17 @@ def gguf_sd_loader(
 
 
 class GGUFModelPatcher:
-    """KJNodes and Lora-Manager call `GGUFModelPatcher.clone(patcher)` on a model of their own."""
+    """Stands in for ComfyUI-GGUF's patcher class, of which other packs call only `clone`.
+
+    KJNodes and Lora-Manager call `GGUFModelPatcher.clone(patcher)` on a model of their own.
+    """
 
     @staticmethod
     def clone(patcher: ModelPatcher, *args: object, **options: object) -> ModelPatcher:
-        """A legacy patcher, as ComfyUI-GGUF's is, unless ComfyUI can load this model again.
+        """Return a clone of `patcher` that can patch packed weights.
 
-        For hooks and torch.compile, ComfyUI swaps a dynamic patcher for a legacy one by doing that.
+        It is a legacy patcher, as ComfyUI-GGUF's is, unless ComfyUI can load this model again. For
+        hooks and torch.compile, ComfyUI swaps a dynamic patcher for a legacy one by doing that.
         """
         if is_dynamic(patcher) and patcher.cached_patcher_init is None and not args:
             same_model = patcher.get_clone_model_override()

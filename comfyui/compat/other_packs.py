@@ -24,7 +24,7 @@ _OUR_FOLDER = Path(__file__).resolve().parents[2]
 
 
 class TwoStepLoading:
-    """MultiGPU calls a CLIP loader's two halves itself."""
+    """The two halves of ComfyUI-GGUF's CLIP loaders, which MultiGPU calls itself."""
 
     def load_data(self, ckpt_paths: Sequence[str]) -> list[EncoderStateDict]:
         state_dicts = read_state_dicts(ckpt_paths)
@@ -51,13 +51,14 @@ class TwoStepLoading:
 
 
 def _installed_packs() -> list[Path]:
-    """Whether they load before us or after. Ours is among them."""
+    """Return the enabled packs, whether they load before us or after. Ours is among them."""
     roots = filter(os.path.isdir, folder_paths.get_folder_paths("custom_nodes"))
     packs = (pack for root in roots for pack in sorted(Path(root).iterdir()))
     return [pack for pack in packs if pack.suffix != ".disabled"]
 
 
 def _maps_node_ids(pack: Path, node_ids: Collection[str]) -> bool:
+    """Say whether a pack's source seems to map one of these node ids to a class."""
     mapping = re.compile(rf"""["']({"|".join(node_ids)})["']\s*:\s*[A-Z]\w*\s*[,}}]""")
     sources = [pack / "__init__.py", pack / "nodes.py"]
     readable = [source for source in sources if os.access(source, os.R_OK)]
@@ -76,7 +77,10 @@ def _packs_with_node_ids(node_ids: Collection[str], packs: list[Path]) -> list[s
 
 
 def _multigpu_misses_us(packs: list[Path]) -> bool:
-    """It has GGUF nodes only beside a folder of ComfyUI-GGUF's name, in any case or punctuation."""
+    """Say whether MultiGPU is installed but will offer no GGUF nodes.
+
+    It has them only beside a folder of ComfyUI-GGUF's name, in any case or punctuation.
+    """
     names = [re.sub(r"[\W_]", "", pack.name.lower()) for pack in packs]
     return any(name.startswith("comfyuimultigpu") for name in names) and "comfyuigguf" not in names
 

@@ -14,7 +14,10 @@ logger = logging.getLogger("lazygguf")
 
 
 def _absent_modules(model: Module, missing: set[str], path: str = "") -> list[str]:
-    """The outermost modules that got no weight at all. A numbered block always runs."""
+    """Return the paths of the outermost modules that got no weight at all.
+
+    A numbered block is never among them, because it always runs.
+    """
     found = []
     for name, child in model.named_children():
         prefix = f"{path}{name}."
@@ -28,7 +31,10 @@ def _absent_modules(model: Module, missing: set[str], path: str = "") -> list[st
 
 
 def check_missing_keys(path: str, patcher: ModelPatcher, missing: set[str]) -> list[str]:
-    """For a diffusion model. Returns the whole parts that it lacks, which may never run."""
+    """Refuse a diffusion model with missing keys, unless they make up whole modules.
+
+    Such a module may never run, so it is replaced by a stub. Return the paths of those modules.
+    """
     model, name = patcher.model.diffusion_model, type(patcher.model).__name__
     # A buffer has a value of the model's own, but a parameter has only what was in memory.
     missing = missing - dict(model.named_buffers()).keys()
@@ -43,7 +49,7 @@ def check_missing_keys(path: str, patcher: ModelPatcher, missing: set[str]) -> l
             remedy = "Give the text encoder's loader a second file that has LTX-2's connectors."
         set_outside_module_tree(model, module, Stub(path, found, remedy))
     if absent:
-        patcher.size = 0  # It now measures the model again.
+        patcher.size = 0  # This makes it measure the model again.
         message = "lazygguf: %s has no weights for %s. That is an error only if they are used."
         logger.warning(message, printable(path), some(absent))
     return absent

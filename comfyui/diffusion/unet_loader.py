@@ -35,13 +35,13 @@ _CERTAINLY_OTHER = (FileKind.PROJECTOR, FileKind.LORA, FileKind.VACE, FileKind.V
 
 
 def _row_labels(number: int, weight: Tensor) -> Tensor:
-    """A stand-in for a weight, in which each row is (the weight's number, the row's number)."""
+    """Return a stand-in for a weight, whose rows are (the weight's number, the row's number)."""
     row_numbers = torch.arange(len(weight) if weight.ndim else 1)
     return torch.stack([torch.full_like(row_numbers, number), row_numbers], dim=1)
 
 
 def _gather_rows(labels: Tensor, weights: list[Tensor]) -> Tensor:
-    """The weight whose rows are the labelled ones."""
+    """Return the weight whose rows are the labelled ones."""
     numbers, counts = labels[:, 0].unique_consecutive(return_counts=True)
     parts = []
     for number, index in zip(numbers.tolist(), labels[:, 1].split(counts.tolist()), strict=True):
@@ -52,7 +52,7 @@ def _gather_rows(labels: Tensor, weights: list[Tensor]) -> Tensor:
 
 
 def _from_diffusers(state_dict: StateDict) -> tuple[StateDict, list[str]]:
-    """The weights under ComfyUI's names, and the keys that are left over.
+    """Return a diffusers model's weights under ComfyUI's names, and the keys that it did not take.
 
     `convert_diffusers_mmdit` would fuse Q, K and V into dense weights. So it is given stand-ins,
     which show where each row goes, and the real rows follow as bytes.
@@ -66,7 +66,7 @@ def _from_diffusers(state_dict: StateDict) -> tuple[StateDict, list[str]]:
 
 
 def _read_state_dict(file: GGUFFile, metadata: dict[str, str]) -> tuple[StateDict, list[str]]:
-    """The model's weights, and the names of the file's tensors that are not among them."""
+    """Return the model's weights, and the names of the file's tensors that are not among them."""
     stored = map_tensors(file)
     prefix = comfy.model_detection.unet_prefix_from_state_dict(stored)
     outside = [name for name in stored if not name.startswith(prefix)]
@@ -89,7 +89,10 @@ def _compute_dtype(patcher: ModelPatcher) -> torch.dtype:
 def _build(
     identified: IdentifiedFile, options: dict[str, Any], disable_dynamic: bool
 ) -> tuple[ModelPatcher, list[str]]:
-    """The model, and the whole parts of it that the file lacks. `options` is `model_options`."""
+    """Build and check the model, and return its patcher and the whole modules that the file lacks.
+
+    `options` is ComfyUI's `model_options`.
+    """
     progress, file, kind = LoadProgress(3), identified.file, identified.kind
     path = file.path
     if identified.family or kind in _CERTAINLY_OTHER:
@@ -149,6 +152,9 @@ def load_unet(
 
 
 def try_unet(identified: IdentifiedFile) -> tuple[ModelPatcher, list[str]]:
-    """For a report: the model, off the GPU even under --highvram, and the parts that it lacks."""
+    """Build the model for a report, and return its patcher and the modules that the file lacks.
+
+    The model stays off the GPU, even under --highvram.
+    """
     options = {"custom_operations": GGMLOps(), "offload_device": torch.device("cpu")}
     return _build(identified, options, disable_dynamic=False)

@@ -15,6 +15,7 @@ _KNOWN_AS = {"int8_tensorwise": "Q8_CR", "convrot_w4a4": "Q4_CR"}
 
 
 def require_formats(path: str, weights: StateDict) -> None:
+    """Refuse a file with a `comfy_quant` config that this ComfyUI cannot run."""
     configs = {
         key: read_comfy_quant_config(stored)
         for key, stored in weights.items()

@@ -33,7 +33,10 @@ class LoadRecord:
     unexpected: list[str]
 
     def took_from(self, state_dict: Mapping[str, Tensor]) -> bool:
-        """ComfyUI renames keys, so the tensors themselves tell which file they came from."""
+        """Say whether this call was given any tensor of `state_dict`.
+
+        ComfyUI renames keys, so the tensors themselves tell which file they came from.
+        """
         return any(id(weight) in self.tensor_ids for weight in state_dict.values())
 
 
@@ -47,6 +50,7 @@ class ShapeMismatch(Exception):
 
 
 def _declared_shapes(root: Module, state_dict: StateDict) -> dict[str, tuple[int, ...]]:
+    """Fit the model to the file's vocabulary, and return the shape that it wants for each key."""
     shapes = {key: tuple(value.shape) for key, value in root.state_dict(keep_vars=True).items()}
     for path, module in root.named_modules():
         if isinstance(module, GGMLLayer):
@@ -58,6 +62,7 @@ def _declared_shapes(root: Module, state_dict: StateDict) -> dict[str, tuple[int
 
 
 def _fit_to_model(load: LoadRecord, state_dict: StateDict) -> None:
+    """Remove placeholders from the state dict, restore squeezed shapes, and refuse other shapes."""
     for key, shape in _declared_shapes(load.root, state_dict).items():
         if (weight := state_dict.get(key)) is None:
             continue
@@ -73,7 +78,10 @@ def _fit_to_model(load: LoadRecord, state_dict: StateDict) -> None:
 
 @contextlib.contextmanager
 def record_loads() -> Iterator[list[LoadRecord]]:
-    """Hook each module that this thread builds within the block. ComfyUI has no hook for this."""
+    """Yield a list that records each `load_state_dict` call within the block.
+
+    ComfyUI has no hook for this, so each module that this thread builds gets one of torch's.
+    """
     loads: list[LoadRecord] = []
     handles: dict[Module, RemovableHandle] = {}
     thread = threading.get_ident()

@@ -10,6 +10,9 @@ from ..compat.distorch import distorch_is_in_use
 
 
 def dynamic_option(comfy_loader: Callable[..., Any], disable_dynamic: bool) -> dict[str, bool]:
-    """A ComfyUI from before dynamic VRAM does not take the argument."""
+    """Return the keyword argument that makes `comfy_loader` use the legacy patcher, if it must.
+
+    A ComfyUI from before dynamic VRAM does not take the argument.
+    """
     known = "disable_dynamic" in inspect.signature(comfy_loader).parameters
     return {"disable_dynamic": True} if known and (disable_dynamic or distorch_is_in_use()) else {}

@@ -34,7 +34,10 @@ class LoadProgress:
 
 @contextlib.contextmanager
 def wrap_errors(path: str, explain: Callable[[Exception], GGUFError]) -> Iterator[None]:
-    """Name the file in ComfyUI's errors. A cancel or a lack of memory is not its fault."""
+    """Turn ComfyUI's errors within the block into those of `explain`, which name the file.
+
+    A cancel or a lack of memory is not the file's fault, and is not given to `explain`.
+    """
     try:
         with naming_lack_of_memory(path):
             yield
@@ -54,6 +57,7 @@ def error_summary(error: Exception) -> str:
 
 
 def log_load(file: GGUFFile, title: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Log one line with the file's quant types, its size, and the kernel for most of its bytes."""
     sizes = bytes_by_type(file)
     packed = [fmt for fmt in FORMATS.values() if fmt.name in sizes]
     largest = max(packed, key=lambda fmt: sizes[fmt.name], default=None)

@@ -1,4 +1,4 @@
-"""The means by which `model_fixes.py` takes a module out of one of ComfyUI's models."""
+"""Takes a module out of one of ComfyUI's models, or puts a stub in its place."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ class Stub:
 
 
 def set_outside_module_tree(root: Module, path: str, value: object) -> None:
-    """The model's code still finds `value`, but the patcher neither sizes nor moves it."""
+    """Set the attribute at `path` to `value`, without making that a submodule.
+
+    The model's code still finds `value`, but the patcher neither sizes nor moves it.
+    """
     parent, _, name = path.rpartition(".")
     owner = root.get_submodule(parent)
     if name in owner._modules:

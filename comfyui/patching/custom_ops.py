@@ -22,14 +22,20 @@ _OBJECTS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def handle_for(owner: object) -> int:
-    """Its name in a graph. torch keeps graphs on disk, so no process may use a name again."""
+    """Return a new number by which a compiled graph can refer to `owner`.
+
+    torch keeps graphs on disk, so no process may use a number again.
+    """
     handle = uuid.uuid4().int % (1 << 62)
     _OBJECTS[handle] = owner
     return handle
 
 
 def _run_layer(x: Tensor, handle: Tensor, out_features: int) -> Tensor:
-    """As a tensor the handle is an input of the graph, so blocks of one shape share that."""
+    """Run the Linear that has this handle.
+
+    As a tensor the handle is an input of the graph, so blocks of one shape share one graph.
+    """
     return _OBJECTS[int(handle)].run(x).to(x.dtype).contiguous()
 
 

@@ -25,7 +25,10 @@ Offset = tuple[int, int, int] | None
 
 
 def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """A patch's value with its tensors replaced. A model merge's belong to the other model."""
+    """Return a patch's value with `function` applied to each of its tensors.
+
+    Those of a model merge are left alone, because they belong to the other model.
+    """
     if type(value) is Tensor:
         return function(value)
     if isinstance(value, WeightAdapterBase):
@@ -38,7 +41,7 @@ def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def tensors_of(patches: Iterable[Patch]) -> list[Tensor]:
-    """Each of them once."""
+    """Return the tensors of the patches, each of them once."""
     found: dict[int, Tensor] = {}
     for patch in patches:
         _map_tensors(patch[1], lambda tensor: found.setdefault(id(tensor), tensor))
@@ -46,11 +49,15 @@ def tensors_of(patches: Iterable[Patch]) -> list[Tensor]:
 
 
 def _kind(value: object) -> str | None:
+    """Return the tag of a patch's value, such as "diff", or None if it is no tagged tuple."""
     return value[0] if isinstance(value, tuple) and len(value) == 2 else None
 
 
 def resizes(patches: Iterable[Patch], shape: Sequence[int]) -> bool:
-    """As `comfy.lora.calculate_shape`, which ComfyUI 0.8.0 lacks. Flux's control LoRAs do this."""
+    """Say whether a patch changes the weight's shape, as Flux's control LoRAs do.
+
+    This mirrors `comfy.lora.calculate_shape`, which ComfyUI 0.8.0 lacks.
+    """
     for _, value, _, offset, _ in patches:
         new_shape = None
         if isinstance(value, LoRAAdapter):
@@ -63,7 +70,7 @@ def resizes(patches: Iterable[Patch], shape: Sequence[int]) -> bool:
 
 
 class PlainLoRA(NamedTuple):
-    """It adds `scale * up @ down` to the weight, or to the part of it at `offset`."""
+    """A patch that adds `scale * up @ down` to the weight, or to the part of it at `offset`."""
 
     up: Tensor
     down: Tensor
@@ -72,7 +79,10 @@ class PlainLoRA(NamedTuple):
 
 
 def _plain_lora(patch: Patch, shape: Sequence[int]) -> PlainLoRA | None:
-    """None unless `comfy.lora.calculate_weight` would only add the product of two factors."""
+    """Return the patch as a `PlainLoRA`, or None if it is more than that.
+
+    It is plain if `comfy.lora.calculate_weight` would only add the matmul of two factors.
+    """
     strength, adapter, strength_model, offset, function = patch
     if type(adapter) is not LoRAAdapter or strength_model != 1 or function is not None:
         return None
@@ -93,7 +103,7 @@ def _cat(parts: list[Tensor], axis: int) -> Tensor:
 
 
 def _narrow(tensor: Tensor, offset: Offset, axis: int) -> Tensor:
-    """The part of the layer's output (axis 0 of the weight) or input (axis 1) that is patched."""
+    """Return the patched part of the layer's output (axis 0 of the weight) or input (axis 1)."""
     return tensor.narrow(-1, *offset[1:]) if offset and offset[0] == axis else tensor
 
 
@@ -123,6 +133,7 @@ class WeightPatches:
         return self.calculate_weight(weight)
 
     def calculate_weight(self, weight: Tensor) -> Tensor:
+        """Return `weight` patched by ComfyUI's `calculate_weight`, which may change it in place."""
         dtype = self.patch_dtype or weight.dtype
         patches = [
             (strength, _map_tensors(value, lambda t: self.copies.get(t, weight.device)), *rest)
@@ -138,7 +149,7 @@ class WeightPatches:
     def _factors(
         self, loras: list[PlainLoRA], device: torch.device, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        """The `up` and `down` of one LoRA that equals the sum of these."""
+        """Return the `up` and `down` of one LoRA that equals the sum of `loras`."""
         exact = torch.float32 if dtype == torch.float16 else dtype
 
         def matrix(factor: Tensor) -> Tensor:
@@ -167,7 +178,10 @@ class WeightPatches:
         return out
 
     def add_to_embedding(self, out: Tensor, ids: Tensor) -> Tensor:
-        """Add their share to the table's rows `ids`. It is computed where the table lies."""
+        """Add the plain LoRAs' share to `out`, which is the embedding's rows `ids`.
+
+        The share is computed on the device where the embedding lies.
+        """
         for offset, loras in self.loras_by_offset.items():
             for lora in loras:
                 up, down = (self.copies.get(f, ids.device).flatten(1) for f in lora[:2])

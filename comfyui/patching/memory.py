@@ -27,7 +27,7 @@ from .patch_copies import has_room_to_pin, pin
 
 
 def _memory_management(name: str) -> Any:
-    """A name in `comfy.memory_management`, or None. Old releases lack the whole module."""
+    """Return an attribute of `comfy.memory_management`, or None. Old releases lack the module."""
     return getattr(sys.modules.get("comfy.memory_management"), name, None)
 
 
@@ -36,7 +36,7 @@ def as_loaded_by_comfyui(weights: StateDict, path: str) -> StateDict:
     # Without dynamic VRAM, ComfyUI's key conversions write into the tensors that they are given.
     if not _memory_management("aimdo_enabled"):
         weights = mapped.writable(weights)
-    # From ComfyUI 0.42, this tells it whether the disk is so fast that no copy in RAM is needed.
+    # This lets ComfyUI 0.42 find out whether the disk is so fast that it needs no copy in RAM.
     real_path = os.path.realpath(path)
     for weight in weights.values():
         weight.untyped_storage()._comfy_source_path = real_path  # type: ignore[attr-defined]
@@ -54,7 +54,11 @@ def _weights(patcher: ModelPatcher) -> Iterator[Tensor]:
 
 
 def _allow_reading_from_the_file(patcher: ModelPatcher) -> None:
-    """As `comfy.utils.load_safetensors`. Else the map and ComfyUI's pinned copy both fill RAM."""
+    """Tell dynamic VRAM where each mapped weight lies in its file, so that it reads from there.
+
+    This mirrors `comfy.utils.load_safetensors`. Else the map and ComfyUI's pinned copy both fill
+    RAM.
+    """
     file_slice = _memory_management("TensorFileSlice")
     if file_slice is None:
         return
@@ -63,21 +67,25 @@ def _allow_reading_from_the_file(patcher: ModelPatcher) -> None:
         if mapped.is_mapped(data) and (extent := mapped.extent_of(data)):
             if data.untyped_storage().nbytes() != data.nbytes:  # Such as the K of a fused QKV.
                 mapped.replace_storage(data, extent.tensor_like(data))
-            # Until May 2026 ComfyUI wanted the loading thread's id where it now wants a lock.
+            # In older releases of ComfyUI, this field is the loading thread's id and not a lock.
             guard = extent.file.lock if "lock" in file_slice._fields else threading.get_ident()
             where = file_slice(extent.file.handle, guard, extent.offset, extent.nbytes)
             data.untyped_storage()._comfy_tensor_file_slice = where  # type: ignore[attr-defined]
 
 
 def _give_dense_weights_own_memory(patcher: ModelPatcher) -> None:
-    """A legacy patcher mostly has copies, but not of GPT-OSS, nor if a dynamic one made it."""
+    """Copy each dense weight that is still mapped, so that the legacy patcher can write to it.
+
+    ComfyUI has copied most of them as it loaded. It has not for GPT-OSS, nor for a model that was
+    loaded for a dynamic patcher.
+    """
     for weight in _weights(patcher):
         if not isinstance(weight, QuantizedTensor):
             mapped.give_own_memory(weight)
 
 
 def prepare_weight_memory(patcher: ModelPatcher) -> None:
-    """For a model that is new to this kind of patcher."""
+    """Fit the mapped weights to the patcher, for a model that is new to that kind of patcher."""
     if is_dynamic(patcher):
         _allow_reading_from_the_file(patcher)
     else:
@@ -85,10 +93,14 @@ def prepare_weight_memory(patcher: ModelPatcher) -> None:
 
 
 def pin_packed_weight(patcher: ModelPatcher, key: str) -> None:
-    """For the legacy patcher's `pin_weight_to_device`. An unpinned weight streams from the map."""
+    """Copy a packed weight out of the map and pin it, if it will be sent and there is room.
+
+    This is for the legacy patcher's `pin_weight_to_device`. An unpinned weight streams from the
+    map.
+    """
     layer = comfy.utils.get_attr(patcher.model, key.rpartition(".")[0])
     data = packed_bytes(comfy.utils.get_attr(patcher.model, key))
-    # A table sends only the rows asked for, so pinning all of it would gain nothing.
+    # An embedding sends only the rows asked for, so pinning all of it would gain nothing.
     is_sent = not isinstance(layer, GGMLOps.Embedding) and not getattr(layer, "is_held_back", False)
     if not is_sent or not has_room_to_pin(data.nbytes):
         return
@@ -100,10 +112,11 @@ def pin_packed_weight(patcher: ModelPatcher, key: str) -> None:
 
 @contextlib.contextmanager
 def keeping_packed_weights_resident(patcher: ModelPatcher) -> Iterator[None]:
-    """Around the dynamic patcher's `load`, which marks every layer as stale if a patch changed.
+    """Keep packed weights resident across the dynamic patcher's `load`.
 
-    It merges patches into what is resident. But that leaves packed bytes as they were, so only a
-    layer whose bias is or was patched has to be sent again.
+    That marks every layer as stale if a patch changed, because it merges patches into what is
+    resident. But packed bytes stay as they were, so only a layer whose bias is or was patched has
+    to be sent again.
     """
 
     def is_pristine(layer: Any) -> bool:

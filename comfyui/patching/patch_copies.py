@@ -36,7 +36,11 @@ def pin(tensor: Tensor) -> bool:
 
 
 class _PinnedCopy:
-    """A LoRA's own tensors lie in its file's map, and other models may share them."""
+    """A pinned copy of a patch's tensor, or the tensor itself if it cannot be pinned.
+
+    A LoRA's own tensors are not pinned: they lie in its file's map, and other models may share
+    them.
+    """
 
     def __init__(self, source: Tensor) -> None:
         self.tensor = source
@@ -48,7 +52,7 @@ class _PinnedCopy:
 
 
 class PatchCopies:
-    """One layer's copies, by the `id` of the tensor that each was made from.
+    """The copies of one layer's patch tensors, by the `id` of the tensor that each was made from.
 
     They outlast a change of strength or of hooks, which brings new patches over the same tensors.
     """
@@ -66,12 +70,13 @@ class PatchCopies:
         return sum(copy.nbytes for copy in self._resident.values())
 
     def hold(self, sources: Iterable[Tensor]) -> None:
-        """Free the copies of all but these tensors."""
+        """Make `sources` the tensors to keep copies of, and free the copies of all others."""
         self._sources = held = {id(source): source for source in sources}
         self._resident = {key: copy for key, copy in self._resident.items() if key in held}
         self._pinned = {key: copy for key, copy in self._pinned.items() if key in held}
 
     def move_to(self, device: torch.device) -> None:
+        """Keep a resident copy of each tensor on `device`, or none if that is the CPU."""
         if device != self.device:
             self.device, self._resident, self._pinned = device, {}, {}
         if device.type != "cpu" and len(self._resident) < len(self._sources):
@@ -83,6 +88,7 @@ class PatchCopies:
         self._stream, self._sent = stream, []
 
     def get(self, source: Tensor, device: torch.device) -> Tensor:
+        """Return `source` on `device`: itself, its resident copy, or a copy sent for this call."""
         key, management = id(source), comfy.model_management
         nearest = self._resident.get(key, source)
         if device in (nearest.device, source.device):

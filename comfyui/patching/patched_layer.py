@@ -17,14 +17,14 @@ from .patch_copies import PatchCopies
 
 
 class PatchedLayer(torch.nn.Module):
-    """`patcher.py` gives it the patches. Any packed weight that is put in it then has them.
+    """A layer that holds the patches from `patcher.py`, and puts them on any packed weight in it.
 
     So they survive whatever replaces the weight, such as a move or a restored backup.
     """
 
     weight: Tensor
     patch_dtype: DtypeOption = None
-    # The weight's name in the patcher, once `patcher.attach` has seen this layer.
+    # The weight's name in the patcher, once `as_packed_patcher` has seen this layer.
     patch_key: str = ""
     # A layer that is not expected to run keeps its packed weight on the CPU when the model moves.
     # If it does run, the weight is sent for that call, like an offloaded one.
@@ -37,7 +37,10 @@ class PatchedLayer(torch.nn.Module):
         self._patches: WeightPatches | None = None
 
     def set_patches(self, patches: Sequence[Patch], of_all_hooks: Sequence[Patch] = ()) -> None:
-        """The tensors of the hooks are kept ready too, since hooks change within a step."""
+        """Replace the layer's patches, apart from those of the hooks in force.
+
+        The tensors of all hooks are kept ready too, since hooks change within a step.
+        """
         self.patch_copies.hold(tensors_of([*patches, *of_all_hooks]))
         if patches or self._loaded_patches:
             self._loaded_patches = tuple(patches)
@@ -45,7 +48,7 @@ class PatchedLayer(torch.nn.Module):
         self._move_patches_to_weight()
 
     def set_hook_patches(self, patches: Sequence[Patch]) -> None:
-        """Those of the hooks in force. They come after the others."""
+        """Replace the patches of the hooks in force, which are applied after the others."""
         if patches or self._hook_patches:
             self._hook_patches = tuple(patches)
             self._combine_patches()
@@ -64,7 +67,7 @@ class PatchedLayer(torch.nn.Module):
             self._v_weight: Tensor = with_params(self._v_weight, patches=self._patches)
 
     def register_parameter(self, name: str, param: Any) -> None:
-        """torch calls this for `layer.weight = ...`."""
+        """Put the layer's patches on a new packed weight. torch calls this for `.weight = ...`."""
         is_packed_weight = name == "weight" and is_quantized(param)
         if is_packed_weight and params_of(param).patches is not self._patches:
             with torch.inference_mode(param.is_inference()):
@@ -79,14 +82,14 @@ class PatchedLayer(torch.nn.Module):
             self.patch_copies.move_to(self.weight.device)
 
     def _prepare_patches(self, device: torch.device, stream: object) -> None:
-        """For one call on `device`, whose weight ComfyUI has just fetched."""
+        """Ready the patches for one call on `device`, whose weight ComfyUI has just fetched."""
         self.patch_copies.use_stream(stream)
         if "_v" in vars(self):
             is_resident = getattr(self, "_v_signature", None) is not None
             self.patch_copies.move_to(device if is_resident else self.weight.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of the layer makes its own copies of the patches' tensors."""
+        """Leave out `patch_copies`, so that a copy of the layer makes its own."""
         return super().__getstate__() | {"patch_copies": PatchCopies()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -94,10 +97,10 @@ class PatchedLayer(torch.nn.Module):
         self.set_patches(self._loaded_patches)
 
     # ComfyUI calls these two where it does merge: into a dense weight, for a patch that resizes
-    # the weight, and on a patcher that `patcher.attach` has not seen.
+    # the weight, and on a patcher that `as_packed_patcher` has not seen.
 
     def convert_weight(self, weight: Tensor, inplace: bool = False, **kwargs: object) -> Tensor:
-        """The weight to merge into."""
+        """Return the dense, unpatched weight for ComfyUI to merge into."""
         if not is_quantized(weight):
             return weight
         return dequantize_tensor(with_params(weight, patches=None))

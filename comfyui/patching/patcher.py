@@ -32,7 +32,7 @@ logger = logging.getLogger("lazygguf")
 
 
 class PackedModelPatcher(ModelPatcher):
-    """Mixed in before the patcher's class. Each method adds a step to ComfyUI's."""
+    """A mixin that precedes the patcher's class. Each method adds a step to ComfyUI's."""
 
     # Patches.
 
@@ -45,7 +45,11 @@ class PackedModelPatcher(ModelPatcher):
         force_cast: bool = False,
         **options: Any,
     ) -> Any:
-        """Other packs call this too, such as MultiGPU's DisTorch in place of `load`."""
+        """Give a packed weight's patches to its layer, and let ComfyUI merge into any other weight.
+
+        With `return_weight`, ComfyUI merges into a dense copy of a packed weight too. Other packs
+        also call this method, such as MultiGPU's DisTorch in place of `load`.
+        """
         layer = _packed_layer(self, key)
         if layer is None or return_weight:
             # ComfyUI 0.8.0 has neither of these two.
@@ -73,7 +77,10 @@ class PackedModelPatcher(ModelPatcher):
                     module.set_patches(())
 
     def model_state_dict_for_saving(self, *args: Any, **options: Any) -> Any:
-        """The stock save nodes call this. Those of ComfyUI 0.8.0 do not."""
+        """Warn that the stock save nodes write dense weights.
+
+        They call this method, except in ComfyUI 0.8.0.
+        """
         message = "lazygguf: this node writes dense weights. For a file as small as the one that "
         logger.warning(message + "was loaded, use %s.", TITLES[SAVE_NODE])
         return super().model_state_dict_for_saving(*args, **options)
@@ -105,7 +112,10 @@ class PackedModelPatcher(ModelPatcher):
         return super().model_size() + patches - sum(map(_held_back_bytes, _patched_layers(self)))
 
     def _load_list(self, *args: Any, **options: Any) -> list[tuple[Any, ...]]:
-        """The legacy patcher and DisTorch choose the resident layers by these sizes."""
+        """Add each layer's patches to its size, and take off a weight that is held back.
+
+        The legacy patcher and DisTorch choose the resident layers by these sizes.
+        """
         entries = super()._load_list(*args, **options)
         if memory.is_dynamic(self):
             return entries
@@ -116,7 +126,10 @@ class PackedModelPatcher(ModelPatcher):
         return resized
 
     def loaded_size(self) -> int:
-        """The legacy patcher has counted the patches as it loaded them."""
+        """Add the resident patches to the dynamic patcher's size.
+
+        The legacy patcher has counted the patches as it loaded them.
+        """
         return super().loaded_size() + (_resident_bytes(self) if memory.is_dynamic(self) else 0)
 
     def load(self, device_to: torch.device | None = None, *args: Any, **options: Any) -> None:
@@ -130,7 +143,10 @@ class PackedModelPatcher(ModelPatcher):
     def partially_load(
         self, device_to: torch.device, extra_memory: float = 0, *args: Any, **options: Any
     ) -> Any:
-        """For other patches, the legacy patcher would unload the whole model and send it again."""
+        """Load the model, and keep a resident one on its device if only its patches have changed.
+
+        For new patches, the legacy patcher would unload the whole model and send it again.
+        """
         model, loaded = self.model, self.model.model_loaded_weight_memory
         is_resident = loaded > 0 and not model.model_lowvram and model.device == device_to
         has_other_patches = model.current_weight_patches_uuid != self.patches_uuid
@@ -165,7 +181,10 @@ class PackedModelPatcher(ModelPatcher):
 
 @contextlib.contextmanager
 def _unmerged(patcher: ModelPatcher, key: str) -> Iterator[None]:
-    """The dynamic patcher merges into tiny weights at load, and would do so again to save them."""
+    """Put the unpatched backup of a weight in the model for the length of the block.
+
+    The dynamic patcher merges into tiny weights at load, and would do so again to save them.
+    """
     if key not in patcher.backup:
         yield
         return
@@ -177,7 +196,7 @@ def _unmerged(patcher: ModelPatcher, key: str) -> Iterator[None]:
 
 
 def _patchable_modules(patcher: ModelPatcher) -> Iterator[Any]:
-    """Those of ComfyUI's own classes too, such as norms and convolutions."""
+    """Return the modules that have a `patch_key`, with ComfyUI's own norms and convolutions."""
     return (module for module in patcher.model.modules() if vars(module).get("patch_key"))
 
 
@@ -186,14 +205,17 @@ def _patched_layers(patcher: ModelPatcher) -> Iterator[PatchedLayer]:
 
 
 def _takes_patches(patcher: ModelPatcher, layer: Module) -> bool:
-    """A weight that a patch resizes is merged, because models read the new shape from it."""
+    """Say whether a layer has a packed weight whose patches it applies itself.
+
+    A weight that a patch resizes is merged, because models read the new shape from it.
+    """
     if not isinstance(layer, PatchedLayer) or not layer.patch_key or not is_quantized(layer.weight):
         return False
     return not resizes(patcher.patches.get(layer.patch_key, ()), layer.weight.shape)
 
 
 def _packed_layer(patcher: ModelPatcher, key: str) -> PatchedLayer | None:
-    """The layer whose weight is `key`, if it applies that weight's patches itself."""
+    """Return the layer whose weight is `key`, if it applies that weight's patches itself."""
     path, _, name = key.rpartition(".")
     layer = functools.reduce(
         lambda at, part: getattr(at, part, None), path.split("."), patcher.model
@@ -223,6 +245,7 @@ def _resident_bytes(patcher: ModelPatcher) -> int:
 
 
 def _give_patches(patcher: ModelPatcher, layer: PatchedLayer) -> None:
+    """Hand a layer its weight's patches, and remove ComfyUI's own means of applying them."""
     key = layer.patch_key
     layer.set_patches(patcher.patches.get(key, ()), _patches_of_all_hooks(patcher, key))
     _remove_lowvram_patches(layer, ("weight",))
@@ -238,7 +261,10 @@ def _remove_lowvram_patches(module: Any, names: tuple[str, ...] = ("weight", "bi
 
 
 def _patch_each_weight_once(patcher: ModelPatcher, *_: object) -> None:
-    """Loading or evicting a part can leave a dense weight unpatched, or patched twice."""
+    """See that each weight's patches are applied in exactly one way.
+
+    Loading or evicting a part of the model can leave a dense weight unpatched, or patched twice.
+    """
     for module in _patchable_modules(patcher):
         _remove_lowvram_patches(module)
         dense = ["weight", "bias"]
@@ -275,7 +301,10 @@ def _on_clone(parent: ModelPatcher, patcher: ModelPatcher) -> None:
 
 
 def as_packed_patcher(patcher: ModelPatcher) -> ModelPatcher:
-    """Prepare a freshly loaded patcher. Its clones inherit this."""
+    """Mix `PackedModelPatcher` into a freshly loaded patcher, and prepare its model.
+
+    The patcher is changed in place, and its clones inherit the change.
+    """
     for path, module in patcher.model.named_modules():
         if hasattr(module, "weight_function"):
             module.patch_key = f"{path}.weight"

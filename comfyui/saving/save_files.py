@@ -23,7 +23,7 @@ _STEPS = 1000
 
 
 def _next_path(prefix: str, label: str) -> str:
-    """As the stock save nodes number their files. It is inside the output folder."""
+    """Return the next free path in the output folder, numbered as the stock save nodes do."""
     try:
         output = folder_paths.get_output_directory()
         folder, stem, counter, *_ = folder_paths.get_save_image_path(f"{prefix}_{label}", output)
@@ -36,7 +36,10 @@ def _next_path(prefix: str, label: str) -> str:
 def save(
     model: ModelPatcher | None, clip: comfy.sd.CLIP | None, mix: str, prefix: str, text: str | None
 ) -> str:
-    """Returns a line for each file. `text` has the prompts to calibrate with, unless it is None."""
+    """Write the model and each encoder of `clip` to a GGUF file, and return a line for each file.
+
+    `text` has the prompts to calibrate with, or is None for no calibration.
+    """
     prompts = [] if text is None else prompts_in(text) or running.built_in_prompts("calibration")
     if model is None and clip is None:
         raise GGUFError(merged.TITLE, "there is nothing to save", "Connect a MODEL or a CLIP.")

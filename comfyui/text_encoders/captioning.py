@@ -20,12 +20,18 @@ _CHAT = (
 
 
 def is_possible() -> bool:
-    """The first releases that generate text cannot be given positions."""
+    """Say whether this ComfyUI can generate text with an image's positions.
+
+    The first releases that generate text cannot be given positions.
+    """
     return hasattr(comfy.text_encoders.qwen_vl, "qwen2vl_mrope_position_ids")
 
 
 def _prompt(text: str, image_count: int, skip_template: bool) -> str:
-    """Images for which the text has no place go at the start of the user's last turn."""
+    """Return `text` in the chat template, with a placeholder for each image.
+
+    Images for which the text has no place go at the start of the user's last turn.
+    """
     if not skip_template and not text.startswith("<|im_start|>"):
         text = _CHAT.format(text)
     places = f"<|vision_start|>{_IMAGE_PAD}<|vision_end|>" * (image_count - text.count(_IMAGE_PAD))
@@ -34,8 +40,9 @@ def _prompt(text: str, image_count: int, skip_template: bool) -> str:
 
 
 def tokenize_for_generation_too(tokenizer: Any) -> None:
-    """The encoder's tokenizers take no `image`, and have templates that are meant for diffusion.
+    """Make a Qwen2.5-VL tokenizer take TextGenerate's image, and use the chat template for it.
 
+    The encoder's tokenizers take no `image`, and have templates that are meant for diffusion.
     TextGenerate is known by the two arguments that only it gives.
     """
     for_encoding, to_ids = tokenizer.tokenize_with_weights, tokenizer.qwen25_7b.tokenizer.encode
@@ -55,7 +62,10 @@ def tokenize_for_generation_too(tokenizer: Any) -> None:
 
 
 def generate_with_image_positions(clip_model: Any) -> None:
-    """`SDClipModel.generate` numbers an image's tokens like text, not by row and column."""
+    """Make an `SDClipModel` number an image's tokens by row and column when it generates.
+
+    `SDClipModel.generate` numbers them like text.
+    """
     # A cycle would keep the model alive after ComfyUI has dropped it.
     weak_clip_model = weakref.ref(clip_model)
 

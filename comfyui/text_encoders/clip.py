@@ -22,21 +22,27 @@ from .skipping import release_layers_that_will_run
 
 
 def arguments_of(method: Callable[..., Any], *args: Any, **options: Any) -> dict[str, Any]:
-    """By name and with the defaults, so that a call has one key however it is spelled."""
+    """Return a call's arguments by name, with the defaults.
+
+    So a call has one cache key however it is spelled.
+    """
     bound = inspect.signature(method).bind(*args, **options)
     bound.apply_defaults()
     return dict(bound.arguments)
 
 
 def _no_hooks(result: Any) -> Any:
-    """The hooks in a result are for the sampler. They are no data, and come from the CLIP."""
+    """Return a result without its hooks, for the cache.
+
+    They are for the sampler. They are no data, and come from the CLIP.
+    """
     if isinstance(result, dict):
         return {key: value for key, value in result.items() if key != "hooks"}
     return result
 
 
 class CLIP(comfy.sd.CLIP):
-    """Other packs know an encoder by this class name."""
+    """The class of the CLIPs from our loaders. Other packs know an encoder by this class name."""
 
     disk_cache: EncodingCache | None = None
 
@@ -80,7 +86,10 @@ class CLIP(comfy.sd.CLIP):
         return self.add_hooks_to_dict(result) if isinstance(result, dict) else result
 
     def encode_from_tokens_scheduled(self, *args: Any, **options: Any) -> Any:
-        """With a schedule of hooks, this does not call the other."""
+        """Encode and check the result, and cache it here if there is a schedule of hooks.
+
+        With a schedule, ComfyUI does not call `encode_from_tokens`, which caches all other results.
+        """
         stock = super().encode_from_tokens_scheduled
         has_schedule = self.patcher.forced_hooks is not None and self.use_clip_schedule
         if self.disk_cache is None or not has_schedule:

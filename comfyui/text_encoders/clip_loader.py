@@ -60,6 +60,7 @@ def _model_options(state_dicts: Sequence[EncoderStateDict], device: str) -> dict
 
 
 def _explain(request: BuildRequest, error: Exception) -> GGUFError:
+    """Return the error to raise for a failure of ComfyUI's build, with its likeliest remedy."""
     state_dicts, type_name = request.state_dicts, request.type_name
     if isinstance(error, ShapeMismatch):
         source = next(filter(error.load.took_from, state_dicts), state_dicts[0])
@@ -82,11 +83,11 @@ def _fix_and_check(request: BuildRequest, clip: comfy.sd.CLIP, loads: list[LoadR
             fix(built)
         validate.check_keys(built)
         validate.warn_of_other_hyperparameters(built)
-        if built.state_dict.encoder:  # For `merged.py`.
+        if built.state_dict.encoder:  # For `saving/merged.py`.
             mmproj = built.state_dict.mmproj
             built.root.lazygguf_source = (built.state_dict.path, mmproj and mmproj.file.path)
     validate.check_no_layer_is_empty(request, clip)
-    # The patcher now measures the model again, without the towers that were left out.
+    # This makes the patcher measure the model again, without the towers that were left out.
     clip.patcher.size = 0
 
 
@@ -108,8 +109,9 @@ def build_clip(
     disable_dynamic: bool = False,
     is_trial: bool = False,
 ) -> comfy.sd.CLIP:
-    """A projector that was only found in the folder is left out if the model builds without it.
+    """Build and check a CLIP from the state dicts of a loader's files.
 
+    If the build fails with a projector that was only found in the folder, it is tried without that.
     A trial is not logged as a load, and its type is not the user's choice.
     """
     build = functools.partial(_build_clip, type_name, device, disable_dynamic, is_trial)
@@ -184,5 +186,8 @@ def load_clip_patcher(
     mmproj: str = AUTO,
     disable_dynamic: bool = False,
 ) -> ModelPatcher:
-    """As `comfy.sd.load_clip_model_patcher`, which ComfyUI calls to make a deep clone."""
+    """Load the files again and return the patcher, for ComfyUI to make a deep clone.
+
+    This mirrors `comfy.sd.load_clip_model_patcher`.
+    """
     return load_clip(paths, type_name, device, mmproj, disable_dynamic).patcher

@@ -30,10 +30,11 @@ FIXES = Fixes()
 
 @FIXES.after_build
 def add_output_head(built: BuiltEncoder) -> None:
-    """Language models that ComfyUI builds without a head would generate with the embedding table.
+    """Add the file's output head to a language model that ComfyUI builds without one.
 
-    Most users only encode, so the file's head stays on disk until it is used. Dynamic VRAM does
-    that by itself, but the legacy patcher would load the head with the model.
+    It would otherwise generate with the embedding. Most users only encode, so the head stays on
+    disk until it is used. Dynamic VRAM does that by itself, but the legacy patcher would load the
+    head with the model.
     """
     built.ignore(r"(model\.)?lm_head\.")
     root, weight = built.root, built.state_dict.get("lm_head.weight")
@@ -51,9 +52,10 @@ def add_output_head(built: BuiltEncoder) -> None:
 
 @FIXES.after_build
 def give_embeddings_the_generation_dtype(built: BuiltEncoder) -> None:
-    """Language models: `BaseGenerate.logits` keeps a table packed only in the input's dtype.
+    """Label the packed embeddings and output head with the dtype in which ComfyUI generates.
 
-    Encoding is not affected, because it asks the tables for float32.
+    `BaseGenerate.logits` keeps a weight packed only in the input's dtype. Encoding is not affected,
+    because it asks the embeddings for float32.
     """
     if not generates_text(built.root):
         return
@@ -67,7 +69,7 @@ def give_embeddings_the_generation_dtype(built: BuiltEncoder) -> None:
 
 @FIXES.after_build
 def stub_missing_output_head(built: BuiltEncoder) -> None:
-    """Language models that ComfyUI builds with a head can still encode without one."""
+    """Stub an output head that ComfyUI builds and the file lacks. Encoding does not need one."""
     if "model.lm_head.weight" in built.missing:
         found = "generating text needs the output head, which this file does not have"
         stub = Stub(built.state_dict.path, found, "Use a GGUF of the whole model.")
@@ -76,7 +78,10 @@ def stub_missing_output_head(built: BuiltEncoder) -> None:
 
 @FIXES.after_build
 def guard_embeddings_of_another_length(built: BuiltEncoder) -> None:
-    """Language models: a table may end at its last token, and a fine-tune may add tokens."""
+    """Make each embedding refuse ids beyond its rows, and warn if it is far from ComfyUI's length.
+
+    An embedding may end at its last token, and a fine-tune may add tokens.
+    """
     path = built.state_dict.path
     for layer in built.root.modules():
         if isinstance(layer, GGMLOps.Embedding) and layer.weight is not None:
@@ -91,6 +96,7 @@ def can_generate_text(clip: comfy.sd.CLIP) -> bool:
 
 
 def generates_text(root: object) -> bool:
+    """Say whether a module is itself one of ComfyUI's language models that can generate."""
     return hasattr(root, "logits") and hasattr(root, "model")
 
 
@@ -104,7 +110,10 @@ _TOWERS = {
 
 @FIXES.after_build
 def stub_empty_towers(built: BuiltEncoder) -> None:
-    """Qwen-VL, Qwen3.5, Gemma 3 and 4: ComfyUI builds their towers, which text does not need."""
+    """Stub the vision and audio towers that got no weights, because text does not need them.
+
+    ComfyUI builds them for Qwen-VL, Qwen3.5, and Gemma 3 and 4.
+    """
     for medium, names in _TOWERS.items():
         towers = [name for name in names if name in built.root._modules]
         if any(_got_no_weights(built, name) for name in towers):
@@ -114,7 +123,10 @@ def stub_empty_towers(built: BuiltEncoder) -> None:
 
 @FIXES.after_build
 def ignore_towers_that_were_not_built(built: BuiltEncoder) -> None:
-    """Qwen2.5-VL 3B and others: ComfyUI builds no tower, but a projector may lie in the folder."""
+    """Ignore the keys of a tower that ComfyUI does not build.
+
+    It builds none for Qwen2.5-VL 3B and others, but a projector may lie in the folder.
+    """
     for names in _TOWERS.values():
         for name in names:
             if not hasattr(built.root, name):
@@ -123,7 +135,10 @@ def ignore_towers_that_were_not_built(built: BuiltEncoder) -> None:
 
 @FIXES.after_build
 def refuse_images_without_a_tower(built: BuiltEncoder) -> None:
-    """The same models: `SDClipModel.process_tokens` would drop an image without a word."""
+    """Make an image an error for a vision model for which ComfyUI builds no tower.
+
+    `SDClipModel.process_tokens` would drop the image without a word.
+    """
     family, root = built.state_dict.family, built.root
     has_projectors = family is not None and bool(family.projectors)
     if has_projectors and hasattr(root, "generate") and not hasattr(root, "preprocess_embed"):

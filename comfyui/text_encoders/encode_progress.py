@@ -18,7 +18,10 @@ _STEPS = 100
 
 
 class _EncodeProgress:
-    """A layer's share is its number of weights. Those that are held back will not run."""
+    """The progress bar of one encode.
+
+    A layer's share is its number of weights. Those that are held back will not run.
+    """
 
     def __init__(self, model: Module) -> None:
         self.waiting: dict[Module, int] = {
@@ -50,6 +53,6 @@ def encode_progress_bar(model: Module) -> Iterator[None]:
 
 
 def reach(layer: Module) -> None:
-    """A layer calls this before it runs."""
+    """Tell the current encode's progress bar, if there is one, that `layer` is about to run."""
     if progress := _current.get():
         progress.reach(layer)

@@ -46,6 +46,7 @@ class BuiltEncoder:
     unexpected: list[str]
 
     def leave_out(self, path: str, stand_in: Stub | None) -> None:
+        """Replace the module at `path` with `stand_in`, and accept that its keys are missing."""
         self.missing = {key for key in self.missing if not key.startswith(path + ".")}
         set_outside_module_tree(self.root, path, stand_in)
 

@@ -39,7 +39,10 @@ _CLIP_L_WIDTH = 768
 
 @FIXES.after_build
 def clip_l_skip_projection(built: BuiltEncoder) -> None:
-    """CLIP-L: many files lack the projection. ComfyUI computes it, but no model reads it."""
+    """Skip CLIP-L's text projection where the file lacks it, as many do.
+
+    ComfyUI computes it, but no model reads it.
+    """
     key = "text_projection.weight"
     if key in built.missing and built.root.text_projection.in_features == _CLIP_L_WIDTH:
         built.missing.remove(key)
@@ -48,7 +51,10 @@ def clip_l_skip_projection(built: BuiltEncoder) -> None:
 
 @FIXES.before_build
 def wan_refuse_t5(request: BuildRequest) -> None:
-    """Wan: ComfyUI takes T5-XXL and UMT5-XXL for one model, and only the second will do."""
+    """Refuse a plain T5 for the type wan.
+
+    ComfyUI takes T5-XXL and UMT5-XXL for one model, and only the second will do.
+    """
     for state_dict in request.detected_as("T5_XXL"):
         if request.type_name == "wan" and SPIECE_MODEL.key not in state_dict:
             found = "the type wan needs UMT5 with its tokenizer, and this is a T5 without one"
@@ -57,7 +63,10 @@ def wan_refuse_t5(request: BuildRequest) -> None:
 
 @FIXES.before_build
 def t5_gemma_require_tokenizer(request: BuildRequest) -> None:
-    """T5Gemma: ComfyUI takes its tokenizer from the file, and it has no family to say so."""
+    """Refuse a T5Gemma file that has no tokenizer.
+
+    ComfyUI takes the tokenizer from the file, and T5Gemma has no family to say so.
+    """
     for state_dict in request.detected_as("T5_GEMMA"):
         state_dict.require(SPIECE_MODEL)
 
@@ -69,7 +78,10 @@ _LLAMA3_VOCAB_SIZE = 128_256
 
 @FIXES.before_build
 def llama3_use_vocab_size_of_file(request: BuildRequest) -> None:
-    """Llama 3: llava-llama3 has more tokens, and HunyuanVideo pads with one of them, 128,258."""
+    """Build Llama 3 with the file's number of tokens, and refuse a plain one for HunyuanVideo.
+
+    llava-llama3 has more tokens, and HunyuanVideo pads with one of them, 128,258.
+    """
     for state_dict in request.detected_as("LLAMA3_8"):
         if (embedding := state_dict.get("model.embed_tokens.weight")) is None:
             continue
@@ -81,9 +93,10 @@ def llama3_use_vocab_size_of_file(request: BuildRequest) -> None:
 
 @FIXES.after_build
 def ignore_layers_past_the_cut(built: BuiltEncoder) -> None:
-    """Flux.2's Mistral and MiniMax H3's Qwen3-VL: ComfyUI builds only the layers that they read.
+    """Ignore the final norm and the layers that ComfyUI leaves out of a truncated model.
 
-    Such a model is known by its having no final norm.
+    It builds only the layers that are read of Flux.2's Mistral and MiniMax H3's Qwen3-VL. Such a
+    model is known by its having no final norm.
     """
     model = getattr(built.root, "model", None)
     if model is not None and getattr(model, "norm", True) is None:
@@ -99,7 +112,10 @@ def _is_past_layer(key: str, layer_count: int) -> bool:
 
 
 def mistral_advice(error: Exception) -> str | None:
-    """Mistral: older ComfyUI calls a class that transformers has changed. Only the text says so."""
+    """Return the remedy if `error` is that of an older ComfyUI's Mistral tokenizer, or else None.
+
+    That calls a class that transformers has changed. Only the error's text says so.
+    """
     if "MistralConverter" not in str(error):
         return None
     return (
@@ -114,9 +130,10 @@ _QWEN3_4B_WIDTH = 2560
 
 @FIXES.before_build
 def z_image_take_qwen3_vl_for_qwen3(request: BuildRequest) -> None:
-    """Z-Image: its users give it the text part of Qwen3-VL 4B, which ComfyUI takes for Qwen3.
+    """Have ComfyUI take Qwen3-VL 4B without a projector for Qwen3, under Z-Image's type lumina2.
 
-    With a tower, ComfyUI sets the same file up to generate text, and so workflows do that too.
+    Z-Image's users give it the text part of that model. With a tower, ComfyUI sets the same file up
+    to generate text, and so workflows do that too.
     """
     for state_dict in request.state_dicts:
         encoder = state_dict.encoder
@@ -129,13 +146,16 @@ def z_image_take_qwen3_vl_for_qwen3(request: BuildRequest) -> None:
 
 
 def only_generates_text(clip: comfy.sd.CLIP) -> bool:
-    """Qwen3-VL: this is ComfyUI's class for it under a type that has no use for it."""
+    """Say whether `clip` is Qwen3-VL as ComfyUI builds it under a type that has no use for it."""
     return "Qwen3VLTEModel" in [each.__name__ for each in type(clip.cond_stage_model).__mro__]
 
 
 @FIXES.after_build
 def qwen3_vl_warn_of_type(built: BuiltEncoder) -> None:
-    """Qwen3-VL: under a type that has no use for it, ComfyUI-GGUF's is Z-Image's or Klein's."""
+    """Warn that Qwen3-VL is set up to generate text, under a type that has no use for it.
+
+    With the same settings, ComfyUI-GGUF gives Z-Image's or Flux.2 Klein's encoder.
+    """
     if built.state_dict.family is QWEN3_VL and only_generates_text(built.clip):
         logger.warning(
             "lazygguf: under the type %s, %s is set up to generate text. For Z-Image, choose "
@@ -147,7 +167,10 @@ def qwen3_vl_warn_of_type(built: BuiltEncoder) -> None:
 
 @FIXES.after_build
 def qwen25_vl_generate_text(built: BuiltEncoder) -> None:
-    """Qwen2.5-VL: ComfyUI gives it `generate`, but no stop tokens and no way to see an image."""
+    """Give Qwen2.5-VL what it needs to generate text and to caption an image.
+
+    ComfyUI gives it `generate`, but no stop tokens and no way to see an image.
+    """
     if built.state_dict.te_model != "QWEN25_7B" or not generates_text(built.root):
         return
     if not hasattr(built.root.model.config, "stop_tokens") and captioning.is_possible():
@@ -161,9 +184,10 @@ def qwen25_vl_generate_text(built: BuiltEncoder) -> None:
 
 @FIXES.after_build
 def gemma3_4b_encode_despite_tower(built: BuiltEncoder) -> None:
-    """Gemma 3 4B: with its tower, it gets a wrapper that generates but fails to encode.
+    """Let Gemma 3 4B encode when it was loaded with its vision tower.
 
-    A projector that merely lies in the folder must not cost the user that.
+    ComfyUI then gives it an `SDClipModel` that generates but fails to encode. A projector that
+    merely lies in the folder must not cost the user that.
     """
     outer = built.clip.cond_stage_model
     if built.state_dict.family and getattr(outer, "clip_name", "") == "gemma3_4b_vision":
@@ -175,13 +199,16 @@ def gemma3_4b_encode_despite_tower(built: BuiltEncoder) -> None:
 
 @FIXES.before_build
 def ltx_put_tokenizer_first(request: BuildRequest) -> None:
-    """LTX-2: ComfyUI takes the tokenizer from the first file only."""
+    """Put LTX-2's file with the tokenizer first, because ComfyUI takes it from the first only."""
     if request.type_name == "ltxv":
         request.state_dicts.sort(key=lambda state_dict: SPIECE_MODEL.key not in state_dict)
 
 
 def is_ltx_projection(state_dict: EncoderStateDict, type_name: str) -> bool:
-    """LTX-2: its second file fills one bare layer, which leaves no `LoadRecord` to check."""
+    """Say whether a file holds LTX-2's text projection.
+
+    That second file fills one bare layer, which leaves no `LoadRecord` to check.
+    """
     return type_name == "ltxv" and any(key.startswith(LTX_PROJECTION) for key in state_dict)
 
 
@@ -190,9 +217,10 @@ def is_ltx_projection(state_dict: EncoderStateDict, type_name: str) -> bool:
 
 @FIXES.before_build
 def gemma4_31b_repeat_k_as_v(request: BuildRequest) -> None:
-    """Gemma 4 31B: its global layers have fewer K heads, and use them as V too.
+    """Repeat the K heads of Gemma 4 31B's global layers, and use them as V, if ComfyUI needs that.
 
-    Where ComfyUI gives every layer the same heads and a V, repeating K is the same computation.
+    Those layers have fewer K heads, and use them as V too. Where ComfyUI gives every layer the same
+    heads and a V, repeating K is the same computation.
     """
     for state_dict in request.detected_as("GEMMA_4_31B"):
         config = importlib.import_module("comfy.text_encoders.gemma4").Gemma4_31B_Config()
@@ -211,7 +239,10 @@ def gemma4_31b_repeat_k_as_v(request: BuildRequest) -> None:
 
 @FIXES.after_build
 def gemma4_drop_shared_kv(built: BuiltEncoder) -> None:
-    """Gemma 4: its last layers reuse earlier keys and values, so files have no K or V for them."""
+    """Remove the K and V modules of Gemma 4's last layers, for which files have no weights.
+
+    Those layers reuse the keys and values of earlier ones.
+    """
     config = getattr(getattr(built.root, "model", None), "config", None)
     if shared := getattr(config, "num_kv_shared_layers", 0):
         for key in sorted(built.missing):
@@ -222,13 +253,16 @@ def gemma4_drop_shared_kv(built: BuiltEncoder) -> None:
 
 @FIXES.after_build
 def gemma4_allow_no_clip_limits(built: BuiltEncoder) -> None:
-    """Gemma 4: a tower may have no clipping limits, and ComfyUI's default is not to clip."""
+    """Accept a Gemma 4 tower without clipping limits, because ComfyUI's default is not to clip."""
     built.missing = {key for key in built.missing if not key.endswith(CLIP_LIMIT_SUFFIXES)}
 
 
 @FIXES.after_build
 def gemma4_warn_of_standardization(built: BuiltEncoder) -> None:
-    """Gemma 4: ComfyUI's tower has no `std_bias` and `std_scale`, for safetensors files either."""
+    """Warn that the `std_bias` and `std_scale` of Gemma 4's tower are not applied.
+
+    ComfyUI's tower has no place for them, for safetensors files either.
+    """
     if any("vision_model.std_" in key for key in built.unexpected):
         built.ignore(r"(model\.)?vision_model\.std_")
         message = "lazygguf: ComfyUI does not apply the std_bias and std_scale of %s's projector."

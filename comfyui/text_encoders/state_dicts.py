@@ -34,7 +34,7 @@ from ..patching.memory import as_loaded_by_comfyui
 
 
 class EncoderFiles(NamedTuple):
-    """The paths of all parts, and their stamps from before the weights were read."""
+    """The paths of all parts of an encoder and its projector, with their stamps before the read."""
 
     encoder: list[str]
     projector: list[str]
@@ -76,18 +76,18 @@ class EncoderStateDict(dict[str, Tensor]):
 
     @cached_property
     def te_model(self) -> str:
-        """The name of the `comfy.sd.TEModel` that ComfyUI takes it for, or "" if there is none."""
+        """The name of the `comfy.sd.TEModel` that ComfyUI detects in the keys, or "" for none."""
         detected = comfy.sd.detect_te_model(self)
         return detected.name if detected else ""
 
     def take_for(self, family: Family) -> None:
-        """For a fix that has changed the keys by which ComfyUI knows the model."""
+        """Change the family, after a fix has changed the keys by which ComfyUI knows the model."""
         self.family = family
         vars(self).pop("te_model", None)
 
     @property
     def uses(self) -> list[ClipTypeEntry]:
-        """The models and types that are known to go with it."""
+        """The CLIP type entries that are known to go with the file."""
         if self.encoder is None or self.family is None:
             return []
         return uses_of(self.family, self.encoder.file)
@@ -136,7 +136,10 @@ def read_encoder(path: str, encoder: IdentifiedFile, mmproj: Mmproj | None) -> E
 
 
 def read_state_dicts(paths: Sequence[str], mmproj: str = AUTO) -> list[EncoderStateDict]:
-    """`mmproj` is AUTO, NONE or a path. A projector among `paths` joins its encoder too."""
+    """Return a state dict for each encoder among `paths`, with its projector's tower in it.
+
+    `mmproj` is AUTO, NONE or a path. A projector among `paths` joins its encoder too.
+    """
     progress = LoadProgress(len(paths))
     files = {path: identify(read_gguf(path)) for path in paths if is_gguf_name(path)}
     projectors = {path: file for path, file in files.items() if file.kind == FileKind.PROJECTOR}

@@ -62,6 +62,7 @@ def _check_te_model(state_dict: EncoderStateDict) -> None:
 
 
 def size_is_lacking(state_dict: EncoderStateDict, details: str) -> GGUFError:
+    """Return the error for a model of a size that this ComfyUI does not have."""
     model = "model of this size"
     if state_dict.family and state_dict.encoder:
         # At a width that ComfyUI has, something else differs, which `details` names.
@@ -72,6 +73,7 @@ def size_is_lacking(state_dict: EncoderStateDict, details: str) -> GGUFError:
 
 
 def does_not_fit(request: BuildRequest, path: str, details: str) -> GGUFError:
+    """Return the error for files that do not go with the loader or its type."""
     state_dicts, type_name = request.state_dicts, request.type_name
     files = titles_of(state_dicts) if len(state_dicts) < 3 else "these files"
     found = f"{type_advice.setting_name(state_dicts, type_name)} does not fit {files}"
@@ -79,7 +81,10 @@ def does_not_fit(request: BuildRequest, path: str, details: str) -> GGUFError:
 
 
 def has_other_shapes(request: BuildRequest, state_dict: EncoderStateDict, why: str) -> GGUFError:
-    """The type or the choice of files is to blame where that may be. Otherwise it is the size."""
+    """Return the error for a file whose weights are not those of the model that ComfyUI built.
+
+    The type or the choice of files is to blame where that may be. Otherwise it is the size.
+    """
     if len(request.state_dicts) > 2:
         is_choice = bool(state_dict.uses)
     else:
@@ -92,7 +97,7 @@ def has_other_shapes(request: BuildRequest, state_dict: EncoderStateDict, why: s
 def match_loads(
     request: BuildRequest, clip: comfy.sd.CLIP, loads: list[LoadRecord]
 ) -> list[BuiltEncoder]:
-    """The modules that the files went into. Each file must fill one, and no two the same."""
+    """Return the modules that the files went into. Each file must fill one, and no two the same."""
     encoders: list[BuiltEncoder] = []
     for state_dict in request.state_dicts:
         # ComfyUI also offers a file to modules that take none of its keys.
@@ -126,13 +131,16 @@ def check_keys(built: BuiltEncoder) -> None:
     if built.missing:
         keys = some(sorted(built.missing))
         found = f"the file is missing the weights {keys}, which ComfyUI's {model} needs"
-        if state_dict.family:  # It has all that its header promises.
+        if state_dict.family:  # The file has all that its header promises.
             raise has_other_shapes(built.request, state_dict, found)
         raise GGUFError(state_dict.path, found, "Use a complete file of the model's own encoder.")
 
 
 def warn_of_other_hyperparameters(built: BuiltEncoder) -> None:
-    """Where the shapes agree, ComfyUI runs a file with the config of the model that it knows."""
+    """Warn where the file's metadata disagrees with the config that ComfyUI runs it with.
+
+    Where the shapes agree, ComfyUI runs a file with the config of the model that it knows.
+    """
     encoder = built.state_dict.encoder
     if encoder is None or encoder.family is None:
         return
@@ -148,7 +156,10 @@ def warn_of_other_hyperparameters(built: BuiltEncoder) -> None:
 
 
 def check_no_layer_is_empty(request: BuildRequest, clip: comfy.sd.CLIP) -> None:
-    """A type can have a whole encoder for which no file was chosen."""
+    """Refuse a CLIP that has a layer without a weight.
+
+    A type can have a whole encoder for which no file was chosen.
+    """
     modules = clip.cond_stage_model.named_modules()
     empty = [path for path, m in modules if isinstance(m, GGMLLayer) and m.weight is None]
     if empty:

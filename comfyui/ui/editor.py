@@ -41,6 +41,7 @@ class _CurrentNode(NamedTuple):
 
 
 def _current_node() -> _CurrentNode | None:
+    """Return the node that ComfyUI is asking or running, or None outside a prompt."""
     context, prompt = get_executing_context(), get_progress_state().dynprompt
     if context is None or not prompt.has_node(context.node_id):
         return None
@@ -51,7 +52,7 @@ def _current_node() -> _CurrentNode | None:
 
 
 def _server() -> Any:
-    """None where ComfyUI is used as a library."""
+    """Return ComfyUI's server, or None where ComfyUI is used as a library."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
@@ -63,7 +64,7 @@ def _send(node: _CurrentNode, warnings: list[str]) -> None:
 
 
 def _for_the_editor(record: logging.LogRecord) -> str:
-    """Files are named as in the nodes' menus."""
+    """Return a log record's text, with files named as in the nodes' menus."""
     text = record.getMessage().removeprefix("lazygguf: ")
     for key in (folders.UNET, folders.CLIP):
         for folder in folder_paths.get_folder_paths(key):
@@ -72,7 +73,7 @@ def _for_the_editor(record: logging.LogRecord) -> str:
 
 
 class _WarningHandler(logging.Handler):
-    """Whatever lazygguf warns of while a node runs belongs to that node, be it another pack's."""
+    """Sends each warning of lazygguf's to the node that is running, be it another pack's."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -97,9 +98,10 @@ _warnings = _WarningHandler()
 
 
 def repeat_warnings(fingerprint: str) -> str:
-    """For `IS_CHANGED`, which is all that ComfyUI calls of a loader whose output it has cached.
+    """Send a cached loader's warnings to the editor again, and return `fingerprint`.
 
-    The editor may have been reloaded since the loader ran. Returns the fingerprint.
+    This is for `IS_CHANGED`, which is all that ComfyUI calls of a loader whose output it has
+    cached. The editor may have been reloaded since the loader ran.
     """
     if node := _current_node():
         last, said = _warnings.of_loaders.get(node.settings, (None, []))
@@ -111,7 +113,7 @@ def repeat_warnings(fingerprint: str) -> str:
 
 @contextlib.contextmanager
 def collecting_warnings(to_log_too: bool = False) -> Iterator[list[str]]:
-    """Those that this thread gives within the block."""
+    """Yield a list that collects the warnings which this thread logs within the block."""
     collected: list[str] = []
     thread = threading.get_ident()
 
@@ -129,7 +131,10 @@ def collecting_warnings(to_log_too: bool = False) -> Iterator[list[str]]:
 
 
 def register_routes(startup_warnings: list[str]) -> None:
-    """Those belong to no node, so the editor asks for them when it opens."""
+    """Start sending warnings to their nodes, and add the route that serves start-up warnings.
+
+    Those belong to no node, so the editor asks for them when it opens.
+    """
     if (server := _server()) is None:
         return
     logger.addHandler(_warnings)

@@ -27,7 +27,7 @@ _searches: dict[str, tuple[list[str], dict[str, float]]] = {}
 
 
 def register_folders() -> None:
-    """Add the two keys, keeping paths that `extra_model_paths.yaml` or other packs gave them."""
+    """Add our two folder keys, keeping paths from `extra_model_paths.yaml` or other packs."""
     known = folder_paths.folder_names_and_paths
     for key, comfyui_key in _COMFYUI_KEYS.items():
         paths = [*folder_paths.get_folder_paths(comfyui_key), *known.get(key, ([],))[0]]
@@ -35,7 +35,10 @@ def register_folders() -> None:
 
 
 def _one_part_of_each(names: list[str]) -> list[str]:
-    """The first. Where that is absent, another stands in, and choosing it names the missing one."""
+    """Return the names with only the first part of each split model.
+
+    Where that is absent, another stands in, and choosing it names the missing one.
+    """
     models: dict[tuple[str, ...], str] = {}
     for name in sorted(names):
         models.setdefault(split_model_of(name), name)
@@ -43,7 +46,10 @@ def _one_part_of_each(names: list[str]) -> list[str]:
 
 
 def gguf_names(key: str) -> list[str]:
-    """Files are listed by name alone, so that no damaged file can break a menu."""
+    """Return the GGUF files under a folder key, for a menu.
+
+    Files are listed by name alone, so that no damaged file can break a menu.
+    """
     register_folders()
     return _one_part_of_each(folder_paths.get_filename_list(key))
 
@@ -75,14 +81,17 @@ def _has_changed(times: dict[str, float]) -> bool:
 
 
 def _stray_names(folder: str) -> list[str]:
-    """ComfyUI's own list of this folder leaves out GGUF files, and searching it is slow."""
+    """Return the GGUF files in a folder where no loader looks.
+
+    ComfyUI's own list of the folder leaves them out. Searching is slow, so the result is kept.
+    """
     if folder not in _searches or _has_changed(_searches[folder][1]):
         _searches[folder] = folder_paths.recursive_search(folder, excluded_dir_names=[".git"])
     return list(filter(is_gguf_name, _searches[folder][0]))
 
 
 def names_anywhere() -> list[str]:
-    """With the GGUF files that were put in a folder where no loader looks."""
+    """Return all GGUF files, with those that were put in a folder where no loader looks."""
     folders = (folder for key in _WRONG_KEYS for folder in folder_paths.get_folder_paths(key))
     strays = _one_part_of_each([name for folder in folders for name in _stray_names(folder)])
     return sorted({*gguf_names(CLIP), *gguf_names(UNET), *strays})
@@ -98,7 +107,7 @@ def find(key: str, name: str) -> str | None:
 
 
 def keys_holding(name: str) -> list[str]:
-    """The keys whose folders have a file of this name, or else one to name in the error."""
+    """Return the folder keys that have a file of this name, or else one to name in the error."""
     return [key for key in (CLIP, UNET, *_WRONG_KEYS) if find(key, name)] or [UNET]
 
 

@@ -14,7 +14,10 @@ from . import folders
 
 @functools.lru_cache(maxsize=64)
 def _projector_paths(path: str, of_candidates: Stamps) -> list[str]:
-    """Only the one that the encoder takes. The stamps say when to choose again."""
+    """Return the parts of the projector that the encoder at `path` takes.
+
+    `of_candidates` is only a key for the cache: the stamps say when to choose again.
+    """
     try:
         mmproj = choose_mmproj(identify(read_gguf(path)))
     except GGUFError:  # The load will report it.
@@ -49,12 +52,13 @@ class FileWatch:
         self._read[file] = now
 
     def resolve(self, key: str, name: str, with_projector: bool = False) -> str:
-        """The path of a file that a node is about to read."""
+        """Return the path of a file that a node is about to read, and watch that file."""
         path = folders.resolve(key, name)
         self._update((key, name, with_projector))
         return path
 
     def fingerprint(self, key: str, name: str | None, with_projector: bool = False) -> str:
+        """Return the stamps of the named file, or without a name the count of replacements."""
         if name is not None:
             return _fingerprint(key, name, with_projector)
         for file in list(self._read):

@@ -35,7 +35,10 @@ def _without_padding(row: list[Any], tokenizer: SDTokenizer) -> list[Any]:
 
 
 def _encode(clip: comfy.sd.CLIP, prompt: str) -> list[_EncoderInput]:
-    """The widest encoder comes first. Beside CLIP, that is the language model."""
+    """Return the tokens that each of a CLIP's encoders gets for `prompt`.
+
+    The widest encoder comes first. Beside CLIP, that is the language model.
+    """
     found = []
     for name, rows in clip.tokenize(prompt).items():
         for attribute in (name, f"clip_{name}"):
@@ -57,6 +60,7 @@ def _has_the_same_tokens(tokenizer: Tokenizer, encoded: _EncoderInput) -> bool:
 def report_on_tokens(
     path: str, prompt: str, add_special: bool, clip: comfy.sd.CLIP | None
 ) -> tuple[str, int]:
+    """Return the text that the node shows, and the number of tokens."""
     tokenizer = tokens.read_tokenizer(path)
     ids = tokenizer.encode(prompt, add_special)
     count, heading = len(ids), [tokens.count_text(len(ids))]

@@ -1,8 +1,8 @@
 """Leaves out the parts of an encode whose results ComfyUI throws away.
 
-`SDClipModel` wraps a transformer, and its settings say which layers and positions it reads. For the
-length of its `forward`, the transformer's stack of layers is given less to do. At any other time,
-such as to generate text, the model is as ComfyUI built it.
+An `SDClipModel`'s settings say which layers and positions of its transformer it reads. For the
+length of its `forward`, the transformer is given less to do: see `unread_layers.py` and
+`padding.py`. At any other time, such as to generate text, the model is as ComfyUI built it.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from .known_transformers import Transformer, find_transformer, is_from_comfyui, 
 def _run_transformer(
     clip_model: SkippingClipModel, transformer: Transformer, *args: Any, **options: Any
 ) -> Any:
+    """Run the transformer's `forward` without the layers and padding that `clip_model` ignores."""
     arguments = dict(inspect.signature(transformer.forward).bind(*args, **options).arguments)
     forward = unread_layers.without_unread_layers(clip_model, transformer)
     forward = batches.in_a_batch(forward, transformer)
@@ -36,7 +37,7 @@ def _run_transformer(
 
 
 class SkippingClipModel(comfy.sd1_clip.SDClipModel):
-    """Mixed in before the class of an `SDClipModel`."""
+    """A mixin that precedes the class of an `SDClipModel`, and skips within its `forward`."""
 
     padding_is_cut_off = False
 
@@ -50,12 +51,13 @@ class SkippingClipModel(comfy.sd1_clip.SDClipModel):
 
 
 class SkippingLTX(Module):
-    """Mixed in before LTX-2's `LTXAVTEModel`, which cuts off the padding on the left."""
+    """A mixin that precedes LTX-2's `LTXAVTEModel`, which cuts off the padding on the left."""
 
     def encode_token_weights(self, *args: Any, **options: Any) -> Any:
-        """No setting says that it cuts. But one position of NaN stands in for the padding.
+        """Encode without the left padding, and again in full if ComfyUI turns out to read that.
 
-        So a ComfyUI that reads the padding gives NaN or trips over the length, and is run in full.
+        No setting says that it cuts. But one position of NaN stands in for the padding, so a
+        ComfyUI that reads the padding gives NaN or trips over the length.
         """
         encode = super().encode_token_weights  # type: ignore[misc]
         for clip_model in _clip_models(self):
@@ -71,7 +73,10 @@ class SkippingLTX(Module):
 
 
 def _mix_in(module: Module, mixin: type) -> None:
-    """Other packs know ComfyUI's classes by their names."""
+    """Put `mixin` before a module's class, under that class's name.
+
+    Other packs know ComfyUI's classes by their names.
+    """
     own = type(module)
     module.__class__ = type(own.__name__, (mixin, own), {"__module__": own.__module__})
 
@@ -81,7 +86,7 @@ def _clip_models(model: Module) -> list[SkippingClipModel]:
 
 
 def enable_skipping(clip: comfy.sd.CLIP) -> None:
-    """Prepare a freshly built CLIP."""
+    """Mix skipping into a freshly built CLIP, and keep its unread layers off the GPU."""
     for module in clip.cond_stage_model.modules():
         if isinstance(module, comfy.sd1_clip.SDClipModel) and find_transformer(module):
             _mix_in(module, SkippingClipModel)
@@ -94,6 +99,9 @@ def enable_skipping(clip: comfy.sd.CLIP) -> None:
 
 
 def release_layers_that_will_run(clip: comfy.sd.CLIP, to_generate: bool = False) -> None:
-    """Call it before ComfyUI loads the model onto its device."""
+    """Stop holding back the layers that the next encode or generation needs.
+
+    Call this before ComfyUI loads the model onto its device.
+    """
     for clip_model in _clip_models(clip.cond_stage_model):
         unread_layers.release(clip_model, clip.patcher, all_layers=to_generate)

@@ -1,4 +1,8 @@
-"""ComfyUI's stacks of transformer layers, and what each of them is known to allow."""
+"""ComfyUI's transformers, and what each of them is known to allow.
+
+Here a transformer is the module that runs the layers, such as `T5Stack` or `Llama2_`. It is a child
+of `SDClipModel.transformer`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from torch.nn import Module, ModuleList
 
 
 class TransformerTraits(NamedTuple):
-    # The attribute that lists the layers, if the stack runs with a shorter list too.
+    # The attribute that lists the layers, if the transformer runs with a shorter list too.
     layers: str | None
     # Whether a masked position has no effect on any other.
     masks_padding: bool
@@ -24,7 +28,7 @@ KNOWN_TRANSFORMERS = {
     "comfy.text_encoders.qwen35.Qwen35Transformer": TransformerTraits(
         "layers", masks_padding=False
     ),
-    # It finds the layers that share keys by their numbers. Its wrappers read all layers anyway.
+    # It finds the layers that share keys by their numbers. All its layers are read anyway.
     "comfy.text_encoders.gemma4.Gemma4Transformer": TransformerTraits(None, masks_padding=True),
 }
 
@@ -41,17 +45,20 @@ class Transformer(NamedTuple):
 
 
 def is_from_comfyui(method: object, package: str) -> bool:
-    """False once another pack has replaced or wrapped it, and so may read more."""
+    """Say whether `method` is defined in this package of ComfyUI's.
+
+    It is not once another pack has replaced or wrapped it, and so may read more.
+    """
     return getattr(method, "__globals__", {}).get("__name__", "").startswith(package)
 
 
 def _has_forward_hooks(module: Module) -> bool:
-    """Other packs take hidden states from a model with torch's hooks."""
+    """Say whether any submodule has a hook of torch's, by which other packs take hidden states."""
     return any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
 
 
 def find_transformer(clip_model: Any) -> Transformer | None:
-    """The stack in an `SDClipModel`, if it is a known one that no other pack has changed."""
+    """Return an `SDClipModel`'s transformer, if it is known and no other pack has changed it."""
     for module in clip_model.transformer.children():
         traits = KNOWN_TRANSFORMERS.get(f"{type(module).__module__}.{type(module).__name__}")
         if traits and is_from_comfyui(module.forward, "comfy.text_encoders"):
@@ -63,7 +70,10 @@ def find_transformer(clip_model: Any) -> Transformer | None:
 
 @contextlib.contextmanager
 def temporary_attributes(module: Any, **attributes: object) -> Iterator[None]:
-    """The module's code finds these for a while. Its submodules and state dict are unchanged."""
+    """Shadow attributes of a module for the length of the block.
+
+    The module's code finds them, but its submodules and state dict are unchanged.
+    """
     vars(module).update(attributes)
     try:
         yield

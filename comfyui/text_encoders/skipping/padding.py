@@ -1,4 +1,4 @@
-"""Runs a stack of layers without the masked padding at either end of a prompt."""
+"""Runs a transformer without the masked padding at either end of a prompt."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ WITHOUT_POSITIONS = {"num_tokens", "intermediate_output", "final_layer_norm_inte
 
 
 def padding_is_harmless(transformer: Transformer, arguments: Arguments) -> bool:
-    """Whether masked positions can be added or taken away, with no effect on the others."""
+    """Say whether masked positions can be added or taken away, with no effect on the others."""
     given = {name for name, value in arguments.items() if value is not None} - {"embeds_info"}
     has_media = any(each["type"] != "embedding" for each in arguments.get("embeds_info") or ())
     all_are_known = given <= BY_POSITION | WITHOUT_POSITIONS
@@ -30,7 +30,10 @@ def padding_is_harmless(transformer: Transformer, arguments: Arguments) -> bool:
 
 
 def _attended_span(transformer: Transformer, arguments: Arguments) -> slice | None:
-    """From the first to the last position that any prompt of the batch attends to."""
+    """Return the span from the first to the last position that any prompt of the batch attends to.
+
+    Return None if nothing may be left out.
+    """
     if not padding_is_harmless(transformer, arguments) or arguments.get("attention_mask") is None:
         return None
     attended = arguments["attention_mask"].cpu().any(dim=0).nonzero().flatten().tolist()
@@ -55,7 +58,7 @@ def _run_on_span(
 def _padded(
     outputs: tuple[Tensor | None, ...], before: int, after: int, value: float
 ) -> tuple[Tensor | None, ...]:
-    """Each output is [..., positions, width]."""
+    """Pad the positions of each output, which is [..., positions, width], with `value`."""
     return tuple(
         None if states is None else functional.pad(states, (0, 0, before, after), value=value)
         for states in outputs
@@ -65,7 +68,10 @@ def _padded(
 def run_without_zeroed_padding(
     forward: Callable[..., Any], transformer: Transformer, arguments: Arguments
 ) -> Any:
-    """For a wrapper with `zero_out_masked`."""
+    """Run only the attended positions, and give zeros for the others.
+
+    This is for an `SDClipModel` with `zero_out_masked`.
+    """
     if (span := _attended_span(transformer, arguments)) is None:
         return forward(**arguments)
     length = arguments["attention_mask"].shape[1]
@@ -76,9 +82,10 @@ def run_without_zeroed_padding(
 def run_without_cut_padding(
     forward: Callable[..., Any], transformer: Transformer, arguments: Arguments
 ) -> Any:
-    """For a caller that keeps as many positions, from the end, as the mask has ones.
+    """Run without the padding on the left, and give one position of NaN in its place.
 
-    One position of NaN stands for all the padding, which for LTX-2 would take up to 770 MB.
+    This is for a caller that keeps as many positions, from the end, as the mask has ones. For
+    LTX-2, the whole padding would take up to 770 MB.
     """
     span, mask = _attended_span(transformer, arguments), arguments.get("attention_mask")
     if span is None or mask is None or span.start == 0:

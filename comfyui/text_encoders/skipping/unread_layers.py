@@ -15,10 +15,10 @@ from .known_transformers import Transformer, find_transformer, temporary_attribu
 
 
 def layers_to_run(clip_model: Any, total: int) -> int:
-    """How many layers it takes to make what `SDClipModel.forward` reads, as it is now set."""
+    """Return how many layers it takes to make what an `SDClipModel` is set to read."""
     if isinstance(clip_model.layer, list) and clip_model.layer and min(clip_model.layer) >= 0:
-        # These are the numbers of layers' inputs. With the final norm in place, the stack would
-        # apply it to its last output twice, so one more layer has to run.
+        # These are the numbers of layers' inputs. With the final norm in place, the transformer
+        # would apply it to its last output twice, so one more layer has to run.
         count = max(clip_model.layer) + bool(clip_model.layer_norm_hidden_state)
     elif clip_model.layer == "hidden" and clip_model.layer_idx is not None:
         count = clip_model.layer_idx + 1 + (total if clip_model.layer_idx < 0 else 0)
@@ -28,7 +28,10 @@ def layers_to_run(clip_model: Any, total: int) -> int:
 
 
 def without_unread_layers(clip_model: Any, transformer: Transformer) -> Callable[..., Any]:
-    """The stack's `forward`, which takes its arguments by name."""
+    """Return a `forward` for the transformer that stops after the last layer that is read.
+
+    It takes its arguments by name.
+    """
     count = layers_to_run(clip_model, len(transformer.layers))
     if transformer.traits.layers is None or count == len(transformer.layers):
         return transformer.forward
@@ -60,13 +63,16 @@ def _unread(clip_model: Any) -> set[GGMLLayer]:
 
 
 def hold_back(clip_model: Any) -> None:
-    """The legacy patcher would move every weight to the GPU. These now stay in their file."""
+    """Mark the packed weights of the unread layers to stay in their file.
+
+    The legacy patcher would move every weight to the GPU.
+    """
     for layer in _unread(clip_model):
         layer.is_held_back = layer.weight.device.type == "cpu"
 
 
 def release(clip_model: Any, patcher: ModelPatcher, all_layers: bool) -> None:
-    """Let the patcher load the layers that are now needed. They are never held back again."""
+    """Let the patcher load the layers that have become needed. They are never held back again."""
     held_back = {layer for layer in _packed_layers(clip_model) if layer.is_held_back}
     needed = held_back if all_layers or not held_back else held_back - _unread(clip_model)
     if not needed:
