@@ -1,6 +1,6 @@
 """From a packed weight's bytes to its values.
 
-`quant/formats.py` has the arithmetic of each format, and `quant/dispatch.py` picks the kernel.
+`quant/formats/` has the arithmetic of each format, and `quant/dispatch.py` picks the kernel.
 """
 
 from __future__ import annotations

@@ -8,8 +8,8 @@ from gguf import GGMLQuantizationType as Type
 from ..container import TensorInfo
 from ..container.types import BLOCK_SIZES
 from ..errors import brief
-from ..quant import blocks
 from ..quant.formats import FORMATS
+from ..quant.formats.fields import Struct, half
 from .finding import Finding
 
 # Without its sign, a float's bit pattern grows with its size. Above infinity come the NaNs.
@@ -29,27 +29,15 @@ def _has_bad_floats(info: TensorInfo, data: np.ndarray) -> bool:
     return positive >= first_bad or negative - (1 << 8 * size - 1) >= first_bad
 
 
-def _largest_half(bits: np.ndarray) -> float:
-    largest = float((bits & 0x7FFF).max().view(np.float16))
-    return np.inf if np.isnan(largest) else largest
-
-
-def _largest_scale(qtype: int, struct: blocks.Struct, data: np.ndarray) -> float:
-    """Infinity if one is not a number. Every byte is a valid scale of NVFP4."""
-    fields = data.view(struct.dtype)
-    if qtype == Type.MXFP4:
-        exponent = int(fields["e"].max())
-        return np.inf if exponent == 255 else 2.0 ** (exponent - 127)
-    if qtype == Type.IQ1_M:  # Its scale is spread over the top bits of four words.
-        nibbles = fields["scales"] >> 12 << np.array([0, 4, 8, 12], np.uint16)
-        return _largest_half(np.bitwise_or.reduce(nibbles, axis=1))
-    halves = [name for name, dtype in struct.fields.items() if dtype == blocks.half]
-    if not halves:
-        return 0.0
-    # Two scales are always neighbours. Gathering them as one word halves the time.
-    start, size = getattr(struct, halves[0]), 2 * len(halves)
-    words = data.reshape(len(fields), -1)[:, start : start + size].view(f"<u{size}")
-    return _largest_half(words.copy().view(np.uint16))
+def _largest_scale(struct: Struct, data: np.ndarray) -> float:
+    """Return the largest magnitude of the blocks' scales, or infinity if one is not finite."""
+    first, *others = map(struct.offset, struct.scales)
+    if list(struct.scales.values()) == [half, half] and others == [first + 2]:
+        # Gathering two neighbours as one word halves the time.
+        words = data.reshape(-1, struct.dtype.itemsize)[:, first : first + 4].view(np.uint32)
+        return half.largest(words.copy())
+    blocks = data.view(struct.dtype)
+    return max(field.largest(blocks[name]) for name, field in struct.scales.items())
 
 
 def judge_values(info: TensorInfo, data: np.ndarray) -> Finding | None:
@@ -59,7 +47,7 @@ def judge_values(info: TensorInfo, data: np.ndarray) -> Finding | None:
         return Finding(info.path, f"{name} has values that are NaN or infinite", True)
     if fmt is None or fmt.struct is None:
         return None
-    largest = _largest_scale(fmt.qtype, fmt.struct, data)
+    largest = _largest_scale(fmt.struct, data)
     if largest == np.inf:
         return Finding(info.path, f"{name} has scales that are NaN or infinite", True)
     if largest > HUGE_SCALE:

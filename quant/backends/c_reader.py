@@ -16,8 +16,8 @@ from typing import Literal, NamedTuple
 
 from gguf import GGMLQuantizationType as Type
 
-from ..codebooks import TABLES
 from ..formats import Format
+from ..formats.reader import Codebook
 
 WEIGHTS_PER_THREAD = 16
 
@@ -127,7 +127,7 @@ class Block:
     def __init__(self, fmt: Format) -> None:
         self.alignment = alignment(fmt)
         self.statements: list[str] = []
-        self.codebooks: set[str] = set()
+        self.codebooks: set[Codebook] = set()
         self._variables: dict[tuple[str, str], str] = {}
 
     def variable(self, c_type: str, expression: str) -> str:
@@ -196,14 +196,14 @@ class Block:
 
         return Vector(self, x.kind, x.count * len(shifts), at)
 
-    def lookup(self, name: str, index: Vector) -> Vector:
-        self.codebooks.add(name)
-        rows = TABLES[name]()
+    def lookup(self, codebook: Codebook, index: Vector) -> Vector:
+        self.codebooks.add(codebook)
+        rows = codebook.rows()
         length, size = rows.shape[1], rows.itemsize
 
         def at(places: PerThread) -> Entry:
             key = index.at(tuple(i // length for i in places))
-            row = f"(const CONSTANT u8 *)codebook_{name} + {key} * {length * size}u"
+            row = f"(const CONSTANT u8 *)codebook_{codebook.name} + {key} * {length * size}u"
             offsets = tuple(i % length * size for i in places)
             return self._load("CONSTANT", row, length * size, offsets, size)
 

@@ -1,4 +1,4 @@
-"""The source of one format's GPU kernels: `c_kernels.h`, completed from `formats.py`."""
+"""The source of one format's GPU kernels: `c_kernels.h`, completed from the format's function."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..codebooks import TABLES
 from ..formats import Format
+from ..formats.reader import Codebook
 from .c_reader import WEIGHTS_PER_THREAD, block_size, dequantize_block
 
 _MACROS = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
@@ -24,9 +24,9 @@ MAX_FUSED_TOKENS = 8
 RUN_BYTES = 16
 
 
-def _codebook(name: str) -> str:
-    words = TABLES[name]().flatten().view("<u4").tolist()
-    return f"alignas(8) CODEBOOK u32 codebook_{name}[] = {{{','.join(map(hex, words))}}};"
+def _codebook(codebook: Codebook) -> str:
+    words = codebook.rows().flatten().view("<u4").tolist()
+    return f"alignas(8) CODEBOOK u32 codebook_{codebook.name}[] = {{{','.join(map(hex, words))}}};"
 
 
 def source(fmt: Format, dtype: torch.dtype) -> str:
@@ -47,7 +47,7 @@ def source(fmt: Format, dtype: torch.dtype) -> str:
             f"// {fmt.name}",
             *(f"#define {name} {value}" for name, value in sizes.items()),
             Path(__file__).with_name("c_kernels.h").read_text("utf-8"),
-            *map(_codebook, sorted(block.codebooks)),
+            *map(_codebook, sorted(block.codebooks, key=lambda codebook: codebook.name)),
             "FUNCTION void dequantize_piece(const GLOBAL u8 *p, u32 t, LOCAL float *w) {",
             *(f"    {statement}" for statement in block.statements),
             "}\n",

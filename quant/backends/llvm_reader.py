@@ -9,8 +9,9 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from llvmlite import ir
 
-from ..codebooks import table
+from .. import codebooks
 from ..formats import Format
+from ..formats.reader import Codebook
 from .llvm_builder import F32, I8, I16, I32, I64, PTR, address, constant, intrinsic, load, shuffle
 from .llvm_processors import VectorUnit
 
@@ -97,8 +98,8 @@ class _Block:
         )
         return x.moved(count, lambda i: i // run * span + i % span) >> by & (1 << width) - 1
 
-    def lookup(self, name: str, index: Lanes) -> Lanes:
-        b, rows = self.b, table(name, torch.device("cpu"))
+    def lookup(self, codebook: Codebook, index: Lanes) -> Lanes:
+        b, rows = self.b, codebooks.on_device(codebook, torch.device("cpu"))
         kind, row = F32 if rows.is_floating_point() else I8, rows.shape[1]
 
         def in_register(picks: Picks) -> ir.Value:  # There are 16 or 32.

@@ -10,8 +10,9 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from ..codebooks import table
-from ..formats import BlockValues, Format
+from .. import codebooks
+from ..formats import Format
+from ..formats.reader import BlockValues, Codebook
 from ..once import Once
 from .interface import FLOAT_DTYPES
 
@@ -36,11 +37,11 @@ def _shifts(shifts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 
 @Once
-def _four_at_once(name: str, device: torch.device) -> Tensor:
+def _four_at_once(codebook: Codebook, device: torch.device) -> Tensor:
     """A 16-entry codebook, widened to answer four indices in one lookup."""
     key = torch.arange(1 << 16, device=device)
     indices = torch.stack([key >> shift & 15 for shift in (0, 8, 4, 12)], dim=1)
-    return table(name, device)[:, 0][indices].view(torch.int32).flatten()
+    return codebooks.on_device(codebook, device)[:, 0][indices].view(torch.int32).flatten()
 
 
 def _in_each_byte(mask: int, size: int) -> int:
@@ -87,11 +88,11 @@ class _Blocks:
         words = _spread(x.view(_WORDS[size]), shifts, span // size, _in_each_byte(mask, size))
         return words.view(torch.uint8)
 
-    def lookup(self, name: str, index: Tensor) -> Tensor:
-        rows = table(name, index.device)
+    def lookup(self, codebook: Codebook, index: Tensor) -> Tensor:
+        rows = codebooks.on_device(codebook, index.device)
         if len(rows) == 16:
             words = index.view(torch.int32)
-            whole_rows, keys = _four_at_once(name, index.device), (words | words >> 12) & 0xFFFF
+            whole_rows, keys = _four_at_once(codebook, index.device), (words | words >> 12) & 0xFFFF
         else:
             row_type = torch.int64 if rows[0].nbytes == 8 else torch.int32
             whole_rows, keys = rows.view(row_type).flatten(), index.int()

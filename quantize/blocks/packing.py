@@ -14,6 +14,8 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from ...quant.formats import FORMATS, Format
+from ...quant.formats.i_quants import IQ4_VALUES
+from ...quant.formats.reader import Codebook
 
 Fields = dict[str, Tensor]
 
@@ -111,7 +113,7 @@ class Quantizer:
     fields: Callable[[Blocks], Fields]
     group: int
     levels: tuple[int, int]
-    codebook: str | None = None
+    codebook: Codebook | None = None
     has_min: bool = False
     scale_levels: tuple[int, int] | None = None
 
@@ -133,8 +135,8 @@ _ALL = (
     Quantizer(FORMATS[Type.Q4_K], q4_k, 32, (0, 15), has_min=True, scale_levels=(0, 63)),
     Quantizer(FORMATS[Type.Q5_K], q5_k, 32, (0, 31), has_min=True, scale_levels=(0, 63)),
     Quantizer(FORMATS[Type.Q6_K], q6_k, 16, (-32, 31), scale_levels=(-128, 127)),
-    Quantizer(FORMATS[Type.IQ4_NL], q4_0, 32, (-127, 113), "iq4"),
-    Quantizer(FORMATS[Type.IQ4_XS], iq4_xs, 32, (-127, 113), "iq4", scale_levels=(-32, 31)),
+    Quantizer(FORMATS[Type.IQ4_NL], q4_0, 32, (-127, 113), IQ4_VALUES),
+    Quantizer(FORMATS[Type.IQ4_XS], iq4_xs, 32, (-127, 113), IQ4_VALUES, scale_levels=(-32, 31)),
 )
 
 QUANTIZERS: dict[int, Quantizer] = {codec.format.qtype: codec for codec in _ALL}

@@ -53,7 +53,7 @@ def reciprocal(x: Tensor) -> Tensor:
 def _nearest_entries(codec: Quantizer, device: torch.device) -> tuple[Tensor, Tensor]:
     """The index and the value of the codebook's nearest entry, for each half step of its range."""
     assert codec.codebook
-    entries = codebooks.table(codec.codebook, device).float().flatten()
+    entries = codebooks.on_device(codec.codebook, device).float().flatten()
     low, high = codec.levels
     middles = torch.arange(low + 0.25, high + 0.5, 0.5, device=device)
     indices = (middles[:, None] - entries).abs().argmin(1)

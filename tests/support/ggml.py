@@ -1,6 +1,6 @@
 """What packed bytes stand for, by gguf-py where it knows the type.
 
-For Q1_0 and Q2_0 it does not. `tests/quant/test_blocks.py` checks these against ggml's C.
+For Q1_0 and Q2_0 it does not. `tests/quant/formats/test_formats.py` checks these against ggml's C.
 """
 
 import gguf

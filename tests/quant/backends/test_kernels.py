@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,7 +13,7 @@ from lazygguf.quant.backends.interface import FLOAT_DTYPES, NotInstalled
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support.files import error
-from support.ggml import BEYOND_GGUF_PY, reference_values
+from support.ggml import reference_values
 
 GPUS = [name for name in ("cuda", "mps", "xpu") if getattr(torch, name).is_available()]
 
@@ -54,11 +53,6 @@ def device(request, monkeypatch):
 def sample(fmt, rows, width):
     packed = random_rows(fmt.qtype, rows, width)
     return torch.from_numpy(packed), torch.from_numpy(reference_values(packed, fmt.qtype))
-
-
-def test_the_formats_are_all_that_gguf_py_dequantizes_and_two_newer():
-    assert set(FORMATS) - {Type.F16} == {*gguf.quants._type_traits, *BEYOND_GGUF_PY}
-    assert len(FORMATS) == 26 + 1
 
 
 @each_format

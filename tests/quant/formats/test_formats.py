@@ -1,4 +1,4 @@
-"""The named fields lie where gguf-py's quantizer puts them."""
+"""The registered formats: which there are, where their fields lie, and their random samples."""
 
 import gguf
 import numpy as np
@@ -7,20 +7,30 @@ from gguf import GGMLQuantizationType as Type
 
 from fixtures.ggml import RECORDED
 from lazygguf.loader import gguf_sd_loader
-from lazygguf.quant import blocks
 from lazygguf.quant.formats import FORMATS
+from lazygguf.quant.samples import random_rows
 from support.ggml import BEYOND_GGUF_PY, reference_values
+
+
+def test_every_type_that_gguf_py_dequantizes_is_read_and_two_newer():
+    assert set(FORMATS) >= {Type.F16, *gguf.quants._type_traits}
+    assert {fmt.name for fmt in FORMATS.values()} >= {"Q1_0", "Q2_0"}
+
+
+@pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
+def test_random_rows_are_finite_and_of_a_weights_usual_size(fmt):
+    weights = reference_values(random_rows(fmt.qtype, 64, 1024, seed=5), fmt.qtype)
+    assert np.isfinite(weights).all() and 0.015 < weights.std() < 0.025
 
 
 @pytest.mark.parametrize("fmt", [f for f in FORMATS.values() if f.struct], ids=lambda f: f.name)
 def test_the_fields_fill_ggmls_block(fmt):
-    assert fmt.struct is getattr(blocks, fmt.name)
     assert fmt.struct.dtype.itemsize == fmt.nbytes
 
 
 def test_a_block_can_be_written_by_its_fields():
     values = np.arange(32, dtype=np.float32)[None] / 2 + 3
-    block = np.zeros(1, blocks.Q5_1.dtype)
+    block = np.zeros(1, FORMATS[Type.Q5_1].struct.dtype)
     block["d"], block["m"] = 0.5, 3
     block["qh"], block["qs"] = (0, 0, 255, 255), 17 * np.arange(16)
     assert block.tobytes() == gguf.quantize(values, Type.Q5_1).tobytes()
