@@ -16,6 +16,7 @@ from gguf import LlamaFileType
 from ..container.types import BLOCK_SIZES
 from ..families.detect import FileKind
 from ..families.names import split_block_number
+from .blocks.packing import QUANTIZERS
 from .model import Model, Weight
 
 
@@ -67,17 +68,14 @@ _IQ4: dict[str, Rule] = {
     "ffn_down": lambda at: Type.Q5_K if at.is_early and not at.has_importance else None,
 }
 
-MIXES = {
+# llama.cpp's mixes, but for those that are only a quant type under its own name.
+_NAMED_MIXES = {
     "F32": Mix(Type.F32),
     "F16": Mix(Type.F16),
     "BF16": Mix(Type.BF16),
-    "Q8_0": Mix(Type.Q8_0),
-    "Q6_K": Mix(Type.Q6_K),
-    "Q5_1": Mix(Type.Q5_1),
     "Q5_K_M": Mix(Type.Q5_K, _K_M | {"attn_qkv": _always(Type.Q6_K)}),
     "Q5_K_S": Mix(Type.Q5_K),
     "Q5_0": Mix(Type.Q5_0, _early_with_importance(Type.Q5_1)),
-    "Q4_1": Mix(Type.Q4_1),
     "Q4_K_M": Mix(Type.Q4_K, _K_M | {"attn_qkv": _always(Type.Q5_K)}),
     "Q4_K_S": Mix(
         Type.Q4_K,
@@ -120,23 +118,29 @@ MIXES = {
         },
     ),
 }
-ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+
+
+def _all_mixes() -> dict[str, Mix]:
+    """Return the named mixes, and a plain one for each other quantizer, with the widest first."""
+    bases = {mix.base for mix in _NAMED_MIXES.values()}
+    plain = {Type(qtype).name: Mix(Type(qtype)) for qtype in QUANTIZERS if qtype not in bases}
+    mixes = _NAMED_MIXES | plain
+
+    def weights_per_byte(name: str) -> float:
+        size, nbytes = BLOCK_SIZES[mixes[name].base]
+        return size / nbytes
+
+    return {name: mixes[name] for name in sorted(mixes, key=weights_per_byte)}
+
+
+MIXES = _all_mixes()
+ALIASES = {name.removesuffix("_M"): name for name in MIXES if name.endswith("_M")}
 
 # What `--size` chooses from, with the least error first. The others lose to one of these.
 BY_QUALITY = (
     *("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "IQ4_XS"),
     *("Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K", "Q2_K_S"),
 )
-
-# For rows that are not whole blocks of 256.
-_FALLBACKS = {
-    Type.Q2_K: Type.Q4_0,
-    Type.Q3_K: Type.Q4_0,
-    Type.Q4_K: Type.Q5_0,
-    Type.Q5_K: Type.Q5_1,
-    Type.Q6_K: Type.Q8_0,
-    Type.IQ4_XS: Type.IQ4_NL,
-}
 
 # `tensor_allows_quantization`, for the architectures that ComfyUI has.
 _WIDE_IN_LLAMA_CPP = re.compile(
@@ -180,9 +184,11 @@ def _wide(weight: Weight) -> Type:
     return Type.F32 if weight.type_name == "F64" else Type.F16
 
 
-def _fitting(qtype: Type, weight: Weight) -> Type:
-    candidates = (qtype, _FALLBACKS.get(qtype, qtype))
-    return next((each for each in candidates if _fits(each, weight)), _wide(weight))
+def _with_fallback(qtype: Type, weight: Weight) -> Type:
+    """Return `qtype` if the rows are whole blocks of it, else its fallback, else a float type."""
+    candidates = (qtype, QUANTIZERS[qtype].fallback if qtype in QUANTIZERS else None)
+    fitting = (each for each in candidates if each is not None and _fits(each, weight))
+    return next(fitting, _wide(weight))
 
 
 def _is_float(mix: Mix) -> bool:
@@ -191,11 +197,13 @@ def _is_float(mix: Mix) -> bool:
 
 def _by_rule(mix: Mix, layer: str, at: TensorPosition, weight: Weight) -> Type:
     rule = mix.rules.get(layer)
-    return _fitting((rule(at) if rule else None) or mix.base, weight)
+    return _with_fallback((rule(at) if rule else None) or mix.base, weight)
 
 
 def _for_a_table(mix: Mix, weight: Weight) -> Type:
-    return _fitting(mix.base if _is_float(mix) or mix.base == Type.Q8_0 else Type.Q6_K, weight)
+    return _with_fallback(
+        mix.base if _is_float(mix) or mix.base == Type.Q8_0 else Type.Q6_K, weight
+    )
 
 
 def _as_llama_cpp(

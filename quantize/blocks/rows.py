@@ -6,7 +6,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from .packing import QUANTIZERS, Blocks, Quantizer
+from .packing import QUANTIZERS, QuantizedBlocks, Quantizer
 from .scale_search import Scales, fit_scales, nearest_quants, reciprocal
 
 FLOAT_DTYPES: dict[int, torch.dtype] = {
@@ -56,7 +56,7 @@ def pack_blocks(codec: Quantizer, q: Tensor, scales: Scales) -> Tensor:
         each.to(torch.int16).to(torch.uint8).view(len(q), -1) if codec.scale_levels else each
         for each in (scales.scales, scales.mins)
     )
-    return codec.pack(Blocks(q, *halves, *integers)).view(len(scales.d), -1)
+    return codec.pack(QuantizedBlocks(q, *halves, *integers)).view(len(scales.d), -1)
 
 
 def quantize_rows(rows: Tensor, qtype: int, importance: Tensor | None = None) -> Tensor:

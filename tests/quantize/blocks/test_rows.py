@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors import safe_open
 
 from lazygguf.cli.devices import default_device
-from lazygguf.quantize import devices
+from lazygguf.quantize import devices, mixes
 from lazygguf.quantize.blocks.gptq import GPTQ, quantize_with_gptq
 from lazygguf.quantize.blocks.packing import QUANTIZERS
 from lazygguf.quantize.blocks.rows import quantize_rows
@@ -87,6 +87,13 @@ def test_awkward_rows(qtype, name, importance):
     weight, usual = AWKWARD[name], normal(8, 256)
     found = error(quantize_rows(weight, qtype, importance), qtype, weight)
     assert found < 3 * error(quantize_rows(usual, qtype, importance), qtype, usual) + 0.02
+
+
+@each_type
+def test_a_quantizer_has_a_mix_and_a_fallback_for_narrow_rows(qtype):
+    names = [name for name, mix in mixes.MIXES.items() if mix.base == qtype]
+    assert names and all(qtype.name in gguf.LlamaFileType(mixes.file_type(n)).name for n in names)
+    assert gguf.GGML_QUANT_SIZES[QUANTIZERS[qtype].fallback or qtype][0] == 32
 
 
 @each_type
