@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
 from lazygguf.container import TensorInfo, read_gguf
+from lazygguf.damage import scan
 from lazygguf.damage.scales import judge_values
 from lazygguf.damage.verify import verify
 from lazygguf.errors import GGUFError
@@ -161,6 +162,15 @@ def test_4_kib_of_garbage_gives_a_message(tmp_path, caplog):
         at = info.offset + rng.randrange(info.nbytes - 4096)
         path = overwrite(shutil.copy(whole, tmp_path / "m.gguf"), at, rng.randbytes(4096))
         assert "blk.2.up.weight has scales" in messages(path, caplog)[0]
+
+
+def test_a_tensor_of_several_windows_is_read_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(scan, "_WINDOW_BYTES", MIB)
+    monkeypatch.setattr(scan, "_PIECE_BYTES", MIB // 4)
+    path = model(Type.Q8_0).write(tmp_path / "m.gguf")
+    assert findings(path) == []
+    (finding,) = findings(put_nan(path, TABLE, block=6000 * 32 - 1))
+    assert finding.text == f"{TABLE} has scales that are NaN or infinite"
 
 
 def test_an_infinite_limit_is_no_damage_but_an_infinite_weight_is(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from lazygguf.damage.checks import FileCheck
 from lazygguf.dequant import dequantize_tensor
 from lazygguf.errors import GGUFError, OutOfMemory, is_out_of_memory
 from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
@@ -25,7 +26,9 @@ from support.sparse import write_sparse
 
 @pytest.mark.skipif(sys.platform == "win32", reason="NTFS would fill the file")
 @pytest.mark.parametrize("qtype", [Type.Q4_K, Type.F16], ids=lambda qtype: qtype.name)
-def test_a_file_larger_than_ram_and_swap_opens(qtype, tmp_path):
+def test_a_file_larger_than_ram_and_swap_opens(qtype, tmp_path, monkeypatch):
+    # To the damage check the file is one hole, and it would read all of it.
+    monkeypatch.setattr(FileCheck, "report", lambda self, findings: None)
     memory = psutil.virtual_memory().total + psutil.swap_memory().total
     count = 2 * memory // gguf.quant_shape_to_byte_shape((4096,), qtype)[0]
     path = write_sparse(tmp_path / "m.gguf", "flux", {"w": ((count, 4096), qtype)})
