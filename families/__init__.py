@@ -5,7 +5,7 @@ Nothing here imports torch, so that `lazygguf inspect` starts at once.
 
 from __future__ import annotations
 
-from . import gemma, gemma4, gpt_oss, llama, qwen, t5
+from .encoders import gemma, gemma4, gpt_oss, llama, qwen, t5
 from .schema import Family
 
 # The first match wins, so within an architecture the particular families come first.

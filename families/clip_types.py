@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..container import GGUFFile
-from .gemma import GEMMA2, GEMMA3
-from .gemma4 import GEMMA4
-from .gpt_oss import GPT_OSS
-from .llama import LLAMA, MISTRAL
+from .encoders.gemma import GEMMA2, GEMMA3
+from .encoders.gemma4 import GEMMA4
+from .encoders.gpt_oss import GPT_OSS
+from .encoders.llama import LLAMA, MISTRAL
+from .encoders.qwen import QWEN2, QWEN2_VL, QWEN3, QWEN3_VL, QWEN35
+from .encoders.t5 import PILE_T5, T5, T5_UNGATED, UMT5
 from .names import embedding_length
 from .node_names import CLIP_LOADER, DUAL_CLIP_LOADER
-from .qwen import QWEN2, QWEN2_VL, QWEN3, QWEN3_VL, QWEN35
 from .schema import Family
-from .t5 import PILE_T5, T5, T5_UNGATED, UMT5
 
 
 class ClipTypeEntry(NamedTuple):

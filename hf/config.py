@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from ..container import GGUFMetadata
 from ..errors import GGUFError, brief
-from ..families import Family, gemma, llama, qwen, t5
+from ..families import Family
 from ..families.detect import IdentifiedFile, require_text_encoder
+from ..families.encoders import gemma, llama, qwen, t5
 from ..quant.tensor import StateDict
 
 Config = dict[str, Any]

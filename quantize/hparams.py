@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..families import Family, gemma, llama, qwen, t5
+from ..families import Family
+from ..families.encoders import gemma, llama, qwen, t5
 
 Config = dict[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]

@@ -13,8 +13,9 @@ from gguf import GGMLQuantizationType as Type
 from ..container import GGUFFile, is_gguf_name, read_gguf
 from ..container.writer import plan_file
 from ..errors import GGUFError, brief, some
-from ..families import Family, gemma, names, ollama, t5, validate
+from ..families import Family, names, ollama, validate
 from ..families.detect import FileKind, identify
+from ..families.encoders import gemma, t5
 from ..hf.config import MODELS
 from ..vocab.tokenizer_files import TOKENIZER_KEYS
 from ..vocab.write import USE_LIKE

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..vocab.tokenizer_files import TEKKEN_MODEL
-from .fixups import split_fused_qkv
-from .schema import BLOCK, LM_HEAD, Family, decoder, no_final_norm_if_cut_to
-from .steps import PermuteQK
+from ...vocab.tokenizer_files import TEKKEN_MODEL
+from ..fixups import split_fused_qkv
+from ..schema import BLOCK, LM_HEAD, Family, decoder, no_final_norm_if_cut_to
+from ..steps import PermuteQK
 
 LLAMA = Family(
     name="Llama",

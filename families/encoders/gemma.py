@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..vocab.tokenizer_files import SPIECE_MODEL
-from .fixups import pad_gemma3_embeddings, split_fused_qkv, unswap_ffn
-from .schema import BLOCK, LM_HEAD, QK_NORMS, Family, Projector, decoder, in_each_block, prefixed
-from .steps import AddOneToNorms
+from ...vocab.tokenizer_files import SPIECE_MODEL
+from ..fixups import pad_gemma3_embeddings, split_fused_qkv, unswap_ffn
+from ..schema import BLOCK, LM_HEAD, QK_NORMS, Family, Projector, decoder, in_each_block, prefixed
+from ..steps import AddOneToNorms
 
 # From Gemma 2 on, the attention and the MLP each have a norm before and after them.
 GEMMA2_BLOCK = BLOCK | {

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..vocab.tokenizer_files import TOKENIZER_JSON
-from .fixups import split_fused_qkv
-from .schema import ATTENTION, Family, decoder
-from .steps import SplitGateUpExperts
+from ...vocab.tokenizer_files import TOKENIZER_JSON
+from ..fixups import split_fused_qkv
+from ..schema import ATTENTION, Family, decoder
+from ..steps import SplitGateUpExperts
 
 _BLOCK = ATTENTION | {
     "attn_norm": "input_layernorm",

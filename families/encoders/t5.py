@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..container import GGUFFile
-from ..vocab.tokenizer_files import SPIECE_MODEL
-from .schema import Family, prefixed
+from ...container import GGUFFile
+from ...vocab.tokenizer_files import SPIECE_MODEL
+from ..schema import Family, prefixed
 
 
 def _names(feed_forward: dict[str, str]) -> dict[str, str]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..container import GGUFFile
-from ..vocab.tokenizer_files import TOKENIZER_JSON
-from .fixups import split_fused_qkv
-from .gemma import GEMMA2_BLOCK
-from .schema import LM_HEAD, MLP, QK_NORMS, Family, Projector, decoder, in_each_block, prefixed
-from .steps import SqueezeConv1d
-from .vision_steps import (
+from ...container import GGUFFile
+from ...vocab.tokenizer_files import TOKENIZER_JSON
+from ..fixups import split_fused_qkv
+from ..schema import LM_HEAD, MLP, QK_NORMS, Family, Projector, decoder, in_each_block, prefixed
+from ..steps import SqueezeConv1d
+from ..vision_steps import (
     CLIP_LIMIT_SUFFIXES,
     PatchChannelsFirst,
     PatchLinearAsConv,
@@ -18,6 +17,7 @@ from .vision_steps import (
     TransposePositions,
     UnsqueezeClipLimits,
 )
+from .gemma import GEMMA2_BLOCK
 
 
 def _linears(clipped: dict[str, str]) -> dict[str, str]:
