@@ -10,6 +10,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 
+from fixtures.record import sizes
 from lazygguf.dequant import dequantize_tensor
 from lazygguf.quant.samples import random_rows
 
@@ -124,19 +125,6 @@ class Model:
         writer.write_tensors_to_file()
         writer.close()
         return path
-
-
-def sizes(width=32, queries=None, keys=None, mlp=None):
-    """For `Model.resized`: a decoder's tensors at other sizes."""
-    return {
-        r"(token_embd|^output)\.weight": lambda s: (s[0], width),
-        r"(output|attn|ffn|post_attention|post_ffw)_norm": lambda s: (width,),
-        r"attn_q\.": lambda s: (queries or s[0], width)[: len(s)],
-        r"attn_[kv]\.": lambda s: (keys or s[0], width)[: len(s)],
-        r"attn_o(utput)?\.weight": lambda s: (width, queries or s[1]),
-        r"ffn_(gate|up)\.": lambda s: (mlp or s[0], width),
-        r"ffn_down\.": lambda s: (width, mlp or s[1]),
-    }
 
 
 def densified(weights):

@@ -9,6 +9,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from fixtures.models import MODELS
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
@@ -68,31 +70,13 @@ def projector_of(name):
     return path if path.exists() else None
 
 
-# How ComfyUI's own files name what the original checkpoints do.
-_GEMMA4 = {
-    "model.language_model.": "model.",
-    "model.vision_tower.": "vision_model.",
-    "model.vision_embedder.": "vision_model.",
-    "model.audio_tower.": "audio_model.",
-    "model.embed_vision.": "multi_modal_projector.",
-    "model.embed_audio.": "audio_projector.",
-}
-_PREFIXES = {
-    "qwen3-vl": {"model.language_model.": "model."},
-    "gemma3": {"language_model.": "", "vision_tower.": ""},
-    "gemma4": _GEMMA4,
-    "gemma4-12b": _GEMMA4,
-    "gpt-oss": {"model.": ""},
-}
-
-
 def comfy_weights(name):
     """The original weights under ComfyUI's names, without those that no encoder uses."""
     weights = {}
     for key, weight in original_weights(name).items():
-        if key.startswith(("decoder.", "mtp.")) or (name, key) == ("gpt-oss", "lm_head.weight"):
+        if key.startswith(MODELS[name].not_loaded):
             continue
-        for old, new in _PREFIXES.get(name, {}).items():
+        for old, new in MODELS[name].comfyui_prefixes.items():
             key = new + key.removeprefix(old) if key.startswith(old) else key
         if ".experts." in key:  # transformers has [expert, in, out].
             key, weight = (

@@ -31,9 +31,9 @@ def edit_json(path, change):
 
 
 def hugging_face_folder(name, folder):
-    """What the converter was given, but with the split rules that it was only told of."""
+    """What the converter was given, but with the pre-tokenizer that it was only told of."""
     write_original(name, folder)
-    kind = MODELS[name][2]
+    kind = MODELS[name].vocabulary
     write_vocabulary(kind, folder, FIXTURES)
     if kind in SPECIAL and kind in PATTERNS:
         edit_json(
