@@ -1,14 +1,27 @@
-"""What a file is: the text-encoder families as data, and the code that reads that data.
+"""What a file is: the text-encoder families as records, and the code that reads those records.
 
 Nothing here imports torch, so that `lazygguf inspect` starts at once.
 """
 
 from __future__ import annotations
 
-from .encoders import gemma, gemma4, gpt_oss, llama, qwen, t5
+import importlib
+import pkgutil
+
+from . import encoders
 from .schema import Family
 
-# The first match wins, so within an architecture the particular families come first.
-FAMILIES: tuple[Family, ...] = tuple(
-    family for module in (t5, llama, qwen, gemma, gemma4, gpt_oss) for family in module.FAMILIES
-)
+
+def _find_families() -> tuple[Family, ...]:
+    """Return every `Family` in the modules of `encoders/`.
+
+    Their order shows in lists, but decides nothing: a file matches one family at most.
+    """
+    found: list[Family] = []
+    for name in sorted(module.name for module in pkgutil.iter_modules(encoders.__path__)):
+        module = importlib.import_module(f"{encoders.__name__}.{name}")
+        found += [value for value in vars(module).values() if isinstance(value, Family)]
+    return tuple(dict.fromkeys(found))  # One module may import another's family.
+
+
+FAMILIES = _find_families()

@@ -97,7 +97,8 @@ _VACE_PART = re.compile(r"((model\.)?diffusion_model\.)?vace_")
 
 def identify(file: GGUFFile) -> IdentifiedFile:
     file = ollama.as_llama_cpp(file)
-    family = _find_family(file)
+    families = families_of_file(file)
+    family = families[0] if len(families) == 1 else None
     kind = _kind(file, family)
     original = None if family else find_encoder(file.tensors)
     projector = _find_projector(file) if kind == FileKind.PROJECTOR else None
@@ -131,18 +132,16 @@ def _kind(file: GGUFFile, family: Family | None) -> FileKind:
     return kind
 
 
-def _find_family(file: GGUFFile) -> Family | None:
+def families_of_file(file: GGUFFile) -> list[Family]:
+    """Return the families that a file matches, which is one at most if the records are right."""
     llama_cpp_prefixes = ("blk.", "enc.blk.", "token_embd.")
     if file.tensors and not any(name.startswith(llama_cpp_prefixes) for name in file.tensors):
-        return None
+        return []
     architecture = file.architecture
     # The converter changes none of T5's values, so its names are enough.
     if architecture in INFORMAL_TAGS and "enc.output_norm.weight" in file.tensors:
         architecture = "t5encoder"
-    for family in FAMILIES:
-        if architecture in family.architectures and family.matches(file):
-            return family
-    return None
+    return [each for each in FAMILIES if architecture in each.architectures and each.matches(file)]
 
 
 def _find_projector(file: GGUFFile) -> Projector | None:

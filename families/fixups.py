@@ -14,9 +14,6 @@ from .vision_steps import SplitVisionQKV
 
 Fixup = Callable[[EditableWeights, GGUFMetadata], None]
 
-# The rows of Gemma 3's embedding table that a token can reach, and all its rows.
-_GEMMA3_TOKENS, _GEMMA3_ROWS = 262_144, 262_208
-
 
 def fold_nvfp4_scales(weights: EditableWeights, hparams: GGUFMetadata) -> None:
     """`ModelBase._repack_nvfp4` writes a `.scale` for the whole tensor, and an `.input_scale`.
@@ -79,9 +76,3 @@ def unswap_ffn(weights: EditableWeights, hparams: GGUFMetadata) -> None:
                 up, down = f"{block}ffn_up.{end}", f"{block}ffn_down.{end}"
                 other |= {up: down, down: up}
             weights.rename({old: new for old, new in other.items() if old in weights})
-
-
-def pad_gemma3_embeddings(weights: EditableWeights, hparams: GGUFMetadata) -> None:
-    """ComfyUI wants all the rows. `Gemma3Model.modify_tensors` can cut off those without tokens."""
-    if _GEMMA3_TOKENS <= len(weights["token_embd.weight"]) < _GEMMA3_ROWS:
-        weights.pad_rows("token_embd.weight", _GEMMA3_ROWS)

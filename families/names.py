@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 
 from ..container import GGUFFile
-from .ollama import TOWER
 from .schema import Projector, Schema
+
+# The tensors of a vision or an audio tower, in a projector's file or inside an encoder's.
+TOWER = re.compile(r"(v|a|mm|model\.vision_tower)\.")
 
 _NUMBERED = re.compile(r"((?:\w+\.)?(?:blk|deepstack)\.)(0|[1-9][0-9]{0,8})(\..+)")
 
@@ -42,6 +44,11 @@ def stored_name(schema: Schema, key: str) -> str | None:
             name = entry if named == pattern else f"{entry}.{suffix}"
             return name.format(number and number[0])
     return None
+
+
+def embedding_key(schema: Schema) -> str:
+    """Return ComfyUI's key for a family's token embedding."""
+    return schema.names["token_embd"] + ".weight"
 
 
 def embedding_length(file: GGUFFile) -> int:

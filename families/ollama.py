@@ -9,22 +9,16 @@ from __future__ import annotations
 import re
 
 from ..container import GGUFFile
+from . import FAMILIES
+from .names import TOWER
+from .schema import OllamaLayout
 
-# The tensors of a vision or an audio tower, in a projector's file or inside an encoder's.
-TOWER = re.compile(r"(v|a|mm|model\.vision_tower)\.")
+# The families of one architecture have one layout.
+_LAYOUTS = {name: family.ollama for family in FAMILIES for name in family.architectures}
+_ARCHITECTURES = {each.architecture: name for name, each in _LAYOUTS.items() if each.architecture}
 
-_ARCHITECTURES = {"qwen25vl": "qwen2vl"}
-
-# The `clip.projector_type` of the tower that each architecture has. Other towers cannot be mapped.
-_PROJECTOR_TYPES = {
-    "gemma3": "gemma3",
-    "qwen2vl": "qwen2.5vl_merger",
-    "qwen3vl": "qwen3vl_merger",
-    "qwen35": "qwen3vl_merger",
-}
-
-_RENAMES = {
-    r"^(blk\.\d+\.ssm_dt)$": r"\1.bias",
+# Ollama's spellings of the parts that towers have, whatever their family.
+_TOWER_RENAMES = {
     r"^v\.patch_embd_0\.weight$": "v.patch_embd.weight",
     r"^v\.patch_embd_1\.weight$": "v.patch_embd.weight.1",
     r"^v\.(patch_embedding|patch_embed)\.": "v.patch_embd.",
@@ -41,37 +35,40 @@ _RENAMES = {
 }
 
 
-def _llama_cpp_name(name: str) -> str:
-    if name.startswith(("v.", "mm.")) or name.endswith("ssm_dt"):
-        for pattern, replacement in _RENAMES.items():
-            name = re.sub(pattern, replacement, name)
+def _llama_cpp_name(name: str, layout: OllamaLayout) -> str:
+    renames = _TOWER_RENAMES if name.startswith(("v.", "mm.")) else layout.renames
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
     return name
 
 
 def as_llama_cpp(file: GGUFFile) -> GGUFFile:
-    """Any other file comes back with the same contents."""
+    """Return Ollama's file with llama.cpp's names and keys. Any other file keeps its contents."""
     if "token_embd.weight" not in file.tensors:
         return file
     metadata, stored = dict(file.metadata), file.architecture
-    if architecture := _ARCHITECTURES.get(stored):
+    architecture = _ARCHITECTURES.get(stored, stored)
+    if architecture != stored:
         metadata["general.architecture"] = architecture
         for key in [key for key in metadata if key.startswith(stored + ".")]:
             metadata[architecture + key.removeprefix(stored)] = metadata.pop(key)
-    if stored == "gemma4" and "tokenizer.ggml.merges" in metadata:
-        metadata["tokenizer.ggml.model"] = "gemma4"
-    tensors = {_llama_cpp_name(name): info for name, info in file.tensors.items()}
+    layout = _LAYOUTS.get(architecture, OllamaLayout())
+    if layout.merges_model and "tokenizer.ggml.merges" in metadata:
+        metadata["tokenizer.ggml.model"] = layout.merges_model
+    tensors = {_llama_cpp_name(name, layout): info for name, info in file.tensors.items()}
     # A file that has a tensor under both names is refused later, for the one without a place.
     has_clash = len(tensors) < len(file.tensors)
     return GGUFFile(file.path, metadata, file.tensors if has_clash else tensors)
 
 
 def tower_inside(file: GGUFFile) -> GGUFFile | None:
-    """An encoder's file with the header that its tower would have as a projector (mmproj)."""
+    """Return an encoder's file with the header that its tower would have as an mmproj file."""
     if not any(TOWER.match(name) for name in file.tensors):
         return None
+    tower = _LAYOUTS.get(file.architecture, OllamaLayout()).tower
     metadata = {
         "general.architecture": "clip",
-        "clip.projector_type": _PROJECTOR_TYPES.get(file.architecture, "unmapped"),
+        "clip.projector_type": tower.projector_type if tower else "unmapped",
         "clip.vision.block_count": file.get("{arch}.vision.block_count", 0),
     }
     return GGUFFile(file.path, metadata, file.tensors)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..container import GGUFFile
 from ..vocab.tokenizer_files import TokenizerFile
+from .clip_type_entry import ClipTypeEntry
+from .configs import ConfigMapping, DecoderMapping, Shapes
 from .fixups import Fixup
 from .steps import Step
 
@@ -52,26 +55,68 @@ class Projector(Schema):
     in_comfyui: bool = True
 
 
+class OllamaLayout(NamedTuple):
+    """Where Ollama's file of a family differs from llama.cpp's.
+
+    architecture: Ollama's value of `general.architecture`, if it is another.
+    tower: the tower that the file holds, if it can be mapped.
+    renames: for tensors of the language model, a pattern and what replaces it.
+    merges_model: llama.cpp's `tokenizer.ggml.model` for a vocabulary with merges, if it is another.
+    """
+
+    architecture: str | None = None
+    tower: Projector | None = None
+    renames: Mapping[str, str] = {}
+    merges_model: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Family(Schema):
-    """A text encoder, as llama.cpp stores it.
+    """All that is particular to one kind of text encoder. The other tables follow from these.
 
-    architectures: the values of `general.architecture` that it can have.
+    In a GGUF file:
+    architectures: the values of `general.architecture` that it can have. The first is written.
+    matches: tells apart families that share an architecture. No file may match two.
+    trims_embedding: whether the converter may drop the embedding's rows that have no token.
+
+    In ComfyUI:
     te_model_prefixes: how the names of this family's members of `comfy.sd.TEModel` begin.
-    matches: tells apart families that share an architecture.
+    clip_types: the models that use it.
     tokenizer: what ComfyUI wants in the state dict. None if it ships the tokenizer itself.
+    comfyui_tokenizer: the folder in `comfy/text_encoders` with the tokenizer that it ships. That
+        is the tokenizer of the first of `hf_model_types`.
     mmproj_prefix: what ComfyUI wants before a projector's keys, given the encoder's width.
     mmproj_placeholders: the keys and shapes by which ComfyUI knows the family when there is no
         projector, given the encoder's width. They never run.
+
+    As the original model:
+    hf_class: the transformers model that `encode`, `compare` and calibration run, if any. Each
+        converter step must then work on one tensor alone.
+    hf_model_types: the values of a config's `model_type` that `quantize` converts to this family.
+    hf_config: that config as llama.cpp's keys, and back.
+    matches_keys: whether weights without a config are of this family, and so are converted. The
+        family must also account for every key. Weights that match no family keep their names.
+    unused_keys: matches the original weights that the converter leaves out, such as a tied head.
     """
 
     architectures: tuple[str, ...]
-    te_model_prefixes: tuple[str, ...]
     matches: Callable[[GGUFFile], bool] = lambda file: True
-    tokenizer: TokenizerFile | None = None
+    trims_embedding: bool = False
     projectors: tuple[Projector, ...] = ()
+    ollama: OllamaLayout = field(default_factory=OllamaLayout)
+
+    te_model_prefixes: tuple[str, ...]
+    clip_types: tuple[ClipTypeEntry, ...] = ()
+    tokenizer: TokenizerFile | None = None
+    comfyui_tokenizer: str | None = None
     mmproj_prefix: Callable[[int], str] = lambda width: ""
     mmproj_placeholders: Callable[[int], Mapping[str, tuple[int, ...]]] = lambda width: {}
+
+    hf_class: str | None = None
+    hf_model_types: tuple[str, ...] = ()
+    hf_config: ConfigMapping = field(default_factory=DecoderMapping)
+    matches_keys: Callable[[Shapes], bool] = lambda shapes: False
+    unused_keys: str = ""
 
 
 def prefixed(gguf_prefix: str, comfyui_prefix: str, names: Mapping[str, str]) -> dict[str, str]:
@@ -95,15 +140,23 @@ def in_each_block(names: Mapping[str, str], root: str = "model.") -> dict[str, s
 
 
 def decoder(block: Mapping[str, str], root: str = "model.") -> dict[str, str]:
-    """The names of a whole decoder, given those of one block."""
+    """Return the names of a whole decoder, given those of one block."""
     outside_blocks = {"token_embd": root + "embed_tokens", "output_norm": root + "norm"}
     return outside_blocks | in_each_block(block, root)
 
 
 def no_final_norm_if_cut_to(block_count: int) -> MayOmit:
-    """For a model that is also published cut to its first layers."""
+    """Return the `may_omit` of a model that is also published cut to its first layers."""
 
     def may_omit(file: GGUFFile, entry: str, block: int) -> bool:
         return entry == "output_norm" and file.get("{arch}.block_count", 0) == block_count
 
     return may_omit
+
+
+def first_block_has(*keys: str) -> Callable[[Shapes], bool]:
+    """Return the `matches_keys` of a decoder with a gated MLP and these keys in its blocks."""
+    wanted = [
+        f"model.layers.0.{key}" for key in ("mlp.gate_proj.weight", "mlp.up_proj.weight", *keys)
+    ]
+    return lambda shapes: all(key in shapes for key in wanted)

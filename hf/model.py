@@ -20,7 +20,7 @@ from ..families.detect import IdentifiedFile
 from ..quant.tensor import StateDict, is_quantized, pack_halves, with_params
 from ..weights.text_encoder import ROPE_FREQS, read_with_rope_freqs
 from .batches import Batch
-from .config import MODELS, supported_family
+from .config import supported_family
 
 
 @contextlib.contextmanager
@@ -66,9 +66,10 @@ def build_model(
     weights = {key.removeprefix("model."): weight for key, weight in state_dict.items()}
     weights.pop("lm_head.weight", None)
     divisors = weights.pop(ROPE_FREQS, None)
-    class_name, configure = MODELS[family]
-    model_class = getattr(transformers, class_name)
-    config = model_class.config_class(**configure(file, weights), use_cache=False)
+    assert family.hf_class
+    model_class = getattr(transformers, family.hf_class)
+    shapes = {key: tuple(weight.shape) for key, weight in state_dict.items()}
+    config = model_class.config_class(**family.hf_config.from_gguf(file, shapes), use_cache=False)
     with _parameters_on_meta():
         model = model_class(config).eval()
     if "shared.weight" in weights:

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import GGUFError, brief
+from ..families import Family
+from ..families.configs import Config, DecoderMapping, text_config
+from ..families.names import embedding_key
+from ..families.original_keys import MODEL_TYPES, family_of_keys
 from ..vocab.tokenizer_files import SPIECE_MODEL
 from ..vocab.write import USE_LIKE, has_tokenizer, tokenizer_metadata
-from . import from_comfyui, hparams
-from .hparams import ARCHITECTURES, Config
+from . import from_comfyui
 from .model import Weight
 from .safetensors_files import read_json
 
@@ -27,7 +30,7 @@ class ConfigSources:
 
     like: a GGUF file or a Hugging Face folder of the same model.
     folder: the weights' own Hugging Face folder.
-    config: that of the model that ComfyUI has built from them.
+    config: the fields of the config of the model that ComfyUI has built from them.
     comfyui: ComfyUI's folder.
     """
 
@@ -44,34 +47,38 @@ def _missing(path: str, what: str, sources: ConfigSources) -> GGUFError:
 
 
 def find_config(path: str, weights: Mapping[str, Weight], sources: ConfigSources) -> Config | None:
-    """None for an encoder of which lazygguf writes no llama.cpp files."""
+    """Return the Hugging Face config, or None for an encoder that is to keep its names."""
     if folder := sources.like or sources.folder:
-        config = hparams.text_config(read_json(folder / "config.json"))
+        config = text_config(read_json(folder / "config.json"))
         if config["model_type"] == "clip":
             return None
-        if config["model_type"] not in ARCHITECTURES:
+        if config["model_type"] not in MODEL_TYPES:
             found = f"quantize does not convert the model_type '{brief(config['model_type'])}'"
-            raise GGUFError(
-                folder, found, USE_THE_CONVERTER, f"it knows {', '.join(ARCHITECTURES)}"
-            )
+            raise GGUFError(folder, found, USE_THE_CONVERTER, f"it knows {', '.join(MODEL_TYPES)}")
         return config
     shapes = {key: weight.shape for key, weight in weights.items()}
-    model_type = from_comfyui.model_type_of(shapes)
-    if model_type is None:
+    if (family := family_of_keys(shapes)) is None:
         return None
-    if model_type in ("t5", "umt5"):  # Their shapes say it all.
-        return {"model_type": model_type}
-    if sources.config:
-        return from_comfyui.as_hugging_face_config(model_type, sources.config)
-    if sources.comfyui and (shipped := from_comfyui.config_in(sources.comfyui, model_type, shapes)):
-        return shipped
-    raise _missing(path, "config", sources)
+    config, mapping = {"model_type": family.hf_model_types[0]}, family.hf_config
+    if not isinstance(mapping, DecoderMapping):  # T5's shapes say it all.
+        return config
+    fields = sources.config
+    if not fields and sources.comfyui:
+        fields = from_comfyui.config_fields_in(sources.comfyui, mapping, shapes)
+    if not fields:
+        raise _missing(path, "config", sources)
+    return config | mapping.from_comfyui(fields)
 
 
 def find_tokenizer(
-    path: str, weights: Mapping[str, Weight], model_type: str, sources: ConfigSources
+    path: str,
+    weights: Mapping[str, Weight],
+    family: Family,
+    model_type: str,
+    sources: ConfigSources,
 ) -> dict[str, Any]:
-    rows, width = (weights.get("shared.weight") or weights["model.embed_tokens.weight"]).shape
+    """Return the `tokenizer.*` keys, from the first source that has a tokenizer."""
+    rows, _ = weights[embedding_key(family)].shape
     folders = []
     if folder := sources.like or sources.folder:
         # A diffusers pipeline has `tokenizer_2` beside `text_encoder_2`.
@@ -79,7 +86,9 @@ def find_tokenizer(
         folders += [folder, folder.parent / folder.name.replace("text_encoder", "tokenizer")]
     if SPIECE_MODEL.key in weights and not any(map(has_tokenizer, folders)):
         return tokenizer_metadata(path, rows, weights[SPIECE_MODEL.key].load().numpy().tobytes())
-    if shipped := sources.comfyui and from_comfyui.tokenizer_in(sources.comfyui, model_type, width):
+    if shipped := sources.comfyui and from_comfyui.tokenizer_in(
+        sources.comfyui, family, model_type
+    ):
         folders.append(shipped)
     if found := next(filter(has_tokenizer, folders), None):
         return tokenizer_metadata(found, rows)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..container import GGUFFile
 from ..encode.prompt_files import read_prompts
 from ..hf.batches import Batch, require_embeddings, tokenize_prompts
-from ..hf.config import MODELS
+from ..hf.config import SUPPORTED_FAMILIES
 from ..vocab import load_tokenizer
 from ..weights.text_encoder import ROPE_FREQS
 from .model import Model
@@ -29,7 +29,7 @@ def built_in_prompts(name: str) -> list[str]:
 
 
 def can_run(model: Model) -> bool:
-    return model.family in MODELS
+    return model.family in SUPPORTED_FAMILIES
 
 
 def table_key(model: Model) -> str:

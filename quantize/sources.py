@@ -16,7 +16,7 @@ from ..families.detect import (
     require_text_encoder,
 )
 from ..families.mmproj import choose_mmproj
-from ..hf.config import MODELS
+from ..hf.config import SUPPORTED_FAMILIES
 from ..weights.diffusion import read_diffusion_weights
 from ..weights.ltx_config import missing_metadata
 from ..weights.read import check_plain_tensors, map_tensors
@@ -100,7 +100,7 @@ def read_whole_encoder(identified: IdentifiedFile, mmproj: str | None) -> Model:
 def open_encoder_to_rewrite(path: str, mmproj: str | None) -> Model:
     """One whose weights can be replaced under ComfyUI's names, whatever its family."""
     identified = identify(read_gguf(path))
-    if identified.family and identified.family in MODELS:
+    if identified.family and identified.family in SUPPORTED_FAMILIES:
         return text_encoder.from_gguf(identified.file, identified.family)
     return read_whole_encoder(identified, mmproj)
 
@@ -117,7 +117,7 @@ def _open_gguf(path: Path, to_compare: bool) -> Model:
     identified = identify(read_gguf(path))
     file, kind, family = identified.file, identified.kind, identified.family
     _require_model(path, kind)
-    if family and (family in MODELS or to_compare):
+    if family and (family in SUPPORTED_FAMILIES or to_compare):
         model = text_encoder.from_gguf(file, family)
     elif kind == FileKind.PROJECTOR or "token_embd.weight" in file.tensors:
         model = _as_stored(identified)

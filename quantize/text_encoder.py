@@ -13,18 +13,18 @@ from gguf import GGMLQuantizationType as Type
 from ..container import GGUFFile, is_gguf_name, read_gguf
 from ..container.writer import plan_file
 from ..errors import GGUFError, brief, some
-from ..families import Family, names, ollama, validate
+from ..families import Family, names, validate
+from ..families.configs import Config
 from ..families.detect import FileKind, identify
-from ..families.encoders import gemma, t5
-from ..hf.config import MODELS
+from ..families.original_keys import TOWER_KEY, family_of_model_type, is_unused
+from ..hf.config import SUPPORTED_FAMILIES
 from ..vocab.tokenizer_files import TOKENIZER_KEYS
 from ..vocab.write import USE_LIKE
 from ..weights.text_encoder import ROPE_FREQS, read_with_rope_freqs
-from . import hparams
 from .config_sources import ConfigSources, find_config, find_tokenizer
-from .hparams import ARCHITECTURES, Config
 from .llama_cpp_weights import name_in_file
 from .model import Model, Weight
+from .rope_freqs import rope_freqs
 
 T = TypeVar("T")
 Weights = dict[str, Weight]
@@ -36,27 +36,22 @@ _RENAMES = (
     (r"^model\.visual\.", "visual."),
     (r"^(?=layers\.|embed_tokens\.|norm\.)", "model."),
 )
-_TOWER = re.compile(r"(model\.)?(visual|vision_tower|vision_model|multi_modal_projector)\.")
-_UNUSED = re.compile(r"decoder\.|(.*\.)?(logit_scale|rotary_emb\.inv_freq|position_ids)$")
 
 
 def with_comfyui_names(weights: dict[str, T]) -> dict[str, T]:
     for pattern, replacement in _RENAMES:
         weights = {re.sub(pattern, replacement, key): weight for key, weight in weights.items()}
-    if table := weights.pop("encoder.embed_tokens.weight", None):
-        weights.setdefault("shared.weight", table)
+    if embedding := weights.pop("encoder.embed_tokens.weight", None):
+        weights.setdefault("shared.weight", embedding)
     return weights
 
 
 def _language_model(path: str, weights: Weights, family: Family) -> Weights:
-    """The weights that llama.cpp has a name for. Any other must be known to be of no use."""
-    is_t5 = "shared.weight" in weights
-    is_tied = is_t5 or family in gemma.FAMILIES
+    """Return the weights that llama.cpp has a name for. Any other must be known to be unused."""
     kept = {
         key: weight
         for key, weight in weights.items()
-        if not (_UNUSED.match(key) or _TOWER.match(key) or key in TOKENIZER_KEYS)
-        and not (is_tied and key == "lm_head.weight")
+        if not (is_unused(family, key) or TOWER_KEY.match(key) or key in TOKENIZER_KEYS)
     }
     if unknown := [key for key in kept if names.stored_name(family, key) is None]:
         found = f"the tensors {some(unknown)} have no place in a {family.name} file"
@@ -65,14 +60,13 @@ def _language_model(path: str, weights: Weights, family: Family) -> Weights:
 
 
 def _from_config(path: str, weights: Weights, config: Config, sources: ConfigSources) -> Model:
-    architecture, family, keys_of = ARCHITECTURES[config["model_type"]]
-    if "encoder.block.0.layer.1.DenseReluDense.wi.weight" in weights:
-        family = t5.T5_UNGATED
+    all_shapes = {key: weight.shape for key, weight in weights.items()}
+    family = family_of_model_type(config["model_type"], all_shapes)
     kept = _language_model(path, weights, family)
     shapes = {key: weight.shape for key, weight in kept.items()}
     try:
-        keys, divisors = keys_of(config, shapes), hparams.rope_freqs(config, shapes)
-        tokenizer = find_tokenizer(path, weights, config["model_type"], sources)
+        keys, divisors = family.hf_config.to_gguf(config, shapes), rope_freqs(config, shapes)
+        tokenizer = find_tokenizer(path, weights, family, config["model_type"], sources)
     except GGUFError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -81,6 +75,7 @@ def _from_config(path: str, weights: Weights, config: Config, sources: ConfigSou
         raise GGUFError(path, found, USE_LIKE) from error
     if divisors is not None:
         kept[ROPE_FREQS] = Weight.of(divisors)
+    architecture = family.architectures[0]
     metadata = {"general.architecture": architecture, "general.type": "model"}
     metadata |= {f"{architecture}.{key}": value for key, value in keys.items()} | tokenizer
     return Model(path, FileKind.ENCODER, metadata, kept, family)
@@ -97,8 +92,8 @@ def without_t5_decoder(file: GGUFFile) -> dict[str, Any]:
 
 def _like_gguf(path: str, weights: Weights, like: Path) -> Model:
     other = identify(read_gguf(like))
-    if other.family is None or other.family not in MODELS:
-        known = ", ".join(family.name for family in MODELS)
+    if other.family is None or other.family not in SUPPORTED_FAMILIES:
+        known = ", ".join(family.name for family in SUPPORTED_FAMILIES)
         raise GGUFError(
             like, "--like cannot use this file", f"It takes llama.cpp files of {known}."
         )
@@ -122,18 +117,20 @@ def _like_gguf(path: str, weights: Weights, like: Path) -> Model:
 
 
 def with_a_row_for_each_token(model: Model) -> Model:
-    """llama.cpp wants no more. Gemma 3's table is published with and without its unused rows."""
-    key, tokens = "model.embed_tokens.weight", len(model.metadata.get("tokenizer.ggml.tokens", ()))
-    table = model.weights.get(key)
-    if model.family is gemma.GEMMA3 and table and 0 < tokens < table.shape[0]:
-        return replace(model, weights=model.weights | {key: table.first_rows(tokens)})
+    """Cut off the embedding's rows that have no token, as the converter does for some families."""
+    if model.family is None or not model.family.trims_embedding:
+        return model
+    key, tokens = names.embedding_key(model.family), model.metadata.get("tokenizer.ggml.tokens", ())
+    embedding = model.weights.get(key)
+    if embedding and 0 < len(tokens) < embedding.shape[0]:
+        return replace(model, weights=model.weights | {key: embedding.first_rows(len(tokens))})
     return model
 
 
 def from_gguf(file: GGUFFile, family: Family) -> Model:
     weights = {key: Weight.of(w) for key, w in read_with_rope_freqs(family, file).items()}
     model = Model(file.path, FileKind.ENCODER, without_t5_decoder(file), weights, family)
-    tower = [f"visual.{name}" for name in file.tensors if ollama.TOWER.match(name)]
+    tower = [f"visual.{name}" for name in file.tensors if names.TOWER.match(name)]
     return with_a_row_for_each_token(replace(model, notes=notes_on_tower(tower)))
 
 
@@ -170,4 +167,4 @@ def from_original(path: str, weights: Weights, sources: ConfigSources) -> Model:
 
 def notes_on_tower(left_out: Iterable[str]) -> tuple[str, ...]:
     note = "the vision tower is left out. For images, put the model's mmproj file beside this one."
-    return (note,) if any(map(_TOWER.match, left_out)) else ()
+    return (note,) if any(map(TOWER_KEY.match, left_out)) else ()

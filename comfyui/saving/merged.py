@@ -25,8 +25,9 @@ from torch import Tensor
 from ...container import is_gguf_name, read_gguf
 from ...errors import GGUFError, brief, some
 from ...families.node_names import SAVE_NODE, TITLES
+from ...families.original_keys import family_of_keys
 from ...quant.tensor import is_quantized, with_params
-from ...quantize import from_comfyui, text_encoder
+from ...quantize import text_encoder
 from ...quantize.blocks.rows import is_finite
 from ...quantize.config_sources import ConfigSources
 from ...quantize.diffusion import diffusion_model
@@ -147,9 +148,9 @@ def _from_its_gguf(name: str, root: Any, weights: dict[str, Weight]) -> Model:
 
 
 def _from_comfyuis_model(name: str, root: Any, weights: dict[str, Weight]) -> Model:
-    shapes = {key: weight.shape for key, weight in weights.items()}
+    shapes = {key: weight.shape for key, weight in text_encoder.with_comfyui_names(weights).items()}
     keeps_its_names = any(key.startswith((_CLIP, _BYT5, _MISTRAL)) for key in shapes)
-    if not keeps_its_names and not from_comfyui.model_type_of(shapes):
+    if not keeps_its_names and not family_of_keys(shapes):
         raise GGUFError(
             name,
             "this encoder can be saved only if it was loaded from a GGUF file",

@@ -82,7 +82,7 @@ def remedy(state_dicts: StateDicts, type_name: str) -> str:
 
 def _encoders(uses: list[ClipTypeEntry], state_dicts: StateDicts) -> list[str]:
     """For two files, what stands beside the encoder is named too."""
-    pairs = [use.encoder for use in uses if use.node != CLIP_LOADER]
+    pairs = [use.files for use in uses if use.beside]
     return pairs if pairs and len(state_dicts) > 1 else encoder_names(uses)
 
 

@@ -1,4 +1,18 @@
-"""Gemma 4 with its vision and audio towers. Its norms are stored as they were."""
+"""Gemma 4 with its vision and audio towers.
+
+llama.cpp's converter (`Gemma4Model`) changes no values of the language model: unlike those of Gemma
+1 to 3, its norms are stored as they were. A layer that reuses earlier K and V has none of its own.
+
+`Gemma4VisionAudioModel` changes the towers in four ways:
+
+1. It stores the limits of each clipped Linear as vectors of one value.
+2. It applies the softplus to the audio attention's `per_dim_scale`.
+3. It drops the middle axis of the depthwise convolutions.
+4. It stores the Linear over a patch as a Conv2d.
+
+The 12B model has embedders in place of towers. `Gemma4UnifiedVisionAudioModel` exchanges two axes
+of their position embedding, and orders a patch's values colour by colour.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +20,19 @@ import numpy as np
 
 from ...container import GGUFFile
 from ...vocab.tokenizer_files import TOKENIZER_JSON
+from ..clip_type_entry import ClipTypeEntry
 from ..fixups import split_fused_qkv
-from ..schema import LM_HEAD, MLP, QK_NORMS, Family, Projector, decoder, in_each_block, prefixed
+from ..schema import (
+    LM_HEAD,
+    MLP,
+    QK_NORMS,
+    Family,
+    OllamaLayout,
+    Projector,
+    decoder,
+    in_each_block,
+    prefixed,
+)
 from ..steps import SqueezeConv1d
 from ..vision_steps import (
     CLIP_LIMIT_SUFFIXES,
@@ -21,7 +46,7 @@ from .gemma import GEMMA2_BLOCK
 
 
 def _linears(clipped: dict[str, str]) -> dict[str, str]:
-    """ComfyUI's `ClippedLinear` wraps its Linear, and keeps the limits beside it."""
+    """Return the names of the Linears inside ComfyUI's `ClippedLinear`, beside its limits."""
     return {stored: key + ".linear" for stored, key in clipped.items()}
 
 
@@ -124,7 +149,10 @@ EMBEDDERS = Projector(
 
 
 def _reuses_keys_or_values(file: GGUFFile, entry: str, block: int) -> bool:
-    """The last layers reuse earlier keys and values; large models' global layers use K as V."""
+    """Tell whether a block is right to lack its K or V.
+
+    The last layers reuse earlier keys and values, and large models' global layers use K as V.
+    """
     shared = file.get("{arch}.attention.shared_kv_layers", 0)
     if shared and block >= file.count("{arch}.block_count") - shared:
         return entry.endswith(("attn_k", "attn_v", "attn_k_norm"))
@@ -143,7 +171,6 @@ _PER_LAYER = {
 GEMMA4 = Family(
     name="Gemma 4",
     architectures=("gemma4",),
-    te_model_prefixes=("GEMMA_4",),
     names=decoder(GEMMA2_BLOCK),
     optional_names={
         **LM_HEAD,
@@ -154,8 +181,16 @@ GEMMA4 = Family(
     },
     may_omit=_reuses_keys_or_values,
     read_fixups=(split_fused_qkv,),
-    tokenizer=TOKENIZER_JSON,
     projectors=(TOWERS, EMBEDDERS),
+    ollama=OllamaLayout(merges_model="gemma4"),
+    te_model_prefixes=("GEMMA_4",),
+    tokenizer=TOKENIZER_JSON,
+    clip_types=(
+        ClipTypeEntry(
+            "Text generation", "Gemma 4 E2B, E4B, 12B, 31B", width=(1536, 2560, 3840, 5376)
+        ),
+        ClipTypeEntry(
+            "LTX-2.5", "Gemma 4 12B", width=3840, types=("ltxv",), beside="LTX's projection"
+        ),
+    ),
 )
-
-FAMILIES = (GEMMA4,)

@@ -1,10 +1,28 @@
-"""Qwen2 to Qwen3.5, and their vision towers. Q and K are not permuted."""
+"""Qwen2 to Qwen3.5, and their vision towers.
+
+llama.cpp's converter only renames the language models of Qwen2 and Qwen3: Q and K are not permuted.
+It changes Qwen3.5 (`Qwen3NextModel`, `_LinearAttentionVReorderBase`) in five ways:
+
+1. It reorders the linear attention's V heads, from grouped by their K head to tiled.
+2. It stores `A_log` as -exp(A_log).
+3. It drops the middle axis of the depthwise convolution.
+4. It adds 1 to the weight of each norm, but for that of the linear attention.
+5. It appends the block for multi-token prediction, which ComfyUI does not run.
+
+In every tower, it cuts the patch embedding's Conv3d into a Conv2d for each frame. It also cuts the
+fused QKV of Qwen2-VL and Qwen2.5-VL into three, and numbers each of Qwen3-VL's deepstack mergers by
+the layer that it reads.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from ...container import GGUFFile
+from ..clip_type_entry import ClipTypeEntry, DiffusionModel
+from ..configs import Config, DecoderMapping, Shapes
 from ..fixups import (
     join_vision_qkv,
     split_fused_gated_qkv,
@@ -19,12 +37,15 @@ from ..schema import (
     MLP,
     QK_NORMS,
     Family,
+    OllamaLayout,
     Projector,
     decoder,
+    first_block_has,
     no_final_norm_if_cut_to,
     prefixed,
 )
 from ..steps import AddOneToNorms, ExponentiateALog, ReorderValueHeads, SqueezeConv1d
+from ..vaes import FLUX2_VAE, FLUX_VAE, QWEN_VAE, WAN_VAE
 from ..vision_steps import NumberDeepstackByLayer, SplitPatchFrames, SplitVisionQKV
 
 _QWEN3_VL_4B_WIDTH, _QWEN3_VL_32B_WIDTH = 2560, 5120
@@ -86,7 +107,7 @@ TOWER_3 = replace(
 
 
 def _tower_placeholders(width: int) -> dict[str, tuple[int, ...]]:
-    """Without these two keys, `comfy.sd.detect_te_model` takes Qwen3-VL for Qwen3."""
+    """Return the two keys without which `comfy.sd.detect_te_model` takes Qwen3-VL for Qwen3."""
     merger_width = 4096 if width == _QWEN3_VL_4B_WIDTH else 4608
     return {
         "visual.deepstack_merger_list.0.norm.weight": (merger_width,),
@@ -94,36 +115,232 @@ def _tower_placeholders(width: int) -> dict[str, tuple[int, ...]]:
     }
 
 
+class Qwen2Mapping(DecoderMapping):
+    """The config of Qwen2 and Qwen2-VL. Without its tower, only the config tells the VL model."""
+
+    def from_comfyui(self, fields: Mapping[str, Any]) -> Config:
+        config = super().from_comfyui(fields)
+        if sections := fields.get("rope_dims"):
+            return config | {
+                "model_type": "qwen2_5_vl",
+                "rope_scaling": {"mrope_section": sections},
+            }
+        return config | {"model_type": "qwen2"}
+
+
+def _has_tower(shapes: Shapes) -> bool:
+    return any(key.startswith("visual.") for key in shapes)
+
+
 _BIASES = {f"attn_{x}.bias": f"self_attn.{x}_proj.bias" for x in "qkv"}
+_has_qwen2s_block = first_block_has("input_layernorm.weight", "self_attn.k_proj.bias")
+_VL_7B_DOWNLOAD = "unsloth/Qwen2.5-VL-7B-Instruct-GGUF"
 
 QWEN2 = Family(
     name="Qwen2",
     architectures=("qwen2",),
-    te_model_prefixes=("QWEN25",),
     names=decoder(BLOCK | _BIASES),
     optional_names=LM_HEAD,
     read_fixups=(split_fused_qkv,),
+    hf_class="Qwen2Model",
+    hf_model_types=("qwen2",),
+    hf_config=Qwen2Mapping(qkv_bias=True),
+    matches_keys=_has_qwen2s_block,
+    te_model_prefixes=("QWEN25",),
+    comfyui_tokenizer="qwen25_tokenizer",
+    clip_types=(ClipTypeEntry("OmniGen2", "Qwen2.5 3B", width=2048, types=("omnigen2",)),),
 )
+
+# On text alone, the three position axes of a VL model agree, so the plain model runs it.
 QWEN2_VL = replace(
-    QWEN2, name="Qwen2-VL", architectures=("qwen2vl",), projectors=(TOWER_25, TOWER_2)
-)
-QWEN3 = replace(
     QWEN2,
+    name="Qwen2-VL",
+    architectures=("qwen2vl",),
+    projectors=(TOWER_25, TOWER_2),
+    ollama=OllamaLayout(architecture="qwen25vl", tower=TOWER_25),
+    hf_model_types=("qwen2_5_vl", "qwen2_vl"),
+    matches_keys=lambda shapes: _has_qwen2s_block(shapes) and _has_tower(shapes),
+    clip_types=(
+        ClipTypeEntry(
+            "OmniGen2",
+            "Qwen2.5-VL 3B",
+            width=2048,
+            types=("omnigen2",),
+            uses_mmproj=False,
+            diffusion_models=(DiffusionModel("Omnigen2", "OmniGen2", FLUX_VAE),),
+        ),
+        ClipTypeEntry(
+            "Qwen-Image, Qwen-Image-Edit, LongCat-Image",
+            "Qwen2.5-VL 7B",
+            width=3584,
+            types=("qwen_image", "longcat_image"),
+            download=_VL_7B_DOWNLOAD,
+            diffusion_models=(
+                DiffusionModel(
+                    "QwenImage", "Qwen-Image or Qwen-Image-Edit", QWEN_VAE, "qwen_image"
+                ),
+                DiffusionModel("LongCatImage", "LongCat-Image", FLUX_VAE, "longcat_image"),
+            ),
+        ),
+        ClipTypeEntry(
+            "HunyuanImage, HunyuanVideo 1.5, Kandinsky 5",
+            "Qwen2.5-VL 7B",
+            width=3584,
+            types=("hunyuan_image", "hunyuan_video_15", "kandinsky5", "kandinsky5_image"),
+            beside="ByT5 or CLIP-L",
+            download=_VL_7B_DOWNLOAD,
+            diffusion_models=(
+                DiffusionModel(
+                    "HunyuanImage21",
+                    "HunyuanImage 2.1",
+                    "HunyuanImage 2.1's",
+                    "hunyuan_image",
+                    encoders="{encoder} and ByT5",
+                ),
+                DiffusionModel(
+                    "HunyuanVideo15(_SR_Distilled)?",
+                    "HunyuanVideo 1.5",
+                    "HunyuanVideo 1.5's",
+                    "hunyuan_video_15",
+                    encoders="{encoder} and ByT5",
+                ),
+                DiffusionModel(
+                    "Kandinsky5",
+                    "Kandinsky 5",
+                    "HunyuanVideo's",
+                    "kandinsky5",
+                    encoders="{encoder} and CLIP-L",
+                ),
+                DiffusionModel(
+                    "Kandinsky5Image",
+                    "Kandinsky 5 Image",
+                    FLUX_VAE,
+                    "kandinsky5_image",
+                    encoders="{encoder} and CLIP-L",
+                ),
+            ),
+        ),
+    ),
+)
+
+QWEN3 = Family(
     name="Qwen3",
     architectures=("qwen3",),
-    te_model_prefixes=("QWEN3_",),  # The underscore leaves out QWEN35 and QWEN3VL.
     names=decoder(BLOCK | QK_NORMS),
+    optional_names=LM_HEAD,
+    read_fixups=(split_fused_qkv,),
+    hf_class="Qwen3Model",
+    hf_model_types=("qwen3",),
+    matches_keys=first_block_has("input_layernorm.weight", "self_attn.q_norm.weight"),
+    te_model_prefixes=("QWEN3_",),  # The underscore leaves out QWEN35 and QWEN3VL.
+    comfyui_tokenizer="qwen25_tokenizer",
+    clip_types=(
+        ClipTypeEntry(
+            "Anima",
+            "Qwen3 0.6B",
+            width=1024,
+            diffusion_models=(DiffusionModel("Anima", "Anima", QWEN_VAE),),
+        ),
+        ClipTypeEntry(
+            "ACE-Step 1.5",
+            "Qwen3 0.6B Embedding",
+            width=1024,
+            types=("ace",),
+            beside="ACE-Step's language model",
+            diffusion_models=(DiffusionModel("ACEStep15", "ACE-Step 1.5", "ACE-Step 1.5's"),),
+        ),
+        ClipTypeEntry(
+            "Ovis-Image",
+            "Qwen3 1.7B",
+            width=2048,
+            types=("ovis",),
+            also=("ace",),
+            diffusion_models=(
+                DiffusionModel(
+                    "Flux(Schnell)?", "Ovis-Image", FLUX_VAE, settings={"context_in_dim": 2048}
+                ),
+            ),
+        ),
+        ClipTypeEntry(
+            "Z-Image, Flux.2 Klein 4B",
+            "Qwen3 4B",
+            width=2560,
+            types=("lumina2", "flux2"),
+            also=("ace",),
+            download="unsloth/Qwen3-4B-GGUF",
+            diffusion_models=(
+                DiffusionModel("ZImage", "Z-Image", FLUX_VAE, "lumina2"),
+                # Flux.2 reads three of its encoder's layers side by side.
+                DiffusionModel(
+                    "Flux2", "Flux.2 Klein 4B", FLUX2_VAE, "flux2", {"context_in_dim": 3 * 2560}
+                ),
+            ),
+        ),
+        ClipTypeEntry(
+            "Flux.2 Klein 9B",
+            "Qwen3 8B",
+            width=4096,
+            types=("flux2",),
+            also=("ideogram4",),
+            download="unsloth/Qwen3-8B-GGUF",
+            diffusion_models=(
+                DiffusionModel(
+                    "Flux2", "Flux.2 Klein 9B", FLUX2_VAE, settings={"context_in_dim": 3 * 4096}
+                ),
+            ),
+        ),
+    ),
 )
-QWEN3_VL = replace(
-    QWEN3,
+
+QWEN3_VL = Family(
     name="Qwen3-VL",
     architectures=("qwen3vl",),
-    te_model_prefixes=("QWEN3VL",),
+    names=decoder(BLOCK | QK_NORMS),
+    optional_names=LM_HEAD,
     may_omit=no_final_norm_if_cut_to(50),  # As MiniMax H3's is.
+    read_fixups=(split_fused_qkv,),
     projectors=(TOWER_3,),
+    ollama=OllamaLayout(tower=TOWER_3),
+    hf_class="Qwen3Model",
+    te_model_prefixes=("QWEN3VL",),
     # ComfyUI tells the 32B model, MiniMax H3's, by its tower having no prefix.
     mmproj_prefix=lambda width: "" if width == _QWEN3_VL_32B_WIDTH else "model.",
     mmproj_placeholders=_tower_placeholders,
+    clip_types=(
+        ClipTypeEntry(
+            "Krea 2, Mage-Flow",
+            "Qwen3-VL 4B",
+            width=2560,
+            types=("krea2", "mage"),
+            also=("flux2",),
+            diffusion_models=(
+                DiffusionModel("Krea2", "Krea 2", QWEN_VAE, "krea2"),
+                DiffusionModel("MageFlow", "Mage-Flow", "Mage-Flow's", "mage"),
+            ),
+        ),
+        ClipTypeEntry("Flux.3", "Qwen3-VL 4B", width=2560, types=("flux3",), uses_mmproj=False),
+        ClipTypeEntry("FIBO 2", "Qwen3-VL 4B", width=2560, types=("fibo2",)),
+        ClipTypeEntry(
+            "Ideogram 4, Boogu, JoyImage",
+            "Qwen3-VL 8B",
+            width=4096,
+            types=("ideogram4", "boogu", "joyimage"),
+            also=("flux2",),
+            diffusion_models=(
+                DiffusionModel("Ideogram4", "Ideogram 4", FLUX2_VAE, "ideogram4"),
+                DiffusionModel("Boogu", "Boogu", FLUX_VAE, "boogu"),
+                DiffusionModel("JoyImage", "JoyImage", WAN_VAE, "joyimage"),
+            ),
+        ),
+        ClipTypeEntry("Qwen-Image 2.1", "Qwen3-VL 8B", width=4096, types=("qwen_image",)),
+        ClipTypeEntry(
+            "MiniMax H3",
+            "Qwen3-VL 32B",
+            width=5120,
+            types=("minimax",),
+            diffusion_models=(DiffusionModel("MiniMaxH3", "MiniMax H3", "MiniMax H3's"),),
+        ),
+    ),
 )
 
 _LINEAR_ATTENTION = prefixed(
@@ -145,7 +362,7 @@ _NORMS = {"attn_norm": "input_layernorm", "post_attention_norm": "post_attention
 
 
 def _of_the_other_attention(file: GGUFFile, entry: str, block: int) -> bool:
-    """Each block has either full attention or linear attention."""
+    """Tell whether an entry is of the attention that the block lacks: the full or the linear."""
     is_linear = any(f"blk.{block}.{name}" in file.tensors for name in ("ssm_a", "ssm_out.weight"))
     other_attention = ATTENTION | QK_NORMS if is_linear else _LINEAR_ATTENTION
     return entry.removeprefix("blk.{}.") in other_attention
@@ -154,7 +371,6 @@ def _of_the_other_attention(file: GGUFFile, entry: str, block: int) -> bool:
 QWEN35 = Family(
     name="Qwen3.5",
     architectures=("qwen35",),
-    te_model_prefixes=("QWEN35",),
     names=decoder(_NORMS | ATTENTION | QK_NORMS | _LINEAR_ATTENTION | MLP, "model.language_model."),
     optional_names=LM_HEAD,
     may_omit=_of_the_other_attention,
@@ -166,7 +382,13 @@ QWEN35 = Family(
     ),
     read_fixups=(split_fused_gated_qkv,),
     projectors=(TOWER_35,),
+    ollama=OllamaLayout(tower=TOWER_35, renames={r"^(blk\.\d+\.ssm_dt)$": r"\1.bias"}),
+    te_model_prefixes=("QWEN35",),
     mmproj_prefix=lambda width: "model.",
+    clip_types=(
+        ClipTypeEntry(
+            "Text generation", "Qwen3.5 0.8B to 27B", width=(1024, 2048, 2560, 4096, 5120)
+        ),
+        ClipTypeEntry("MOSS-Image, PAN 2", "Qwen3.5 9B", width=4096, types=("moss_image", "pan2")),
+    ),
 )
-
-FAMILIES = (QWEN2, QWEN2_VL, QWEN3, QWEN3_VL, QWEN35)

@@ -1,17 +1,23 @@
-"""docs/models.md follows from the families."""
+"""The table of docs/models.md is the one that the families' records give."""
 
-from lazygguf.families import FAMILIES
-from lazygguf.families.clip_types import DUAL_CLIP_LOADER, USES
-from support.manual import rows
+import runpy
+
+from support.manual import read, rows
+from support.pack import ROOT
 
 
-def test_the_models_table_is_the_family_table():
-    def cells(use):
-        types = ", ".join(f"`{name}`" for name in use.types) or "any"
-        loader = "dual" if use.node == DUAL_CLIP_LOADER else "single"
-        projector = "for images" if use.family.projectors and use.uses_mmproj else "no"
-        return [use.models, use.encoder, types, loader, projector]
+def test_the_table_is_up_to_date():
+    with_table, page = (
+        runpy.run_path(ROOT / "tools/models_table.py")["with_table"],
+        read("docs/models.md"),
+    )
+    assert page == with_table(page), "docs/models.md is stale: run `python tools/models_table.py`"
 
-    _heading, *documented = [row for row in rows("docs/models.md") if len(row) == 5]
-    assert documented == list(map(cells, USES))
-    assert {use.family for use in USES} == {f for f in FAMILIES if f.te_model_prefixes}
+
+def test_a_row_says_what_to_load():
+    table = rows("docs/models.md")
+    assert ["Flux.1, SD3", "T5-XXL v1.1, beside CLIP-L", "`flux`, `sd3`", "dual", "no"] in table
+    assert ["MiniMax H3", "Qwen3-VL 32B", "`minimax`", "single", "for images"] in table
+    assert "[UMT5-XXL](https://huggingface.co/city96/umt5-xxl-encoder-gguf)" in read(
+        "docs/models.md"
+    )

@@ -16,28 +16,11 @@ from lazygguf.hf import model
 from lazygguf.loader import gguf_clip_loader
 from support.files import Model, densified, error, sizes
 from support.originals import FIXTURES, manifest, original_model
+from support.records import RUNS
 from support.sources import hugging_face_folder
 
 GEMMA = FIXTURES / "gemma2.gguf"
 PROMPT = "a photo of the small red fox on a blue stone in the river, at night"
-
-
-RUNS = [
-    "t5",
-    "t5-v1.0",
-    "umt5",
-    "pile-t5",
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen2-vl",
-    "qwen2.5-vl",
-    "qwen3",
-    "qwen3-vl",
-    "gemma",
-    "gemma2",
-    "gemma3",
-]
 
 
 @torch.no_grad()

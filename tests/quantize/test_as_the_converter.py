@@ -12,15 +12,19 @@ from lazygguf.container import read_gguf
 from lazygguf.families import FAMILIES, names
 from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
 from lazygguf.vocab import load_tokenizer
-from support.files import Model
-from support.originals import FIXTURES, comfy_weights, for_transformers_4, manifest, seeded
+from support.files import Model, assert_same
+from support.originals import (
+    FIXTURES,
+    comfy_weights,
+    for_transformers_4,
+    manifest,
+    seeded,
+    write_original,
+)
 from support.places import COMFYUI
+from support.records import WRITTEN
 from support.sources import comfyui_file, edit_json, hugging_face_folder, read_back
 
-WRITTEN = [
-    *("t5", "t5-v1.0", "umt5", "pile-t5", "llama", "mistral", "qwen2", "qwen2-vl", "qwen2.5-vl"),
-    *("qwen3", "gemma2", "gemma3"),
-]
 NAMING = ("general.name", "general.basename", "general.version", "general.size_label")
 TEXT = "Hello, world! A red fox in the café, 2024 猫\n\n<start_of_turn>a  dog"
 needs_comfyui = pytest.mark.skipif(COMFYUI is None, reason="needs ComfyUI's folder")
@@ -215,6 +219,26 @@ def test_gemma3s_unused_rows_are_left_as_the_source_has_them(quantized, tmp_path
     assert read_gguf(path).tensors["token_embd.weight"].shape == (262_144, 32)
     stored = gguf_sd_loader(path)[0]["token_embd.weight"]
     assert torch.equal(stored, model.dense()["token_embd.weight"])
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [("llama", None), ("qwen3", "model.layers.1.self_attn.sinks"), ("qwen2", "model.head.weight")],
+)
+def test_weights_that_no_family_matches_keep_their_names(name, extra, quantized, tmp_path, caplog):
+    """The tiny Llama has Llama's keys, but not Llama 3's vocabulary."""
+    weights = comfy_weights(name) | ({extra: torch.ones(4)} if extra else {})
+    save_file(weights, tmp_path / "encoder.safetensors")
+    path = quantized(tmp_path / "encoder.safetensors", "F32")
+    assert read_gguf(path).architecture == "comfyui" and "keeps ComfyUI's" in caplog.text
+    assert_same(gguf_clip_loader(path), weights)
+
+
+@needs_comfyui
+def test_mt5_is_not_given_t5s_tokenizer(refusal, tmp_path):
+    folder = write_original("t5", tmp_path / "mt5")
+    edit_json(folder / "config.json", lambda config: config.update(model_type="mt5"))
+    assert "nor ComfyUI has its tokenizer" in refusal(folder, "--comfyui", COMFYUI)
 
 
 def test_stored_name_inverts_every_table():
