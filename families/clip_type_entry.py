@@ -30,7 +30,7 @@ class DiffusionModel(NamedTuple):
 
 
 class ClipTypeEntry(NamedTuple):
-    """One size of a family, as the encoder of some of ComfyUI's models. It is a row of models.md.
+    """One size of a family, as the encoder of some of ComfyUI's models.
 
     width: the encoder's embedding length, or that of each size.
     types: the loader's `type` for those models. It is empty if ComfyUI goes by the weights alone.
