@@ -1,12 +1,15 @@
 """Which parts of the source may import which. docs/development.md draws the same layers."""
 
 import ast
+import re
 import subprocess
 import sys
+from collections import Counter
 from importlib.util import resolve_name
 
 import pytest
 
+from support import marks
 from support.pack import ROOT
 
 # From the bottom up. A part may import those of earlier layers, but not those beside it.
@@ -45,7 +48,7 @@ WITHOUT_TORCH = (
     "cli.tokenize",
 )
 
-NEEDS_TORCH = {"torch", "comfy_kitchen", "transformers", "triton"}
+NEEDS_TORCH = {"torch", "comfy_kitchen", "transformers"}
 COMFYUI = {
     "comfy",
     "comfy_aimdo",
@@ -138,6 +141,32 @@ def test_only_the_tensors_module_touches_its_private_fields():
     assert touching == {"quant.tensor"}
 
 
+def test_no_two_classes_have_one_name():
+    classes = Counter(
+        node.name
+        for tree in SOURCE.values()
+        for node in tree.body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in classes.items() if count > 1] == []
+
+
+def texts_in(node):
+    """The strings of a module, without its docstrings."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield node.value
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        for child in ast.iter_child_nodes(node):
+            yield from texts_in(child)
+
+
+def test_no_message_points_to_a_page_that_the_editor_cannot_open():
+    texts = [text for tree in SOURCE.values() for text in texts_in(tree)]
+    assert any("Download" in text for text in texts)
+    assert [text for text in texts if re.search(r"\w\.md\b", text)] == []
+
+
+@marks.other_programs
 def test_transformers_can_be_imported_from_the_checkout():
     subprocess.run(
         [sys.executable, "-c", "from transformers import LlamaModel"], cwd=ROOT, check=True

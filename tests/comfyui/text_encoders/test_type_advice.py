@@ -15,7 +15,6 @@ from support.diffusion import sample, weights_of
 from support.encoders import as_if_of_width, load
 from support.files import Model
 from support.logs import warnings_in
-from support.pack import ROOT
 from support.shrunk import CASES, LM, comfy_encoder, override, small_clip
 
 
@@ -121,8 +120,3 @@ def test_another_error_of_shapes_is_left_as_it_is(unets, monkeypatch):
     monkeypatch.setattr(patcher.model.diffusion_model, "freq_dim", 64)
     with pytest.raises(RuntimeError, match="cannot multiply"):
         sample(patcher, "wan")
-
-
-def test_no_message_points_to_a_page_that_the_editor_cannot_open():
-    sources = [*ROOT.glob("*.py"), *ROOT.glob("comfyui/**/*.py"), *ROOT.glob("families/*.py")]
-    assert [path.name for path in sources if re.search(r"\w\.md\b", path.read_text("utf-8"))] == []
