@@ -84,8 +84,8 @@ def _tests(device: torch.device, comfyui: Path | None) -> Iterator[list[str]]:
     if importlib.util.find_spec("pytest") is None:
         yield ["all", "not run: pip install pytest"]
         return
-    pytest: list[object] = ["-m", "pytest", "-q", "--tb=no", "-rfE", "-p", "no:cacheprovider"]
-    pytest += ["-m", "not gpu" if device.type == "cpu" else "gpu"]
+    pytest: list[object] = ["-m", "pytest", "--all", "-q", "--tb=no", "-rfE"]
+    pytest += ["-p", "no:cacheprovider", "-m", "not gpu" if device.type == "cpu" else "gpu"]
     jobs = {
         backend.name: Job(
             [

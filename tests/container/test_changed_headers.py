@@ -10,14 +10,14 @@ from fuzz.target import exercise
 from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
 from lazygguf.loader import gguf_clip_loader
+from support import marks
 from support.originals import FIXTURES, projector_of
 
 ROUNDS = int(os.environ.get("LAZYGGUF_MUTATIONS", "25"))
+NAMES = ["umt5", "llama", "mistral", "qwen3.5", "gemma3", "gemma4", "gpt-oss"]
 
 
-@pytest.mark.parametrize(
-    "name", ["umt5", "llama", "mistral", "qwen3.5", "gemma3", "gemma4", "gpt-oss"]
-)
+@pytest.mark.parametrize("name", marks.everyday(NAMES, ["umt5", "gemma3"]))
 @pytest.mark.parametrize("part", ["metadata", "tensors", "projector"])
 def test_a_changed_header_gives_a_load_or_our_own_error(name, part, tmp_path):
     encoder = FIXTURES / f"{name}.gguf"

@@ -21,6 +21,7 @@ from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from lazygguf.quant.tensor import is_quantized, pack_floats
 from lazygguf.weights.read import check_plain_tensors, map_tensors
+from support import marks
 from support.files import Model
 from support.ggml import reference_values
 from support.holes import overwrite, put_nan, zero_tail
@@ -120,7 +121,9 @@ REAL_ZEROS = {
 }
 
 
-@pytest.mark.parametrize("qtype", [Type.F16, Type.Q8_0], ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize(
+    "qtype", marks.everyday([Type.F16, Type.Q8_0], [Type.F16], ids=lambda qtype: qtype.name)
+)
 @pytest.mark.parametrize("case", REAL_ZEROS)
 def test_the_zeros_of_real_models_raise_no_alarm(case, qtype, tmp_path, caplog):
     (name, index), edited = REAL_ZEROS[case], model()

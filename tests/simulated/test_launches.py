@@ -12,7 +12,7 @@ from lazygguf.quant import dispatch
 from lazygguf.quant.backends import c_source, selection, tiles
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
-from support import gpu_on_cpu
+from support import gpu_on_cpu, marks
 from support.files import error
 from support.simulated.device import DEVICE, MODULE, counting, over
 from support.simulated.driver import Launch, SimulatedGpu
@@ -22,9 +22,12 @@ BYTES = random_rows(Type.Q4_K, 41, 768)
 WEIGHT = torch.from_numpy(gguf.dequantize(BYTES, Type.Q4_K))
 
 
-@pytest.fixture(params=["nvrtc", "hiprtc"])
+@pytest.fixture(params=marks.everyday(["nvrtc", "hiprtc"], ["nvrtc"], marks.compilers))
 def gpu(request, rank):
     return rank(SimulatedGpu(getattr(gpu_on_cpu, request.param)()))
+
+
+both_vendors = pytest.mark.parametrize("gpu", ["nvrtc", "hiprtc"], indirect=True)
 
 
 @pytest.fixture
@@ -37,6 +40,7 @@ def checked(gpu, fmt=Q4_K, dtype=torch.float32):
     gpu.launches.clear()
 
 
+@both_vendors
 def test_a_dequantize_is_one_launch_on_the_current_stream_that_waits_for_nothing(gpu, packed):
     checked(gpu, dtype=torch.bfloat16)
     counts = counting()
@@ -101,6 +105,7 @@ def test_a_view_at_an_odd_offset_never_reaches_a_kernel(gpu):
     assert [address % 16 for address in gpu.launches[0].arguments[:2]] == [0, 0]
 
 
+@marks.full_size
 def test_past_four_billion_weights(gpu, tmp_path):
     """The tensors are sparse files, and the driver runs only the last blocks of threads."""
     fmt, rows, width = FORMATS[Type.Q8_0], (1 << 20) + 3, 4096
@@ -133,6 +138,7 @@ def test_a_refusal_by_the_driver_is_one_warning_and_then_torch(function, gpu, pa
     assert not (gpu.is_amd and gpu.last_error)  # torch's next launch would raise it.
 
 
+@both_vendors
 def test_a_full_gpu_says_so_and_is_tried_again(gpu, packed):
     gpu.failures["ModuleLoadData"] = 2
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):

@@ -15,6 +15,7 @@ from lazygguf.quant.backends import selection, tiles, torch_ops
 from lazygguf.quant.backends.interface import FLOAT_DTYPES
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
+from support import marks
 from support.files import error
 from support.ggml import reference_values
 from support.simulated.device import DEVICE, STATE, counting
@@ -47,7 +48,7 @@ def test_the_simulated_faults_are_real(monkeypatch):
 
 
 @each_format
-@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", marks.everyday(FLOAT_DTYPES, [torch.bfloat16], ids=str))
 def test_arbitrary_bytes_dequantize_to_gguf_pys_values(fmt, dtype, faults):
     packed = np.random.default_rng(1).integers(0, 256, (33, 768 // fmt.size * fmt.nbytes), np.uint8)
     with np.errstate(all="ignore"):
@@ -58,7 +59,7 @@ def test_arbitrary_bytes_dequantize_to_gguf_pys_values(fmt, dtype, faults):
 
 
 @pytest.mark.parametrize("biased", [False, True])
-def test_a_product_of_several_tiles(biased, faults, monkeypatch):
+def test_a_matmul_of_several_tiles(biased, faults, monkeypatch):
     monkeypatch.setattr(tiles, "GPU_TILE_BYTES", 16 * 512 * 4)
     packed = random_rows(Type.Q2_K, 53, 512)
     x, bias = torch.arange(5 * 512.0).sin().view(5, 512), torch.arange(53.0) / 53
@@ -98,6 +99,8 @@ def test_where_torch_itself_is_wrong_the_cpu_takes_over(break_torch, monkeypatch
     (warning,) = caplog.messages
     assert "using cpu in place of the torch kernel on sim:0" in warning and reason in warning
 
+    formats = {qtype: FORMATS[qtype] for qtype in (Type.Q8_0, Type.Q4_K)}
+    monkeypatch.setattr("lazygguf.cli.doctor.FORMATS", formats)
     status, output, _ = command("doctor", "--device", "sim")
     (row,) = [line for line in output.splitlines() if line.startswith("Q4_K")]
     assert status == 1 and row.split()[1:3] == ["cpu", "cpu"] and reason in row
@@ -123,7 +126,7 @@ def measured(dequantize, name):
     return counts.launches, counts.traffic / weights, counts.peak - before - dense.nbytes
 
 
-@pytest.mark.parametrize("name", LIMITS)
+@pytest.mark.parametrize("name", marks.everyday(LIMITS, ["Q4_K"], marks.full_size))
 def test_launches_and_traffic(name):
     launches, traffic, scratch = measured(
         lambda packed: dispatch.dequantize(packed, Type[name], torch.bfloat16), name
@@ -133,6 +136,7 @@ def test_launches_and_traffic(name):
     assert scratch <= 3.5 * torch_ops.GPU_STEP
 
 
+@marks.other_programs
 @pytest.mark.skipif("COMFYUI_GGUF_PATH" not in os.environ, reason="needs COMFYUI_GGUF_PATH")
 @pytest.mark.parametrize("name", LIMITS)
 def test_the_limits_are_comfyui_ggufs(name, monkeypatch):

@@ -18,16 +18,31 @@ from lazygguf.quant.backends.interface import FLOAT_DTYPES
 from lazygguf.quant.backends.rtc_kernels import RtcKernels
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
-from support import gpu_on_cpu
+from support import gpu_on_cpu, marks
 from support.files import error
 from support.ggml import reference_values
 
-each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
+# Only the loads and stores depend on the dtype, so only these formats meet all dtypes everywhere.
+IN_ALL_DTYPES = (Type.Q4_K, Type.IQ2_XXS)
+
+
+def each_format(*everyday):
+    formats = marks.everyday(
+        list(FORMATS.values()),
+        [FORMATS[q] for q in everyday],
+        marks.compilers,
+        lambda fmt: fmt.name,
+    )
+    return pytest.mark.parametrize("fmt", formats)
 
 
 def one_dtype(fmt, turn=0):
     """Over three turns a format meets all three types, without the whole product."""
     return FLOAT_DTYPES[(fmt.qtype + turn) % 3]
+
+
+def dtypes_for(fmt, turn=0):
+    return FLOAT_DTYPES if fmt.qtype in IN_ALL_DTYPES else [one_dtype(fmt, turn)]
 
 
 def run_sanitized(program, kernel, blocks, threads, buffers, numbers=()):
@@ -74,9 +89,21 @@ def assert_same_bits(found, expected):
     assert torch.equal(found.view(bits)[~found.isnan()], expected.view(bits)[~found.isnan()])
 
 
-@each_format
-@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
-def test_equals_gguf_py_under_sanitizers(fmt, dtype, tmp_path):
+# Between them, these three use all that the C reader can do, and every dtype.
+EVERYDAY_BUILDS = [
+    (Type.Q4_K, torch.bfloat16),
+    (Type.IQ2_XXS, torch.float16),
+    (Type.MXFP4, torch.float32),
+]
+BUILDS = [(fmt.qtype, dtype) for fmt in FORMATS.values() for dtype in dtypes_for(fmt)]
+
+
+@pytest.mark.parametrize(
+    "build",
+    marks.everyday(BUILDS, EVERYDAY_BUILDS, marks.compilers, lambda b: f"{b[0].name}-{b[1]}"),
+)
+def test_equals_gguf_py_under_sanitizers(build, tmp_path):
+    fmt, dtype = FORMATS[build[0]], build[1]
     vendor = SanitizedVendor(tmp_path)
     kernels = RtcKernels(vendor)
     for packed, expected in arbitrary_blocks(fmt, dtype):
@@ -95,6 +122,7 @@ def test_equals_gguf_py_under_sanitizers(fmt, dtype, tmp_path):
         assert found.dtype == dtype and error(found, expected) < max(1e-5, torch.finfo(dtype).eps)
 
 
+@marks.compilers
 def test_the_sanitizer_sees_a_thread_past_the_end(tmp_path):
     source = c_source.source(FORMATS[Type.Q8_0], torch.float32)
     assert "piece < pieces" in source
@@ -105,7 +133,7 @@ def test_the_sanitizer_sees_a_thread_past_the_end(tmp_path):
         run_sanitized(program, "dequantize", 1, 128, [(b.data_ptr(), len(b)) for b in buffers], [2])
 
 
-@each_format
+@each_format(Type.F16, Type.BF16)
 def test_the_metal_branch_as_plain_cpp(fmt, tmp_path, monkeypatch):
     """Apple's compiler exists only on a Mac. This checks the branch's logic and its launch."""
 
@@ -121,7 +149,7 @@ def test_the_metal_branch_as_plain_cpp(fmt, tmp_path, monkeypatch):
 
     monkeypatch.setattr(torch.mps, "compile_shader", compile_shader, raising=False)
     monkeypatch.setattr(metal_kernels._shader, "results", {})
-    for packed, expected in arbitrary_blocks(fmt, one_dtype(fmt)):
+    for packed, expected in arbitrary_blocks(fmt, one_dtype(fmt, turn=1)):
         found = torch.full_like(expected, 7)
         metal_kernels.dequantize(packed, fmt, found)
         assert_same_bits(found, expected)
@@ -132,19 +160,15 @@ def nvidia():
     return Nvidia(gpu_on_cpu.nvrtc(), driver=None)
 
 
-@each_format
-@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
-def test_nvrtc_compiles_it(fmt, dtype, nvidia):
+@each_format(Type.Q8_0)
+def test_nvrtc_compiles_it(fmt, nvidia):
     knows_blackwell = TorchVersion(torch.version.cuda) >= "12.8"
-    for capability in (75, 86, 120 if knows_blackwell else 90):
-        cubin = nvidia.compile(
-            c_source.source(fmt, dtype), f"--gpu-architecture=sm_{capability}", "CUBIN"
-        )
-        assert (
-            cubin.startswith(b"\x7fELF")
-            and b".text.dequantize" in cubin
-            and b".text.matmul" in cubin
-        )
+    for turn, capability in enumerate((75, 86, 120 if knows_blackwell else 90)):
+        for dtype in dtypes_for(fmt, turn):
+            source = c_source.source(fmt, dtype)
+            cubin = nvidia.compile(source, f"--gpu-architecture=sm_{capability}", "CUBIN")
+            assert cubin.startswith(b"\x7fELF")
+            assert b".text.dequantize" in cubin and b".text.matmul" in cubin
 
 
 def test_a_card_newer_than_nvrtc_gets_ptx_with_the_arguments_that_we_pass(nvidia):
@@ -159,7 +183,7 @@ def test_a_failed_compile_gives_the_compilers_words(nvidia):
         nvidia.compile_for_capability("__global__ void k() { nonsense; }", 86)
 
 
-@each_format
+@each_format()
 def test_hiprtc_compiles_it(fmt):
     amd = Amd(gpu_on_cpu.hiprtc(), driver=None)
     for turn, card in enumerate(("gfx1030", "gfx1100", "gfx90a:sramecc+:xnack-")):
@@ -181,7 +205,7 @@ MOST_INSTRUCTIONS = {"Q8_0": 8, "Q4_0": 8.5, "Q4_K": 11, "Q5_K": 15, "Q6_K": 17}
 NOP, BRANCH = 0x918, 0x947
 
 
-@pytest.mark.parametrize("name", MOST_INSTRUCTIONS)
+@pytest.mark.parametrize("name", marks.everyday(MOST_INSTRUCTIONS, ["Q4_K"], marks.compilers))
 def test_instructions_for_a_weight(name, nvidia):
     """On sm_86 an instruction has 16 bytes, and its low 12 bits say what it is."""
     cubin = nvidia.compile_for_capability(c_source.source(FORMATS[Type[name]], torch.bfloat16), 86)

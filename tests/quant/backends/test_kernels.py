@@ -8,7 +8,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from lazygguf.quant import dispatch
-from lazygguf.quant.backends import selection, self_check, tiles, torch_ops
+from lazygguf.quant.backends import selection, self_check, tiles
 from lazygguf.quant.backends.interface import FLOAT_DTYPES, NotInstalled
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
@@ -18,21 +18,33 @@ from support.ggml import reference_values
 GPUS = [name for name in ("cuda", "mps", "xpu") if getattr(torch, name).is_available()]
 
 
-def on_device(where, backend):
-    marks = [] if where == "cpu" else [pytest.mark.gpu]
-    return pytest.param((where, backend), id=f"{backend.name}-{where}", marks=marks)
-
-
 BACKENDS = [
-    on_device(where, backend)
+    (where, backend)
     for where in ("cpu", *GPUS)
     for backend in selection.backends_for(torch.device(where))
 ]
 
+
+def case(where, backend, *dtype):
+    """benchmarks/gpu.py picks a backend's cases by this id and this mark."""
+    name = "-".join([backend.name, where, *map(str, dtype)])
+    return pytest.param(
+        (where, backend), *dtype, id=name, marks=[pytest.mark.gpu] * (where != "cpu")
+    )
+
+
+def each_backend_in(dtypes):
+    """Each backend, in those of the dtypes that it computes in."""
+    cases = [
+        case(where, b, dtype) for where, b in BACKENDS for dtype in dtypes if dtype in b.dtypes
+    ]
+    return pytest.mark.parametrize(("device", "dtype"), cases, indirect=["device"])
+
+
 each_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[case(*each) for each in BACKENDS])
 def device(request, monkeypatch):
     """A device with one backend forced, so that a faulty kernel cannot hide behind its fallback."""
     where, backend = request.param
@@ -42,7 +54,8 @@ def device(request, monkeypatch):
         pytest.skip(str(reason))
 
     def forced(device, fmt, dtype):
-        return selection.Choice(backend.name, kernels if dtype in backend.dtypes else torch_ops, {})
+        assert dtype in backend.dtypes
+        return selection.Choice(backend.name, kernels, {})
 
     monkeypatch.setattr(dispatch, "choose", forced)
     monkeypatch.setattr(tiles, "CPU_TILE_BYTES", 16 * 768 * 4)
@@ -70,7 +83,7 @@ def test_arbitrary_bytes_dequantize_to_gguf_pys_bits(fmt, device):
 
 
 @each_format
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@each_backend_in([torch.float16, torch.bfloat16])
 def test_narrow_types_round_once(fmt, dtype, device):
     packed, expected = sample(fmt, 3, 256)
     found = dispatch.dequantize(packed.to(device), fmt.qtype, dtype).cpu()
@@ -78,7 +91,7 @@ def test_narrow_types_round_once(fmt, dtype, device):
 
 
 @each_format
-def test_products_of_odd_shapes(fmt, device):
+def test_matmuls_of_odd_shapes(fmt, device):
     generator = torch.Generator().manual_seed(0)
     shapes = [
         (1, 1, 256),
@@ -110,7 +123,7 @@ def test_empty_input(fmt, device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("qtype", [Type.Q4_K, Type.F16, Type.BF16], ids=lambda qtype: qtype.name)
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_narrow_products(qtype, dtype, tokens, device):
+def test_narrow_matmuls(qtype, dtype, tokens, device):
     packed, weight = sample(FORMATS[qtype], 21, 512)
     x = torch.randn(tokens, 512, generator=torch.Generator().manual_seed(0)).to(dtype)
     found = dispatch.linear(
@@ -144,15 +157,16 @@ def test_views_at_odd_offsets(qtype, device):
     assert error(dispatch.linear(x, shifted, qtype).cpu(), x.cpu() @ weight.T) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@each_backend_in(FLOAT_DTYPES)
 def test_passes_its_self_check(dtype, device):
     fmt, device = FORMATS[Type.Q4_K], torch.empty(0, device=device).device
     kernels = dispatch.choose(device, fmt, dtype).kernels
     assert self_check.find_mismatch(kernels, device, fmt, dtype) is None
 
 
+NO_CARD = pytest.param(None, marks=[pytest.mark.gpu, pytest.mark.skip("needs a GPU")])
 on_cuda = pytest.mark.parametrize(
-    "device", [param for param in BACKENDS if param.values[0][0] == "cuda"], indirect=True
+    "device", [case(*each) for each in BACKENDS if each[0] == "cuda"] or [NO_CARD], indirect=True
 )
 
 
@@ -201,8 +215,10 @@ def test_the_torch_path_never_holds_the_whole_weight(monkeypatch, fresh_choices)
     )
 
 
-def test_the_portable_thread_pool_gives_the_same_product(monkeypatch):
-    llvm = pytest.importorskip("lazygguf.quant.backends.llvm_kernels")
+def test_the_portable_thread_pool_gives_the_same_matmul(monkeypatch):
+    pytest.importorskip("llvmlite")
+    from lazygguf.quant.backends import llvm_kernels as llvm
+
     monkeypatch.setattr(torch.backends.openmp, "is_available", lambda: False)
     monkeypatch.setattr(llvm, "_launcher", llvm._launcher.build)
     packed, weight = sample(FORMATS[Type.Q6_K], 500, 256)

@@ -17,6 +17,7 @@ from lazygguf.quant.backends.llvm_processors import AVX2, AVX512, NEON, Processo
 from lazygguf.quant.backends.llvm_rows import format_module
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
+from support import marks
 from support.files import error
 from support.ggml import reference_values
 
@@ -30,7 +31,9 @@ PROCESSORS = {
     Processor("arm64-apple-darwin", "apple-m1", ""): NEON,
     Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"): NEON,
 }
-each_processor = pytest.mark.parametrize("processor", PROCESSORS, ids=lambda each: each.cpu)
+each_processor = pytest.mark.parametrize(
+    "processor", marks.everyday(PROCESSORS, list(PROCESSORS)[::4], marks.compilers, lambda p: p.cpu)
+)
 
 
 @pytest.fixture(params=[AVX2, AVX512, NEON], ids=lambda unit: unit.name)
@@ -50,8 +53,12 @@ def assert_right(qtype, tokens, rows, width):
     assert (found - expected).abs().max() < 1e-5 * x.norm(dim=1).max() * 0.02, (tokens, rows, width)
 
 
-@pytest.mark.parametrize("fmt", FORMATS.values(), ids=lambda fmt: fmt.name)
-def test_every_format(fmt, unit):
+# `test_kernels.py` runs every format every day, with this processor's own tiles.
+@pytest.mark.parametrize(
+    "qtype", marks.everyday(FORMATS, [Type.Q4_K, Type.IQ4_NL, Type.F16], ids=lambda q: q.name)
+)
+def test_every_format(qtype, unit):
+    fmt = FORMATS[qtype]
     packed, out = random_rows(fmt.qtype, 29, 768), torch.empty(29, 768)
     llvm_kernels.dequantize(torch.from_numpy(packed), fmt, out)
     assert torch.equal(out, torch.from_numpy(reference_values(packed, fmt.qtype)))

@@ -14,7 +14,7 @@ from lazygguf.quant.backends import gpu_libraries, ranking, selection, self_chec
 from lazygguf.quant.backends.interface import Backend, NotInstalled
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
-from support import pack
+from support import marks, pack
 from support.ggml import reference_values
 
 pytestmark = pytest.mark.usefixtures("fresh_choices")
@@ -22,14 +22,14 @@ pytestmark = pytest.mark.usefixtures("fresh_choices")
 CPU, Q4_K = torch.device("cpu"), FORMATS[Type.Q4_K]
 
 
-def right_product(x, packed, fmt):
+def right_matmul(x, packed, fmt):
     weight = x.new_empty(len(packed), x.shape[1])
     torch_ops.dequantize(packed, fmt, weight)
     return x @ weight.T
 
 
 def backend(name, **changes):
-    parts = dict(FUSED_TOKENS=2, dequantize=torch_ops.dequantize, matmul=right_product) | changes
+    parts = dict(FUSED_TOKENS=2, dequantize=torch_ops.dequantize, matmul=right_matmul) | changes
     return Backend(name, "cpu", lambda: types.SimpleNamespace(**parts))
 
 
@@ -53,7 +53,7 @@ def wrong_in_a_short_tile(packed, fmt, out):
 
 FAULTY = {
     "weights differ": backend("first", dequantize=one_wrong_weight),
-    "fused products differ": backend("first", matmul=lambda *a: right_product(*a) * 1.001),
+    "fused products differ": backend("first", matmul=lambda *a: right_matmul(*a) * 1.001),
     "tiled products differ": backend("first", dequantize=wrong_in_a_short_tile),
     "RuntimeError: no compiler": backend("first", dequantize=raising(RuntimeError("no compiler"))),
     "OSError: no library": Backend("first", "cpu", raising(OSError("no library"))),
@@ -102,7 +102,7 @@ def test_the_chosen_backend_does_the_work(monkeypatch):
     spy = backend(
         "first",
         dequantize=lambda *a: calls.append("dequantize") or torch_ops.dequantize(*a),
-        matmul=lambda *a: calls.append("matmul") or right_product(*a),
+        matmul=lambda *a: calls.append("matmul") or right_matmul(*a),
     )
     monkeypatch.setattr(ranking, "BACKENDS", [spy])
     selection.choose(CPU, Q4_K, torch.float32)
@@ -162,6 +162,7 @@ with ThreadPoolExecutor(4) as pool:
 """
 
 
+@marks.compilers
 def test_first_use_from_several_threads(tmp_path):
     """In another process, where nothing is compiled yet and a crash is only a failure."""
     command = [sys.executable, "-c", TWO_THREADS, pack.__file__, pack.ROOT / "tests"]

@@ -1,4 +1,4 @@
-"""The encoders, read back by gguf-py and measured against ggml's own."""
+"""The quantizers, read back by gguf-py and measured against ggml's own."""
 
 import logging
 
@@ -14,6 +14,7 @@ from lazygguf.quantize.blocks.gptq import GPTQ, quantize_with_gptq
 from lazygguf.quantize.blocks.packing import QUANTIZERS
 from lazygguf.quantize.blocks.rows import quantize_rows
 from lazygguf.quantize.devices import working_device
+from support import marks
 from support.llama_cpp import ggml_quantize_chunk
 from support.sources import smollm2, t5_base
 
@@ -48,9 +49,49 @@ def real_weights():
     ]
 
 
+# The errors that `ggml_quantize_chunk` leaves in `errors_on_seeded_weights`.
+GGML_ERRORS = {
+    Type.Q4_0: (0.09987, 0.07376),
+    Type.Q4_1: (0.08671, 0.05116),
+    Type.Q5_0: (0.04968, 0.03702),
+    Type.Q5_1: (0.04181, 0.02499),
+    Type.Q8_0: (0.006264, 0.005803),
+    Type.Q2_K: (0.3248, 0.1796),
+    Type.Q3_K: (0.1681, 0.1172),
+    Type.Q4_K: (0.07935, 0.05299),
+    Type.Q5_K: (0.04031, 0.02872),
+    Type.Q6_K: (0.02016, 0.01489),
+    Type.IQ4_NL: (0.08412, 0.06011),
+    Type.IQ4_XS: (0.0848, 0.06139),
+}
+
+
+def errors_on_seeded_weights(quantize, qtype):
+    """Without and with importance. The weights have long tails, as real ones do."""
+    weight = normal(64, 1024) * (normal(64, 1024, seed=1) / 3).exp() / 20
+    return [
+        error(quantize(weight, qtype, importance), qtype, weight, importance)
+        for importance in (None, (1.5 * normal(1024)).exp())
+    ]
+
+
+@pytest.mark.parametrize("qtype", GGML_ERRORS, ids=lambda qtype: qtype.name)
+def test_the_error_is_within_2_percent_of_ggmls_recorded_one(qtype):
+    errors = zip(errors_on_seeded_weights(quantize_rows, qtype), GGML_ERRORS[qtype], strict=True)
+    assert all(ours < 1.02 * theirs for ours, theirs in errors)
+
+
+@marks.other_programs
+def test_the_recorded_errors_are_ggmls():
+    for qtype, recorded in GGML_ERRORS.items():
+        found = errors_on_seeded_weights(ggml_quantize_chunk, qtype)
+        assert found == pytest.approx(recorded, rel=0.005)
+
+
+@marks.full_size
 @each_type
 @pytest.mark.parametrize("weighed", [False, True], ids=["plain", "importance"])
-def test_the_error_is_within_2_percent_of_ggmls(qtype, weighed, real_weights):
+def test_on_real_weights_the_error_is_within_2_percent_of_ggmls(qtype, weighed, real_weights):
     for weight in real_weights:
         importance = (1.5 * normal(weight.shape[1])).exp() if weighed else None
         ours, theirs = (
@@ -110,27 +151,27 @@ def test_what_a_type_cannot_hold_is_refused(qtype, value):
         quantize_rows(weight, qtype)
 
 
-def with_feedback(qtype, device="cpu"):
-    """The errors of a product, with and without feedback."""
+def matmul_errors(qtype, device="cpu"):
+    """The errors of a matmul, with and without GPTQ."""
     weight, mixing = normal(48, 512), normal(64, 512, seed=1)
     x, unseen = (normal(2048, 64, seed=n) @ mixing + normal(2048, 512, seed=n) for n in (2, 3))
-    fed_back = quantize_with_gptq(weight.to(device), qtype, GPTQ((x.T @ x).to(device)))
-    both = (fed_back, quantize_rows(weight, qtype))
+    by_gptq = quantize_with_gptq(weight.to(device), qtype, GPTQ((x.T @ x).to(device)))
+    both = (by_gptq, quantize_rows(weight, qtype))
     return [(unseen @ (values_of(packed, qtype) - weight).T).norm() for packed in both]
 
 
 @each_type
-def test_feedback_lowers_the_error_of_the_product(qtype):
-    fed_back, plain = with_feedback(qtype)
-    assert fed_back < 0.6 * plain
+def test_gptq_lowers_the_error_of_the_matmul(qtype):
+    by_gptq, plain = matmul_errors(qtype)
+    assert by_gptq < 0.6 * plain
 
 
 @each_type
-def test_feedback_between_unrelated_columns_changes_nothing(qtype):
+def test_gptq_between_unrelated_columns_changes_nothing(qtype):
     weight = normal(8, 512)
-    fed_back = quantize_with_gptq(weight, qtype, GPTQ(torch.eye(512)))
+    by_gptq = quantize_with_gptq(weight, qtype, GPTQ(torch.eye(512)))
     plain = quantize_rows(weight, qtype, torch.ones(512))
-    assert (fed_back == plain).float().mean() > 0.999
+    assert (by_gptq == plain).float().mean() > 0.999
 
 
 def test_a_device_that_quantizes_wrongly_is_not_used(monkeypatch, caplog):
@@ -150,5 +191,5 @@ def test_a_gpu_does_as_well_as_the_cpu(qtype):
     on_gpu = quantize_rows(weight.to(device), qtype, importance.to(device))
     on_cpu = quantize_rows(weight, qtype, importance)
     assert error(on_gpu, qtype, weight) == pytest.approx(error(on_cpu, qtype, weight), rel=2e-3)
-    fed_back, plain = with_feedback(qtype, device)
-    assert fed_back < 0.6 * plain
+    by_gptq, plain = matmul_errors(qtype, device)
+    assert by_gptq < 0.6 * plain
