@@ -85,14 +85,14 @@ class _LinearWithGradient(torch.autograd.Function):
 def _unpatched_linear(x: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
     tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if params.rows_stand_alone and params.factor == 1 and not params.zero_rows:
-        out = _product(tokens, data, params, bias)
+        out = _matmul(tokens, data, params, bias)
     else:
-        out = _rearranged_product(tokens, data, params)
+        out = _rearranged_matmul(tokens, data, params)
         out = (out if bias is None else out + bias).to(x.dtype)
     return out.view(*x.shape[:-1], params.orig_shape[0])
 
 
-def _product(tokens: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
+def _matmul(tokens: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
     """With the rows as they are stored."""
     if params.column_groups:
         tokens = swap_column_groups(tokens, *params.column_groups)
@@ -101,17 +101,17 @@ def _product(tokens: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | No
     return out
 
 
-def _rearranged_product(tokens: Tensor, data: Tensor, params: GGMLParams) -> Tensor:
+def _rearranged_matmul(tokens: Tensor, data: Tensor, params: GGMLParams) -> Tensor:
     """What would be done to the rows of the weight is done to the columns of the product."""
     if params.parts:
-        parts = [_rearranged_product(tokens, p.bytes_in(data), p.params) for p in params.parts]
+        parts = [_rearranged_matmul(tokens, p.bytes_in(data), p.params) for p in params.parts]
         out = torch.cat(parts, dim=1)
     elif (factors := factors_of(params, tokens.device)) is not None:
         # Until the factor is applied, the result can be beyond float16's range.
-        wide = tokens.float() if tokens.dtype == torch.float16 else tokens
-        out = _product(wide, data, params, None).float() * factors
+        upcast = tokens.float() if tokens.dtype == torch.float16 else tokens
+        out = _matmul(upcast, data, params, None).float() * factors
     else:
-        out = _product(tokens, data, params, None)
+        out = _matmul(tokens, data, params, None)
     if params.row_groups:
         out = swap_row_groups(out, params.row_groups, axis=1)
     return functional.pad(out, (0, params.zero_rows)) if params.zero_rows else out
@@ -124,13 +124,13 @@ def embedding(ids: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> 
         return functional.embedding(ids, dequantize_tensor(weight.to(ids.device), dtype))
     data, params = packed_bytes(weight), params_of(weight)
     params.check_for_lookup()
-    ids_at_table = ids.flatten().to(data.device)
-    stored_ids = ids_at_table.clamp(max=len(data) - 1) if params.zero_rows else ids_at_table
+    ids_at_weight = ids.flatten().to(data.device)
+    stored_ids = ids_at_weight.clamp(max=len(data) - 1) if params.zero_rows else ids_at_weight
     out = dequantize_rows(data.index_select(0, stored_ids).to(ids.device), params, dtype)
     if params.zero_rows:
         out = out.masked_fill(ids.reshape(-1, 1) >= len(data), 0)
     if params.patches is not None:
-        out = params.patches.add_to_embedding(out, ids_at_table)
+        out = params.patches.add_to_embedding(out, ids_at_weight)
     return out.view(*ids.shape, params.orig_shape[-1])
 
 

@@ -31,7 +31,7 @@ TYPES = ["Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
 STARTED = time.monotonic()
 
 
-class Job:
+class Program:
     """A Python program in a process of its own, so that a crash or a hang costs only its part."""
 
     def __init__(self, arguments: list[object], environment: dict[str, str]) -> None:
@@ -86,8 +86,8 @@ def _tests(device: torch.device, comfyui: Path | None) -> Iterator[list[str]]:
         return
     pytest: list[object] = ["-m", "pytest", "--all", "-q", "--tb=no", "-rfE"]
     pytest += ["-p", "no:cacheprovider", "-m", "not gpu" if device.type == "cpu" else "gpu"]
-    jobs = {
-        backend.name: Job(
+    programs = {
+        backend.name: Program(
             [
                 *pytest,
                 "tests/quant/backends/test_kernels.py",
@@ -98,14 +98,16 @@ def _tests(device: torch.device, comfyui: Path | None) -> Iterator[list[str]]:
         )
         for backend in backends_for(device)
     }
-    jobs["quantizing"] = Job([*pytest, "tests/quantize/blocks/test_rows.py"], {"COMFYUI_PATH": ""})
+    programs["quantizing"] = Program(
+        [*pytest, "tests/quantize/blocks/test_rows.py"], {"COMFYUI_PATH": ""}
+    )
     if comfyui:
         server_tests = [*pytest, "tests/comfyui/test_memory_modes_served.py"]
         for work in ("conditioning", "sampling"):
-            job = Job([*server_tests, "-k", work], {"COMFYUI_PATH": str(comfyui)})
-            jobs[f"ComfyUI's memory modes, {work}"] = job
-    for name, job in jobs.items():
-        output, trouble = job.finish(DEADLINES["tests"])
+            program = Program([*server_tests, "-k", work], {"COMFYUI_PATH": str(comfyui)})
+            programs[f"ComfyUI's memory modes, {work}"] = program
+    for name, program in programs.items():
+        output, trouble = program.finish(DEADLINES["tests"])
         lines = output.strip().splitlines()
         failures = [line for line in lines if line.startswith(("FAILED", "ERROR"))]
         if trouble and not failures:
@@ -159,8 +161,8 @@ def main() -> int:
     table("Tests", ["", "Result"], results)
     troubles = [result for _, result in results if re.search("failed|error|stopped", result)]
     for name, arguments in _benchmarks(device, args).items():
-        job = Job([ROOT / f"benchmarks/{name}.py", *arguments], {})
-        output, trouble = job.finish(DEADLINES[name])
+        program = Program([ROOT / f"benchmarks/{name}.py", *arguments], {})
+        output, trouble = program.finish(DEADLINES[name])
         print(output.rstrip(), flush=True)
         if trouble:
             troubles.append(trouble)

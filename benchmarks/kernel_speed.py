@@ -101,7 +101,7 @@ def main() -> None:
     def by_type() -> Iterator[list[object]]:
         for name in args.types:
             weight = Weight(TYPES[name], dequantized, args)
-            dequantizing, products = (
+            dequantizing, matmuls = (
                 milliseconds(weight.dequantizers()),
                 milliseconds(weight.linears(32)),
             )
@@ -109,7 +109,7 @@ def main() -> None:
             moved = (weight.packed.nbytes + weight.dense.nbytes) / (2 * weight.dense.nbytes)
             ideal = moved * dequantizing.pop("copy")
             shares = [f"{ideal / dequantizing[backend]:.0%}" for backend in compiled]
-            yield [name, *dequantizing.values(), *shares, *products.values()]
+            yield [name, *dequantizing.values(), *shares, *matmuls.values()]
 
     def by_tokens() -> Iterator[list[object]]:
         for model, shape in SHAPES.items():

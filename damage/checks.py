@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ..container import GGUFFile, TensorInfo
 from .finding import Finding
 from .scan import OpenFile, Scanner
-from .zeros import is_token_table
+from .zeros import is_token_embedding
 
 logger = logging.getLogger("lazygguf")
 
@@ -56,7 +56,7 @@ class TensorCheck:
     def check_for_lookup(self) -> None:
         """A prompt reads a few rows of an encoder's table, which may be a quarter of the file."""
         if self._file and not self._is_sampled:
-            if is_token_table(self._info):
+            if is_token_embedding(self._info):
                 self.check_samples()
             else:
                 self.check_all()

@@ -41,7 +41,7 @@ class OpenFile(Protocol):
     def lock(self) -> threading.Lock: ...
 
 
-class _Bytes:
+class _FileBytes:
     def __init__(self, file: OpenFile) -> None:
         self._file = file
 
@@ -68,7 +68,7 @@ class Scanner:
     """For one file on disk. It follows a run of zeros for at most `reach` bytes each way."""
 
     def __init__(self, file: GGUFFile, opened: OpenFile, reach: int = IMPOSSIBLE_RUN) -> None:
-        self._bytes, self._reach = _Bytes(opened), reach
+        self._bytes, self._reach = _FileBytes(opened), reach
         self._zeros = ZeroRuns(file, opened.path, self._bytes.read)
         self._last_run: tuple[range, Finding | None] = (range(0), None)
 

@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
     findings: list[Finding]
 
 
-class _OpenFile(NamedTuple):
+class _VerifiedFile(NamedTuple):
     path: str
     handle: IO[bytes]
     lock: threading.Lock
@@ -37,7 +37,7 @@ def verify(file: GGUFFile, path: str, progress: Callable[[int], object]) -> Verd
                 digest.update(data)
                 progress(len(data))
 
-        scanner = Scanner(file, _OpenFile(path, handle, threading.Lock()), reach=size)
+        scanner = Scanner(file, _VerifiedFile(path, handle, threading.Lock()), reach=size)
         for info in scanner.tensors:
             hash_up_to(info.offset + info.nbytes)
             findings += scanner.scan_tensor(info)

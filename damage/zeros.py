@@ -27,7 +27,7 @@ _LONG_SHARE = 0.04
 # A row beside the zeros may begin or end with this many zero bytes of its own.
 _SLACK_BYTES = 256
 
-_TOKEN_TABLE = re.compile(
+_TOKEN_EMBEDDING = re.compile(
     r"^output\.weight$|(token_embd|embed_tokens\w*|token_embedding|lm_head|shared)\.weight$"
 )
 
@@ -35,8 +35,8 @@ _TOKEN_TABLE = re.compile(
 Read = Callable[[int, int], np.ndarray]
 
 
-def is_token_table(info: TensorInfo) -> bool:
-    return len(info.shape) == 2 and _TOKEN_TABLE.search(info.name) is not None
+def is_token_embedding(info: TensorInfo) -> bool:
+    return len(info.shape) == 2 and _TOKEN_EMBEDDING.search(info.name) is not None
 
 
 def places_of_zeros(data: np.ndarray) -> list[int]:
@@ -51,7 +51,7 @@ def places_of_zeros(data: np.ndarray) -> list[int]:
     return sorted(firsts.tolist() + ends)
 
 
-class _Part(NamedTuple):
+class _ZeroedSpan(NamedTuple):
     """The bytes of one tensor that a run covers, counted from the tensor's start."""
 
     info: TensorInfo
@@ -106,56 +106,56 @@ class ZeroRuns:
         """None for zeros that real models have too."""
         if len(run) < SHORTEST_RUN:
             return None
-        parts = self._parts(run)
+        zeroed_spans = self._zeroed_spans(run)
         is_large_share = len(run) >= _LONG_SHARE * len(self.span)
         is_long = len(run) >= LONG_RUN or is_large_share
         # Biases do not count, since many are zero.
-        has_several_layers = sum(len(part.info.shape) > 1 for part in parts) > 1
+        has_several_layers = sum(len(zeroed.info.shape) > 1 for zeroed in zeroed_spans) > 1
         is_most_of_file = has_several_layers and 2 * len(run) >= len(self.span)
-        cuts_a_row = any(self._cuts_a_row(part, run) for part in parts)
+        cuts_a_row = any(self._cuts_a_row(zeroed, run) for zeroed in zeroed_spans)
         is_certain = (cuts_a_row and is_long) or is_most_of_file or len(run) >= IMPOSSIBLE_RUN
         odd_bytes = sum(
-            part.stop - part.start
-            for part in parts
-            if (has_several_layers or not part.is_whole) and not self._are_unused_tokens(part)
+            zeroed.stop - zeroed.start
+            for zeroed in zeroed_spans
+            if (has_several_layers or not zeroed.is_whole) and not self._are_unused_tokens(zeroed)
         )
         is_tail = is_large_share and run.stop == self.span.stop
         if not (is_certain or cuts_a_row or is_tail or odd_bytes >= LONG_RUN):
             return None
-        names = some(part.info.name for part in parts)
+        names = some(zeroed.info.name for zeroed in zeroed_spans)
         text = f"{len(run):,} bytes from byte {run.start:,} on are all zeros, in {names}"
         return Finding(self._path, text, is_certain)
 
-    def _parts(self, run: range) -> list[_Part]:
-        parts = []
+    def _zeroed_spans(self, run: range) -> list[_ZeroedSpan]:
+        zeroed_spans = []
         for info in self.tensors[bisect.bisect_right(self._ends, run.start) :]:
             if info.offset >= run.stop:
                 break
             start, stop = max(run.start - info.offset, 0), min(run.stop - info.offset, info.nbytes)
-            part = _Part(info, start, stop)
-            if part.is_whole or stop - start > _SLACK_BYTES:
-                parts.append(part)
-        return parts
+            zeroed = _ZeroedSpan(info, start, stop)
+            if zeroed.is_whole or stop - start > _SLACK_BYTES:
+                zeroed_spans.append(zeroed)
+        return zeroed_spans
 
-    def _cuts_a_row(self, part: _Part, run: range) -> bool:
+    def _cuts_a_row(self, zeroed: _ZeroedSpan, run: range) -> bool:
         """Whether the zeros begin or end in the middle of a row of ordinary values."""
-        row = part.row_bytes
-        if not part.rows or len(run) < 2 * row:
+        row = zeroed.row_bytes
+        if not zeroed.rows or len(run) < 2 * row:
             return False
         slack = min(_SLACK_BYTES, max(row // 8, 4))
         outside = []
-        if -part.start % row > slack:
+        if -zeroed.start % row > slack:
             outside.append(max(run.start - _SLACK_BYTES, 0))
-        if part.stop % row > slack:
+        if zeroed.stop % row > slack:
             outside.append(min(run.stop, self.span.stop - _SLACK_BYTES))
         # In a tensor that is nearly all zeros, runs end wherever a stray value lies.
         return any(np.count_nonzero(self._read(at, _SLACK_BYTES)) > 64 for at in outside)
 
-    def _are_unused_tokens(self, part: _Part) -> bool:
+    def _are_unused_tokens(self, zeroed: _ZeroedSpan) -> bool:
         """Padding at the end of a table, or the rows of reserved and control tokens."""
-        if not is_token_table(part.info) or part.is_whole:
+        if not is_token_embedding(zeroed.info) or zeroed.is_whole:
             return False
-        if part.stop == part.info.nbytes:
+        if zeroed.stop == zeroed.info.nbytes:
             return True
-        types, rows = self._token_types, part.rows
+        types, rows = self._token_types, zeroed.rows
         return types is not None and TokenType.NORMAL not in types[rows.start : rows.stop]

@@ -143,7 +143,7 @@ BY_QUALITY = (
 )
 
 # `tensor_allows_quantization`, for the architectures that ComfyUI has.
-_WIDE_IN_LLAMA_CPP = re.compile(
+_UNQUANTIZED_IN_LLAMA_CPP = re.compile(
     r"norm\.weight|ffn_gate_inp|attn_rel_b|ssm_conv1d|conv_dw|per_layer_model_proj"
     r"|position_embd|patch_embd|patch_merger|altup|laurel"
 )
@@ -155,7 +155,7 @@ _SENSITIVE = re.compile(
     r"embed|_emb\.|^txt_in\.|refiner|caption_projection|final_layer|\.(gate|router)\.weight$"
     r"|relative_attention_bias"
 )
-_TOKEN_TABLE = re.compile(r"embed_tokens\w*\.weight$")
+_TOKEN_EMBEDDING = re.compile(r"embed_tokens\w*\.weight$")
 _SMALL = 1024
 
 # The layers that llama.cpp's rules favour, under the names that ComfyUI's models have for them.
@@ -177,7 +177,7 @@ def _fits(qtype: Type, weight: Weight) -> bool:
     return weight.shape[-1] % BLOCK_SIZES[qtype][0] == 0
 
 
-def _wide(weight: Weight) -> Type:
+def _unquantized(weight: Weight) -> Type:
     """The source's own type, or a 16-bit one for a source that has fewer."""
     if weight.type_name in ("F32", "F16", "BF16"):
         return Type[weight.type_name]
@@ -188,7 +188,7 @@ def _with_fallback(qtype: Type, weight: Weight) -> Type:
     """Return `qtype` if the rows are whole blocks of it, else its fallback, else a float type."""
     candidates = (qtype, QUANTIZERS[qtype].fallback if qtype in QUANTIZERS else None)
     fitting = (each for each in candidates if each is not None and _fits(each, weight))
-    return next(fitting, _wide(weight))
+    return next(fitting, _unquantized(weight))
 
 
 def _is_float(mix: Mix) -> bool:
@@ -200,7 +200,7 @@ def _by_rule(mix: Mix, layer: str, at: TensorPosition, weight: Weight) -> Type:
     return _with_fallback((rule(at) if rule else None) or mix.base, weight)
 
 
-def _for_a_table(mix: Mix, weight: Weight) -> Type:
+def _for_embedding(mix: Mix, weight: Weight) -> Type:
     return _with_fallback(
         mix.base if _is_float(mix) or mix.base == Type.Q8_0 else Type.Q6_K, weight
     )
@@ -217,10 +217,10 @@ def _as_llama_cpp(
     def type_of(name: str, weight: Weight) -> Type:
         if len(weight.shape) < 2 or not name.endswith(".weight") or name.endswith("norm.weight"):
             return Type.F32
-        if _WIDE_IN_LLAMA_CPP.search(name):
-            return mix.base if _is_float(mix) and "attn_rel_b" in name else _wide(weight)
+        if _UNQUANTIZED_IN_LLAMA_CPP.search(name):
+            return mix.base if _is_float(mix) and "attn_rel_b" in name else _unquantized(weight)
         if name == output:
-            return _for_a_table(mix, weight)
+            return _for_embedding(mix, weight)
         at = TensorPosition(split_block_number(name)[1], blocks, queries_per_key, has_importance)
         return _by_rule(mix, name.split(".")[-2].removesuffix("_exps"), at, weight)
 
@@ -233,8 +233,8 @@ def _with_original_names(
     matches = {name: match for name in weights if (match := _IN_A_BLOCK.search(name))}
     blocks: dict[str, int] = {}
     for name, match in matches.items():
-        stack = name[: match.start()]
-        blocks[stack] = max(blocks.get(stack, 0), int(match[1]) + 1)
+        prefix = name[: match.start()]
+        blocks[prefix] = max(blocks.get(prefix, 0), int(match[1]) + 1)
 
     def type_of(name: str, weight: Weight) -> Type:
         # ComfyUI-GGUF reads BF16 only in the layers that it replaces, which Conv3d is not among.
@@ -243,12 +243,12 @@ def _with_original_names(
             return Type.F32
         if not name.endswith(".weight") or (len(weight.shape) not in (2, 4) and not is_experts):
             return Type.F16 if weight.type_name == "F16" else Type.F32
-        if model.kind == FileKind.ENCODER and _TOKEN_TABLE.search(name):
-            return _for_a_table(mix, weight)
+        if model.kind == FileKind.ENCODER and _TOKEN_EMBEDDING.search(name):
+            return _for_embedding(mix, weight)
         if name not in matches or _SENSITIVE.search(name):
-            return _wide(weight)
+            return _unquantized(weight)
         if len(weight.shape) == 4:
-            return mix.base if _is_float(mix) else _wide(weight)
+            return mix.base if _is_float(mix) else _unquantized(weight)
         match = matches[name]
         at = TensorPosition(int(match[1]), blocks[name[: match.start()]], 1, False)
         layer = next((layer for layer, p in _LIKE_LLAMA_CPP.items() if p.search(name)), "")

@@ -88,9 +88,9 @@ def _choose_mix(model: Model, weights: Mapping[str, Weight], options: Options) -
 
 def _warnings(model: Model, file: GGUFFile, mix: str) -> Iterator[str]:
     yield from model.notes
-    narrow = [w for w in model.weights.values() if w.type_name not in (*DTYPES, "Q8_0")]
-    if sum(weight.size for weight in narrow) > model.size / 2:
-        names = ", ".join(sorted({weight.type_name for weight in narrow}))
+    quantized = [w for w in model.weights.values() if w.type_name not in (*DTYPES, "Q8_0")]
+    if sum(weight.size for weight in quantized) > model.size / 2:
+        names = ", ".join(sorted({weight.type_name for weight in quantized}))
         yield (
             f"it is quantized already ({names}), and no type brings back what that lost. "
             "Start from the original model if you can."

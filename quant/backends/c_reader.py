@@ -22,7 +22,7 @@ from ..formats.reader import Codebook
 WEIGHTS_PER_THREAD = 16
 
 PerThread = tuple[int, ...]
-Kind = Literal["byte", "int", "float"]
+ElementType = Literal["byte", "int", "float"]
 
 # The C type that loads this many bytes in one instruction.
 _LOADS = {1: "u8", 2: "u16", 4: "u32", 8: "Words2", 16: "Words4"}
@@ -38,7 +38,7 @@ def alignment(fmt: Format) -> int:
     return math.gcd(block_size(fmt)[1], 16)
 
 
-class Entry(NamedTuple):
+class BitField(NamedTuple):
     """One entry of a vector: `width` bits of a C variable, from bit `shift` up."""
 
     variable: str
@@ -51,39 +51,39 @@ class Entry(NamedTuple):
         return f"({self.variable} >> {self.shift} & {(1 << self.width) - 1}u)"
 
 
-class Vector:
+class CVector:
     """A vector not yet computed: `at(index)` writes the code for just that entry."""
 
     def __init__(
-        self, block: Block, kind: Kind, count: int, at: Callable[[PerThread], Entry]
+        self, reader: CReader, kind: ElementType, count: int, at: Callable[[PerThread], BitField]
     ) -> None:
-        self.block, self.kind, self.count, self.at = block, kind, count, at
+        self.reader, self.kind, self.count, self.at = reader, kind, count, at
 
-    def __getitem__(self, key: tuple[object, slice]) -> Vector:
+    def __getitem__(self, key: tuple[object, slice]) -> CVector:
         kept = range(self.count)[key[1]]
         return self.moved(len(kept), kept.__getitem__)
 
-    def moved(self, count: int, source: Callable[[int], int]) -> Vector:
-        return Vector(self.block, self.kind, count, lambda i: self.at(tuple(map(source, i))))
+    def moved(self, count: int, source: Callable[[int], int]) -> CVector:
+        return CVector(self.reader, self.kind, count, lambda i: self.at(tuple(map(source, i))))
 
-    def mapped(self, kind: Kind, template: str) -> Vector:
+    def mapped(self, kind: ElementType, template: str) -> CVector:
         """Each entry put through a C expression, in which it stands for `{}`."""
 
-        def at(index: PerThread) -> Entry:
-            return self.block.entry(kind, template.format(self.at(index)))
+        def at(index: PerThread) -> BitField:
+            return self.reader.entry(kind, template.format(self.at(index)))
 
-        return Vector(self.block, kind, self.count, at)
+        return CVector(self.reader, kind, self.count, at)
 
-    def _combine(self, operator: str, other: Vector | float) -> Vector:
-        if not isinstance(other, Vector):
+    def _combine(self, operator: str, other: CVector | float) -> CVector:
+        if not isinstance(other, CVector):
             literal = f"{float(other)}f" if self.kind == "float" else f"{other}u"
             return self.mapped(self.kind, f"{{}} {operator} {literal}")
         left = self.moved(other.count, lambda _: 0) if self.count == 1 else self
 
-        def at(index: PerThread) -> Entry:
-            return self.block.entry(self.kind, f"{left.at(index)} {operator} {other.at(index)}")
+        def at(index: PerThread) -> BitField:
+            return self.reader.entry(self.kind, f"{left.at(index)} {operator} {other.at(index)}")
 
-        return Vector(self.block, self.kind, other.count, at)
+        return CVector(self.reader, self.kind, other.count, at)
 
     __add__ = partialmethod(_combine, "+")
     __sub__ = partialmethod(_combine, "-")
@@ -93,7 +93,7 @@ class Vector:
     __lshift__ = partialmethod(_combine, "<<")
     __rshift__ = partialmethod(_combine, ">>")
 
-    def __neg__(self) -> Vector:
+    def __neg__(self) -> CVector:
         return self.mapped(self.kind, "-{}")
 
 
@@ -121,7 +121,7 @@ def _function_of_thread(values: PerThread) -> str:
     )
 
 
-class Block:
+class CReader:
     """The block at `p`. It collects the statements, and the codebooks that they name."""
 
     def __init__(self, fmt: Format) -> None:
@@ -137,9 +137,9 @@ class Block:
             self.statements.append(f"const {c_type} {name} = {expression};")
         return self._variables[c_type, expression]
 
-    def entry(self, kind: Kind, expression: str) -> Entry:
+    def entry(self, kind: ElementType, expression: str) -> BitField:
         variable = self.variable("float" if kind == "float" else "u32", expression)
-        return Entry(variable, width=8 if kind == "byte" else 32)
+        return BitField(variable, width=8 if kind == "byte" else 32)
 
     def _split(self, values: PerThread) -> tuple[str, int]:
         """The values as a sum: C for the part that differs between threads, and the rest."""
@@ -149,7 +149,7 @@ class Block:
         differences = tuple(value - least for value in values)
         return self.variable("u32", _function_of_thread(differences)), least
 
-    def _load(self, space: str, base: str, aligned: int, offsets: PerThread, size: int) -> Entry:
+    def _load(self, space: str, base: str, aligned: int, offsets: PerThread, size: int) -> BitField:
         """`size` bytes, cut from the widest load that has them in one place for every thread.
 
         Neighbouring entries come from the same load, which is then made only once.
@@ -164,55 +164,55 @@ class Block:
         pointer = self.variable(f"{space} u8 *", f"{base} + {varying}")
         loaded = f"*(const {space} {_LOADS[span]} *)({pointer} + {start})"
         if span <= 4:
-            return Entry(self.variable("u32", loaded), 8 * inside, 8 * size)
+            return BitField(self.variable("u32", loaded), 8 * inside, 8 * size)
         words = self.variable(_LOADS[span], loaded)
-        return Entry(f"{words}.word[{inside // 4}]", 8 * (inside % 4), 8 * size)
+        return BitField(f"{words}.word[{inside // 4}]", 8 * (inside % 4), 8 * size)
 
-    def _memory(self, kind: Kind, at: int, count: int, size: int) -> Vector:
-        def load(index: PerThread) -> Entry:
+    def _memory(self, kind: ElementType, at: int, count: int, size: int) -> CVector:
+        def load(index: PerThread) -> BitField:
             offsets = tuple(at + i * size for i in index)
             return self._load("GLOBAL", "p", self.alignment, offsets, size)
 
-        return Vector(self, kind, count, load)
+        return CVector(self, kind, count, load)
 
-    def bytes(self, at: int, count: int) -> Vector:
+    def bytes(self, at: int, count: int) -> CVector:
         return self._memory("byte", at, count, 1)
 
-    def ints(self, at: int, count: int, size: int) -> Vector:
+    def ints(self, at: int, count: int, size: int) -> CVector:
         return self._memory("int", at, count, size)
 
-    def half(self, at: int) -> Vector:
+    def half(self, at: int) -> CVector:
         return self.as_half(self.ints(at, 1, 2))
 
-    def fields(self, x: Vector, width: int, shifts: Sequence[int], span: int) -> Vector:
+    def fields(self, x: CVector, width: int, shifts: Sequence[int], span: int) -> CVector:
         run = span * len(shifts)
 
-        def at(index: PerThread) -> Entry:
+        def at(index: PerThread) -> BitField:
             source = x.at(tuple(i // run * span + i % span for i in index))
             # The thread's own shift applies to the whole word, so one serves all of its bytes.
             varying, fixed = self._split(tuple(shifts[i % run // span] for i in index))
             word = self.variable("u32", f"{source.variable} >> {varying}")
-            return Entry(word, source.shift + fixed, width)
+            return BitField(word, source.shift + fixed, width)
 
-        return Vector(self, x.kind, x.count * len(shifts), at)
+        return CVector(self, x.kind, x.count * len(shifts), at)
 
-    def lookup(self, codebook: Codebook, index: Vector) -> Vector:
+    def lookup(self, codebook: Codebook, index: CVector) -> CVector:
         self.codebooks.add(codebook)
         rows = codebook.rows()
         length, size = rows.shape[1], rows.itemsize
 
-        def at(places: PerThread) -> Entry:
+        def at(places: PerThread) -> BitField:
             key = index.at(tuple(i // length for i in places))
             row = f"(const CONSTANT u8 *)codebook_{codebook.name} + {key} * {length * size}u"
             offsets = tuple(i % length * size for i in places)
             return self._load("CONSTANT", row, length * size, offsets, size)
 
         if rows.dtype.kind == "f":
-            return Vector(self, "int", index.count * length, at).mapped("float", "as_float({})")
-        return Vector(self, "byte", index.count * length, at)
+            return CVector(self, "int", index.count * length, at).mapped("float", "as_float({})")
+        return CVector(self, "byte", index.count * length, at)
 
-    def join(self, *parts: Vector) -> Vector:
-        def at(index: PerThread) -> Entry:
+    def join(self, *parts: CVector) -> CVector:
+        def at(index: PerThread) -> BitField:
             joined, start = None, 0
             for part in parts:
                 threads = [t for t, i in enumerate(index) if start <= i < start + part.count]
@@ -226,44 +226,44 @@ class Block:
             assert joined is not None
             return joined
 
-        return Vector(self, parts[0].kind, sum(part.count for part in parts), at)
+        return CVector(self, parts[0].kind, sum(part.count for part in parts), at)
 
-    def to_int32(self, x: Vector) -> Vector:
-        return Vector(self, "int", x.count, x.at)
+    def to_int32(self, x: CVector) -> CVector:
+        return CVector(self, "int", x.count, x.at)
 
-    def to_float(self, x: Vector) -> Vector:
+    def to_float(self, x: CVector) -> CVector:
         return x.mapped("float", "(float)(i8){}" if x.kind == "byte" else "(float)(int){}")
 
-    def as_half(self, x: Vector) -> Vector:
+    def as_half(self, x: CVector) -> CVector:
         return x.mapped("float", "from_float16({})")
 
 
-def _weights(block: Block, fmt: Format) -> Vector:
+def _weights(reader: CReader, fmt: Format) -> CVector:
     size, _ = block_size(fmt)
     if fmt.qtype == Type.F16:
-        return block.as_half(block.ints(0, size, 2))
+        return reader.as_half(reader.ints(0, size, 2))
     if fmt.read is None:
-        return block.ints(0, size, 2).mapped("float", "from_bfloat16({})")
+        return reader.ints(0, size, 2).mapped("float", "from_bfloat16({})")
 
-    def for_each_weight(per_run: Vector) -> Vector:
+    def for_each_weight(per_run: CVector) -> CVector:
         return per_run.moved(size, lambda i: i * per_run.count // size)
 
-    q, scale, offset = fmt.read(block)
-    scaled = block.to_float(q) * for_each_weight(scale)
+    q, scale, offset = fmt.read(reader)
+    scaled = reader.to_float(q) * for_each_weight(scale)
     return scaled if offset is None else scaled + for_each_weight(offset)
 
 
-def dequantize_block(fmt: Format, run: int) -> Block:
+def dequantize_block(fmt: Format, run: int) -> CReader:
     """The statements by which thread `t` fills `w[16]` from the block at `p`.
 
     Two neighbouring threads share 32 weights, and take turns in runs of `run`.
     """
-    block = Block(fmt)
-    weights = _weights(block, fmt)
+    reader = CReader(fmt)
+    weights = _weights(reader, fmt)
     threads = range(weights.count // WEIGHTS_PER_THREAD)
     for i in range(WEIGHTS_PER_THREAD):
         turn, place = divmod(i, run)
         index = tuple(t // 2 * 32 + (2 * turn + t % 2) * run + place for t in threads)
         value = weights.at(index)
-        block.statements.append(f"w[{i}] = {value};")
-    return block
+        reader.statements.append(f"w[{i}] = {value};")
+    return reader

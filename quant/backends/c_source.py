@@ -32,7 +32,7 @@ def _codebook(codebook: Codebook) -> str:
 def source(fmt: Format, dtype: torch.dtype) -> str:
     """The kernels `dequantize` and `matmul` for dense values of this dtype."""
     (weights, nbytes), run = block_size(fmt), RUN_BYTES // dtype.itemsize
-    block = dequantize_block(fmt, run)
+    reader = dequantize_block(fmt, run)
     sizes = {
         _MACROS[dtype]: 1,
         "RUN": run,
@@ -47,9 +47,9 @@ def source(fmt: Format, dtype: torch.dtype) -> str:
             f"// {fmt.name}",
             *(f"#define {name} {value}" for name, value in sizes.items()),
             Path(__file__).with_name("c_kernels.h").read_text("utf-8"),
-            *map(_codebook, sorted(block.codebooks, key=lambda codebook: codebook.name)),
+            *map(_codebook, sorted(reader.codebooks, key=lambda codebook: codebook.name)),
             "FUNCTION void dequantize_piece(const GLOBAL u8 *p, u32 t, LOCAL float *w) {",
-            *(f"    {statement}" for statement in block.statements),
+            *(f"    {statement}" for statement in reader.statements),
             "}\n",
         ]
     )

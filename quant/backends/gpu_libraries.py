@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 
-class Library:
+class CLibrary:
     """A C library whose functions return 0 for success, and have their vendor's prefix.
 
     Every argument is passed as a ctypes value, but for C ints, strings and null pointers.
@@ -32,7 +32,7 @@ class Library:
         return RuntimeError(f"{self.prefix}{name} returned error {status}")
 
 
-class Driver(Library):
+class GpuDriver(CLibrary):
     def error(self, name: str, status: int) -> Exception:
         if self.prefix == "hip":  # HIP remembers the error, and torch's next launch would raise it.
             self.status("GetLastError")
@@ -72,15 +72,15 @@ def hip_names(hip_version: str, platform: str) -> dict[str, str]:
     return {"hiprtc": "libhiprtc.so", "amdhip64": "libamdhip64.so"}
 
 
-def nvrtc() -> Library:
+def nvrtc() -> CLibrary:
     name, builtins = nvrtc_names(str(torch.version.cuda), sys.platform)
     for path in _shipped(builtins):  # NVRTC opens it by name, which works once it is loaded.
         ctypes.CDLL(path)
-    return Library(_open(name), "nvrtc")
+    return CLibrary(_open(name), "nvrtc")
 
 
-def cuda_driver() -> Driver:
-    return Driver(ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"), "cu")
+def cuda_driver() -> GpuDriver:
+    return GpuDriver(ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"), "cu")
 
 
 def _rocm_library(name: str) -> ctypes.CDLL:
@@ -89,9 +89,9 @@ def _rocm_library(name: str) -> ctypes.CDLL:
     return _open(hip_names(str(torch.version.hip), sys.platform)[name])
 
 
-def hiprtc() -> Library:
-    return Library(_rocm_library("hiprtc"), "hiprtc")
+def hiprtc() -> CLibrary:
+    return CLibrary(_rocm_library("hiprtc"), "hiprtc")
 
 
-def hip_runtime() -> Driver:
-    return Driver(_rocm_library("amdhip64"), "hip")
+def hip_runtime() -> GpuDriver:
+    return GpuDriver(_rocm_library("amdhip64"), "hip")

@@ -11,7 +11,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 import torch
 
 from ..once import Once
-from .gpu_libraries import Driver, Library
+from .gpu_libraries import CLibrary, GpuDriver
 
 
 class Vendor(ABC):
@@ -19,7 +19,7 @@ class Vendor(ABC):
 
     launch_function: str
 
-    def __init__(self, compiler: Library, driver: Driver) -> None:
+    def __init__(self, compiler: CLibrary, driver: GpuDriver) -> None:
         self.compiler, self.driver = compiler, driver
 
     @abstractmethod
@@ -77,7 +77,7 @@ class Vendor(ABC):
 class Nvidia(Vendor):
     launch_function = "LaunchKernel"
 
-    def __init__(self, compiler: Library, driver: Driver) -> None:
+    def __init__(self, compiler: CLibrary, driver: GpuDriver) -> None:
         super().__init__(compiler, driver)
         self._context = Once(self._primary_context)
 

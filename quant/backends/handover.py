@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..formats import Format
 
-Product = Callable[[Tensor, Tensor, Format], Tensor]
+Matmul = Callable[[Tensor, Tensor, Format], Tensor]
 
 # `llvm` or `torch` in this environment variable makes the choice, and nothing is timed.
 CHOICE = "LAZYGGUF_CPU_MATMUL"
@@ -32,13 +32,13 @@ MARGIN, ROUNDS = 1.15, 3
 _torch_won: dict[int, bool] = {}
 
 
-def _seconds(product: Product, *operands: Tensor | Format) -> float:
+def _seconds(matmul: Matmul, *operands: Tensor | Format) -> float:
     start = time.perf_counter()
-    product(*operands)  # type: ignore[arg-type]
+    matmul(*operands)  # type: ignore[arg-type]
     return time.perf_counter() - start
 
 
-def _torch_wins(ours: Product, torchs: Product, x: Tensor, packed: Tensor, fmt: Format) -> bool:
+def _torch_wins(ours: Matmul, torchs: Matmul, x: Tensor, packed: Tensor, fmt: Format) -> bool:
     operands = (x[:TRIAL_TOKENS], packed[: math.ceil(TRIAL_WEIGHTS / x.shape[1])], fmt)
     # These compile, start threads and read from the disk.
     ours(*operands)
@@ -47,8 +47,8 @@ def _torch_wins(ours: Product, torchs: Product, x: Tensor, packed: Tensor, fmt: 
     return all(our_time > MARGIN * torchs_time for our_time, torchs_time in rounds)
 
 
-def faster(ours: Product, torchs: Product, x: Tensor, packed: Tensor, fmt: Format) -> Product:
-    """The product to use for these operands. There is one trial for each doubling of the tokens."""
+def faster(ours: Matmul, torchs: Matmul, x: Tensor, packed: Tensor, fmt: Format) -> Matmul:
+    """The matmul to use for these operands. There is one trial for each doubling of the tokens."""
     tokens, width = x.shape
     if tokens < FEWEST_TOKENS or packed.shape[0] * width < TRIAL_WEIGHTS:
         return ours

@@ -16,21 +16,25 @@ from .llvm_builder import I8, I64, PTR, VOID, address, cell, function, loop, sma
 from .llvm_rows import CONVERT, DOT
 
 # A job is an array of these, 64 bits each. The first two are counters that start at 0.
-JOB = (
+JOB_FIELDS = (
     *("next_claim", "next_thread", "total", "claim", "function", "packed", "row_bytes", "width"),
     *("x", "tokens", "sums_of_x", "sums_width", "out", "scratch", "scratch_size"),
 )
 _POINTERS = ("function", "packed", "x", "sums_of_x", "out", "scratch")
 
-Job = SimpleNamespace
+DriverJob = SimpleNamespace
 
 
 @contextmanager
-def driver(module: ir.Module, name: str) -> Iterator[tuple[ir.IRBuilder, Job]]:
+def driver(module: ir.Module, name: str) -> Iterator[tuple[ir.IRBuilder, DriverJob]]:
     """The body runs once per claim, on `job.count` of the `job.total` items, from `job.first`."""
     b = function(module, name, ir.FunctionType(VOID, [PTR]))
-    addresses = {field: address(b, b.function.args[0], i, I64) for i, field in enumerate(JOB)}
-    job = Job(**{f: b.load(addresses[f], typ=PTR if f in _POINTERS else I64) for f in JOB[2:]})
+    addresses = {
+        field: address(b, b.function.args[0], i, I64) for i, field in enumerate(JOB_FIELDS)
+    }
+    job = DriverJob(
+        **{f: b.load(addresses[f], typ=PTR if f in _POINTERS else I64) for f in JOB_FIELDS[2:]}
+    )
     job.thread = b.atomic_rmw("add", addresses["next_thread"], I64(1), "monotonic")
     claim, work, done = (b.append_basic_block() for _ in range(3))
     b.branch(claim)
@@ -46,11 +50,11 @@ def driver(module: ir.Module, name: str) -> Iterator[tuple[ir.IRBuilder, Job]]:
     b.ret_void()
 
 
-def call(b: ir.IRBuilder, job: Job, signature: ir.FunctionType, *args: ir.Value) -> ir.Value:
+def call(b: ir.IRBuilder, job: DriverJob, signature: ir.FunctionType, *args: ir.Value) -> ir.Value:
     return b.call(b.inttoptr(b.ptrtoint(job.function, I64), ir.PointerType(signature)), args)
 
 
-def packed_row(b: ir.IRBuilder, job: Job, row: ir.Value) -> ir.Value:
+def packed_row(b: ir.IRBuilder, job: DriverJob, row: ir.Value) -> ir.Value:
     return cell(b, job.packed, job.row_bytes, row, kind=I8)
 
 

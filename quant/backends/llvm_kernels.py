@@ -17,7 +17,7 @@ from torch import Tensor
 from ..formats import Format
 from ..once import Once
 from . import handover
-from .llvm_drivers import JOB, row_drivers
+from .llvm_drivers import JOB_FIELDS, row_drivers
 from .llvm_matmul import MOST_TOKENS, matmul_drivers, tiling_for
 from .llvm_processors import VectorUnit, host, optimized
 from .llvm_rows import format_module, offsets_per_block
@@ -76,7 +76,7 @@ def _launcher() -> Callable[[int, Any, int], None]:
 
 
 def _run(driver: int, threads: int, **fields: int) -> None:
-    job = (ctypes.c_int64 * len(JOB))(*[fields.get(name, 0) for name in JOB])
+    job = (ctypes.c_int64 * len(JOB_FIELDS))(*[fields.get(name, 0) for name in JOB_FIELDS])
     _launcher()(driver, job, threads)
 
 

@@ -31,7 +31,7 @@ from .llvm_builder import (
     sum_of_lanes,
     zeros,
 )
-from .llvm_drivers import Job, call, driver, packed_row
+from .llvm_drivers import DriverJob, call, driver, packed_row
 from .llvm_processors import VectorUnit
 from .llvm_rows import CONVERT
 
@@ -129,7 +129,7 @@ def _tiles(module: ir.Module, tiling: Tiling, vectors: int) -> ir.Function:
 class _Claim:
     """The work on the rows that a thread has claimed."""
 
-    def __init__(self, b: ir.IRBuilder, job: Job, tiling: Tiling) -> None:
+    def __init__(self, b: ir.IRBuilder, job: DriverJob, tiling: Tiling) -> None:
         self.b, self.job, self.tiling = b, job, tiling
         self.padded_tokens = _round_up(b, job.tokens, tiling.tokens)
         self.strip = cell(b, job.scratch, job.scratch_size, job.thread)

@@ -18,7 +18,7 @@ from .llvm_processors import VectorUnit
 Picks = tuple[int, ...]
 
 
-class Lanes:
+class LlvmVector:
     """A vector not yet computed: `emit(picks)` writes the code for just those entries."""
 
     def __init__(
@@ -26,34 +26,38 @@ class Lanes:
     ) -> None:
         self.b, self.kind, self.count, self.emit = b, kind, count, cache(emit)
 
-    def __getitem__(self, key: tuple[object, slice]) -> Lanes:
+    def __getitem__(self, key: tuple[object, slice]) -> LlvmVector:
         kept = range(self.count)[key[1]]
         return self.moved(len(kept), kept.__getitem__)
 
     def run(self, first: int, count: int) -> ir.Value:
         return self.emit(tuple(range(first, first + count)))
 
-    def moved(self, count: int, source: Callable[[int], int]) -> Lanes:
-        return Lanes(self.b, self.kind, count, lambda picks: self.emit(tuple(map(source, picks))))
+    def moved(self, count: int, source: Callable[[int], int]) -> LlvmVector:
+        return LlvmVector(
+            self.b, self.kind, count, lambda picks: self.emit(tuple(map(source, picks)))
+        )
 
-    def converted(self, kind: ir.Type, instruction: str) -> Lanes:
+    def converted(self, kind: ir.Type, instruction: str) -> LlvmVector:
         if kind == self.kind:
             return self
         convert = getattr(self.b, instruction)
-        return Lanes(
+        return LlvmVector(
             self.b, kind, self.count, lambda p: convert(self.emit(p), ir.VectorType(kind, len(p)))
         )
 
-    def _combine(self, instruction: str, other: Lanes | float) -> Lanes:
+    def _combine(self, instruction: str, other: LlvmVector | float) -> LlvmVector:
         combine = getattr(self.b, "f" + instruction if self.kind == F32 else instruction)
-        if isinstance(other, Lanes):
+        if isinstance(other, LlvmVector):
             right = other
         else:
-            right = Lanes(
+            right = LlvmVector(
                 self.b, self.kind, self.count, lambda p: constant(self.kind, [other] * len(p))
             )
         left = self.moved(right.count, lambda _: 0) if self.count == 1 else self
-        return Lanes(self.b, self.kind, right.count, lambda p: combine(left.emit(p), right.emit(p)))
+        return LlvmVector(
+            self.b, self.kind, right.count, lambda p: combine(left.emit(p), right.emit(p))
+        )
 
     __add__ = partialmethod(_combine, "add")
     __sub__ = partialmethod(_combine, "sub")
@@ -63,42 +67,42 @@ class Lanes:
     __lshift__ = partialmethod(_combine, "shl")
     __rshift__ = partialmethod(_combine, "lshr")
 
-    def __neg__(self) -> Lanes:
+    def __neg__(self) -> LlvmVector:
         return self * -1.0
 
 
-class _Block:
+class _LlvmReader:
     """The block at one address."""
 
     def __init__(self, b: ir.IRBuilder, start: ir.Value, unit: VectorUnit) -> None:
         self.b, self.start, self.unit = b, start, unit
 
-    def _memory(self, at: int, count: int, kind: ir.IntType) -> Lanes:
+    def _memory(self, at: int, count: int, kind: ir.IntType) -> LlvmVector:
         def emit(picks: Picks) -> ir.Value:
             first = min(picks)
             pointer = address(self.b, self.start, at + first * kind.width // 8, I8)
             run = load(self.b, pointer, kind, max(picks) - first + 1)
             return shuffle(self.b, run, [pick - first for pick in picks])
 
-        return Lanes(self.b, kind, count, emit)
+        return LlvmVector(self.b, kind, count, emit)
 
-    def bytes(self, at: int, count: int) -> Lanes:
+    def bytes(self, at: int, count: int) -> LlvmVector:
         return self._memory(at, count, I8)
 
-    def ints(self, at: int, count: int, size: int) -> Lanes:
+    def ints(self, at: int, count: int, size: int) -> LlvmVector:
         return self.to_int32(self._memory(at, count, ir.IntType(8 * size)))
 
-    def half(self, at: int) -> Lanes:
+    def half(self, at: int) -> LlvmVector:
         return self.as_half(self.ints(at, 1, 2))
 
-    def fields(self, x: Lanes, width: int, shifts: Sequence[int], span: int) -> Lanes:
+    def fields(self, x: LlvmVector, width: int, shifts: Sequence[int], span: int) -> LlvmVector:
         count, run = x.count * len(shifts), span * len(shifts)
-        by = Lanes(
+        by = LlvmVector(
             self.b, x.kind, count, lambda p: constant(x.kind, [shifts[i % run // span] for i in p])
         )
         return x.moved(count, lambda i: i // run * span + i % span) >> by & (1 << width) - 1
 
-    def lookup(self, codebook: Codebook, index: Lanes) -> Lanes:
+    def lookup(self, codebook: Codebook, index: LlvmVector) -> LlvmVector:
         b, rows = self.b, codebooks.on_device(codebook, torch.device("cpu"))
         kind, row = F32 if rows.is_floating_point() else I8, rows.shape[1]
 
@@ -118,7 +122,9 @@ class _Block:
                 found.append(b.load(pointer, typ=whole_row, align=1))
             return b.bitcast(self._vector(found), ir.VectorType(kind, len(picks)))
 
-        return Lanes(b, kind, index.count * row, in_register if len(rows) == 16 else from_memory)
+        return LlvmVector(
+            b, kind, index.count * row, in_register if len(rows) == 16 else from_memory
+        )
 
     def _vector(self, values: list[ir.Value]) -> ir.Value:
         vector = ir.VectorType(values[0].type, len(values))(ir.Undefined)
@@ -126,7 +132,7 @@ class _Block:
             vector = self.b.insert_element(vector, value, I32(i))
         return vector
 
-    def join(self, *parts: Lanes) -> Lanes:
+    def join(self, *parts: LlvmVector) -> LlvmVector:
         def emit(picks: Picks) -> ir.Value:
             joined, start = ir.VectorType(parts[0].kind, len(picks))(ir.Undefined), 0
             for part in parts:
@@ -137,15 +143,15 @@ class _Block:
                 start += part.count
             return joined
 
-        return Lanes(self.b, parts[0].kind, sum(part.count for part in parts), emit)
+        return LlvmVector(self.b, parts[0].kind, sum(part.count for part in parts), emit)
 
-    def to_int32(self, x: Lanes) -> Lanes:
+    def to_int32(self, x: LlvmVector) -> LlvmVector:
         return x.converted(I32, "zext")
 
-    def to_float(self, x: Lanes) -> Lanes:
+    def to_float(self, x: LlvmVector) -> LlvmVector:
         return x.converted(F32, "sitofp")
 
-    def as_half(self, x: Lanes) -> Lanes:
+    def as_half(self, x: LlvmVector) -> LlvmVector:
         halves = x.converted(I16, "trunc").converted(ir.HalfType(), "bitcast")
         return halves.converted(F32, "fpext")
 
@@ -157,12 +163,12 @@ def block_size(fmt: Format) -> int:
 
 def read_block(
     b: ir.IRBuilder, fmt: Format, start: ir.Value, unit: VectorUnit
-) -> tuple[Lanes, Lanes | None, Lanes | None]:
+) -> tuple[LlvmVector, LlvmVector | None, LlvmVector | None]:
     """The `q`, scales and offsets of the block at `start`. A float type has only its values."""
-    block = _Block(b, start, unit)
+    reader = _LlvmReader(b, start, unit)
     if fmt.read:
-        return fmt.read(block)
-    bits = block.ints(0, block_size(fmt), 2)
+        return fmt.read(reader)
+    bits = reader.ints(0, block_size(fmt), 2)
     if fmt.qtype == Type.F16:
-        return block.as_half(bits), None, None
+        return reader.as_half(bits), None, None
     return (bits << 16).converted(F32, "bitcast"), None, None

@@ -34,7 +34,7 @@ from .llvm_builder import (
     sum_of_lanes,
 )
 from .llvm_processors import AVX2, VectorUnit
-from .llvm_reader import Lanes, block_size, read_block
+from .llvm_reader import LlvmVector, block_size, read_block
 
 CONVERT = ir.FunctionType(VOID, [PTR, PTR, I64])
 DOT = ir.FunctionType(F32, [PTR, PTR, I64, PTR])
@@ -47,7 +47,7 @@ _SHORTEST_RUN = 16
 _PREFETCH_BYTES = 1024
 
 
-class _Block:
+class _BlockFloats:
     """The values of the block at one address, as vectors of floats."""
 
     def __init__(self, b: ir.IRBuilder, fmt: Format, start: ir.Value, unit: VectorUnit) -> None:
@@ -76,7 +76,7 @@ class _Block:
             vector = load(b, address(b, self._stored, first, I8), I8, lanes)
         return vector if self._q.kind == F32 else b.sitofp(vector, ir.VectorType(F32, lanes))
 
-    def spread(self, per_run: Lanes, first: int) -> ir.Value:
+    def spread(self, per_run: LlvmVector, first: int) -> ir.Value:
         """That vector's scale or offset."""
         run = first * per_run.count // self.size
         return shuffle(self.b, per_run.run(0, per_run.count), [run] * self.lanes)
@@ -98,7 +98,7 @@ def _dequantize(module: ir.Module, fmt: Format, unit: VectorUnit) -> None:
     b = function(module, "dequantize", CONVERT)
     packed, out, _ = b.function.args
     with _each_block(b, fmt) as number:
-        block = _Block(b, fmt, cell(b, packed, _block_bytes(fmt), number, kind=I8), unit)
+        block = _BlockFloats(b, fmt, cell(b, packed, _block_bytes(fmt), number, kind=I8), unit)
         for first in range(0, block.size, unit.lanes):
             vector = block.q(first)
             if block.scales and block.offsets:
@@ -135,7 +135,7 @@ def _dot(module: ir.Module, fmt: Format, unit: VectorUnit) -> None:
         start = cell(b, packed, _block_bytes(fmt), number, kind=I8)
         for line in range(0, _block_bytes(fmt), CACHE_LINE):
             prefetch(b, address(b, start, _PREFETCH_BYTES + line, I8))
-        block = _Block(b, fmt, start, unit)
+        block = _BlockFloats(b, fmt, start, unit)
         run = block.size // block.scales.count if block.scales else lanes
         for total, first in zip(itertools.cycle(sums), range(0, block.size, run)):
             pair, *other_pairs = (

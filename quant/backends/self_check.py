@@ -41,16 +41,16 @@ def find_mismatch(
         return None
 
     x = torch.arange(max(TOKENS) * WIDTH, device="cpu").view(-1, WIDTH).sin().to(dtype)
-    product = x.double() @ weight.double().T
+    exact = x.double() @ weight.double().T
     x = x.to(device)
     if kernels.FUSED_TOKENS:
         tolerance = max(1e-5, torch.finfo(dtype).eps)
         for tokens in sorted({min(count, kernels.FUSED_TOKENS) for count in TOKENS}):
-            if not _close(kernels.matmul(x[:tokens], packed, fmt), product[:tokens], tolerance):
+            if not _close(kernels.matmul(x[:tokens], packed, fmt), exact[:tokens], tolerance):
                 return "fused products"
 
     tile_bytes = TILE_ROWS * WIDTH * dtype.itemsize
-    for bias, expected in ((None, product), (x.new_ones(ROWS), product + 1)):
+    for bias, expected in ((None, exact), (x.new_ones(ROWS), exact + 1)):
         found = tiled_linear(kernels, x, packed, fmt, bias, tile_bytes)
         if not _close(found, expected, TILED_TOLERANCE):
             return "tiled products"

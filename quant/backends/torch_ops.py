@@ -54,7 +54,7 @@ def _spread(x: Tensor, shifts: Sequence[int], span: int, mask: int) -> Tensor:
     return shifted.bitwise_and_(mask).flatten(1)
 
 
-class _Blocks:
+class _TorchReader:
     """A `Reader` over many blocks at once: every vector is [blocks, n]."""
 
     def __init__(self, blocks: Tensor) -> None:
@@ -141,7 +141,7 @@ def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
     step = (CPU_STEP if packed.is_cpu else GPU_STEP) // fmt.size
     sources, targets = packed.view(-1, fmt.nbytes), out.view(-1, fmt.size)
     for blocks, target in zip(sources.split(step), targets.split(step), strict=True):
-        _scale_into(target, fmt.read(_Blocks(blocks)))
+        _scale_into(target, fmt.read(_TorchReader(blocks)))
 
 
 def matmul(x: Tensor, packed: Tensor, fmt: Format) -> NoReturn:

@@ -21,5 +21,5 @@ def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
 
 
 def matmul(x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
-    product = tiled_linear(torch_ops, x.cpu().float(), packed.cpu(), fmt, None)
-    return product.to(x.dtype).to(x.device)
+    out = tiled_linear(torch_ops, x.cpu().float(), packed.cpu(), fmt, None)
+    return out.to(x.dtype).to(x.device)

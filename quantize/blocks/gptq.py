@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .packing import QUANTIZERS
 from .rows import by_group, chunk_rows, importance_by_group, pack_blocks
-from .scale_search import Scales, fit_scales, nearest_levels, nearest_quants, reciprocal
+from .scale_search import Scales, nearest_levels, nearest_quants, reciprocal, search_scales
 
 # Within this many columns the error is passed on at once, and beyond them by one matrix product.
 _PANEL = 128
@@ -37,13 +37,13 @@ class GPTQ:
 
 def quantize_with_gptq(weight: Tensor, qtype: int, gptq: GPTQ) -> Tensor:
     """As `quantize_rows`, for a whole matrix and a block format."""
-    codec, order = QUANTIZERS[qtype], gptq.order
-    importance = importance_by_group(codec, gptq.importance)
+    quantizer, order = QUANTIZERS[qtype], gptq.order
+    importance = importance_by_group(quantizer, gptq.importance)
     chunks = weight.split(chunk_rows(weight.shape[1], weight.device))
-    fitted = [fit_scales(codec, by_group(codec, chunk), importance) for chunk in chunks]
+    fitted = [search_scales(quantizer, by_group(quantizer, chunk), importance) for chunk in chunks]
     scales = Scales(*map(torch.cat, zip(*fitted, strict=True)))
     steps, minimums = scales.step.T.contiguous(), scales.minimum.T.contiguous()
-    per_step, groups = reciprocal(steps), (order // codec.group).tolist()
+    per_step, groups = reciprocal(steps), (order // quantizer.group).tolist()
 
     # From here on a column is a row. `errors` holds the weights until each is rounded.
     errors = weight.T[order]
@@ -55,7 +55,7 @@ def quantize_with_gptq(weight: Tensor, qtype: int, gptq: GPTQ) -> Tensor:
             group = groups[column]
             values = wanted[at].addmv_(errors[start:column].T, gptq.shares[start:column, column])
             in_steps = values.add_(minimums[group]).mul_(per_step[group])
-            levels = nearest_levels(codec, in_steps.clone())
+            levels = nearest_levels(quantizer, in_steps.clone())
             errors[column].add_(minimums[group]).addcmul_(levels, steps[group], value=-1)
-        q[panel] = nearest_quants(codec, wanted)
-    return pack_blocks(codec, q[order.argsort()].T, scales)
+        q[panel] = nearest_quants(quantizer, wanted)
+    return pack_blocks(quantizer, q[order.argsort()].T, scales)

@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from .packing import QUANTIZERS, QuantizedBlocks, Quantizer
-from .scale_search import Scales, fit_scales, nearest_quants, reciprocal
+from .scale_search import Scales, nearest_quants, reciprocal, search_scales
 
 FLOAT_DTYPES: dict[int, torch.dtype] = {
     Type.F32: torch.float32,
@@ -35,28 +35,28 @@ def is_finite(x: Tensor) -> bool:
     return not x.numel() or bool(torch.stack(x.aminmax()).isfinite().all())
 
 
-def by_group(codec: Quantizer, rows: Tensor) -> Tensor:
+def by_group(quantizer: Quantizer, rows: Tensor) -> Tensor:
     """A view of rows in the layout of `fitting.py`."""
-    return rows.reshape(-1, codec.group).T.unflatten(1, (len(rows), -1))
+    return rows.reshape(-1, quantizer.group).T.unflatten(1, (len(rows), -1))
 
 
-def importance_by_group(codec: Quantizer, importance: Tensor) -> Tensor:
+def importance_by_group(quantizer: Quantizer, importance: Tensor) -> Tensor:
     """Only the ratios within a group matter. A column that was never used still counts a little."""
-    groups = by_group(codec, importance[None]).contiguous()
+    groups = by_group(quantizer, importance[None]).contiguous()
     return (groups * reciprocal(groups.mean(0))).clamp_(min=1e-3)
 
 
-def pack_blocks(codec: Quantizer, q: Tensor, scales: Scales) -> Tensor:
+def pack_blocks(quantizer: Quantizer, q: Tensor, scales: Scales) -> Tensor:
     """`q` is [rows, columns]. Raises OverflowError if a scale is beyond float16."""
     if not (is_finite(scales.d) and is_finite(scales.dmin)):
         raise OverflowError
-    q = q.reshape(-1, codec.format.size)
+    q = q.reshape(-1, quantizer.format.size)
     halves = (half.half().view(-1, 1) for half in (scales.d, scales.dmin))
     integers = (
-        each.to(torch.int16).to(torch.uint8).view(len(q), -1) if codec.scale_levels else each
+        each.to(torch.int16).to(torch.uint8).view(len(q), -1) if quantizer.scale_levels else each
         for each in (scales.scales, scales.mins)
     )
-    return codec.pack(QuantizedBlocks(q, *halves, *integers)).view(len(scales.d), -1)
+    return quantizer.pack(QuantizedBlocks(q, *halves, *integers)).view(len(scales.d), -1)
 
 
 def quantize_rows(rows: Tensor, qtype: int, importance: Tensor | None = None) -> Tensor:
@@ -74,13 +74,13 @@ def quantize_rows(rows: Tensor, qtype: int, importance: Tensor | None = None) ->
         return narrowed.view(torch.uint8)
     if not is_finite(rows):
         raise OverflowError
-    codec = QUANTIZERS[qtype]
-    x = by_group(codec, rows)
+    quantizer = QUANTIZERS[qtype]
+    x = by_group(quantizer, rows)
     if importance is not None:
-        importance = importance_by_group(codec, importance)
-    scales = fit_scales(codec, x, importance)
-    groups = rows.reshape(len(rows), -1, codec.group)
-    if codec.has_min:
+        importance = importance_by_group(quantizer, importance)
+    scales = search_scales(quantizer, x, importance)
+    groups = rows.reshape(len(rows), -1, quantizer.group)
+    if quantizer.has_min:
         groups = groups + scales.minimum[..., None]
-    q = nearest_quants(codec, groups * reciprocal(scales.step)[..., None])
-    return pack_blocks(codec, q, scales)
+    q = nearest_quants(quantizer, groups * reciprocal(scales.step)[..., None])
+    return pack_blocks(quantizer, q, scales)

@@ -50,33 +50,33 @@ def reciprocal(x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _nearest_entries(codec: Quantizer, device: torch.device) -> tuple[Tensor, Tensor]:
+def _nearest_entries(quantizer: Quantizer, device: torch.device) -> tuple[Tensor, Tensor]:
     """The index and the value of the codebook's nearest entry, for each half step of its range."""
-    assert codec.codebook
-    entries = codebooks.on_device(codec.codebook, device).float().flatten()
-    low, high = codec.levels
+    assert quantizer.codebook
+    entries = codebooks.on_device(quantizer.codebook, device).float().flatten()
+    low, high = quantizer.levels
     middles = torch.arange(low + 0.25, high + 0.5, 0.5, device=device)
     indices = (middles[:, None] - entries).abs().argmin(1)
     return indices.to(torch.uint8), entries[indices]
 
 
-def _look_up(codec: Quantizer, table: Tensor, x: Tensor) -> Tensor:
-    half_steps = x.clamp_(*codec.levels).sub_(codec.levels[0]).mul_(2).int()
+def _look_up(quantizer: Quantizer, table: Tensor, x: Tensor) -> Tensor:
+    half_steps = x.clamp_(*quantizer.levels).sub_(quantizer.levels[0]).mul_(2).int()
     return table.index_select(0, half_steps.flatten()).view(x.shape)
 
 
-def nearest_levels(codec: Quantizer, x: Tensor) -> Tensor:
+def nearest_levels(quantizer: Quantizer, x: Tensor) -> Tensor:
     """`x` is in steps, and is overwritten."""
-    if codec.codebook:
-        return _look_up(codec, _nearest_entries(codec, x.device)[1], x)
-    return x.round_().clamp_(*codec.levels)
+    if quantizer.codebook:
+        return _look_up(quantizer, _nearest_entries(quantizer, x.device)[1], x)
+    return x.round_().clamp_(*quantizer.levels)
 
 
-def nearest_quants(codec: Quantizer, x: Tensor) -> Tensor:
+def nearest_quants(quantizer: Quantizer, x: Tensor) -> Tensor:
     """The same levels, as bytes that count from the lowest."""
-    if codec.codebook:
-        return _look_up(codec, _nearest_entries(codec, x.device)[0], x)
-    return nearest_levels(codec, x).to(torch.int8).view(torch.uint8).add_(-codec.levels[0])
+    if quantizer.codebook:
+        return _look_up(quantizer, _nearest_entries(quantizer, x.device)[0], x)
+    return nearest_levels(quantizer, x).to(torch.int8).view(torch.uint8).add_(-quantizer.levels[0])
 
 
 def _peak(x: Tensor, axis: int) -> Tensor:
@@ -91,45 +91,45 @@ def _choose(is_better: Tensor, better: Tensor, old: Tensor) -> Tensor:
 
 
 def _error(
-    codec: Quantizer, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor
+    quantizer: Quantizer, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor
 ) -> Tensor:
     """Each group's squared error, if it is rounded with these."""
-    shifted = x + minimum if codec.has_min else x
-    error = nearest_levels(codec, shifted * reciprocal(step)).mul_(step).sub_(shifted)
+    shifted = x + minimum if quantizer.has_min else x
+    error = nearest_levels(quantizer, shifted * reciprocal(step)).mul_(step).sub_(shifted)
     return error.square_().mul_(importance).sum(0)
 
 
-def _spanning(codec: Quantizer, x: Tensor) -> tuple[Tensor, Tensor]:
+def _spanning(quantizer: Quantizer, x: Tensor) -> tuple[Tensor, Tensor]:
     """The step and the minimum with which the levels just reach each group's extremes."""
-    low, high = codec.levels
-    if not codec.has_min:
+    low, high = quantizer.levels
+    if not quantizer.has_min:
         step = x.abs().amax(0) / high if low == -high else _peak(x, 0) / low
         return step, torch.zeros_like(step)
     lowest = x.amin(0)
-    if codec.scale_levels:  # A K-quant's minimums all have one sign.
+    if quantizer.scale_levels:  # A K-quant's minimums all have one sign.
         lowest.clamp_(max=0)
     return (x.amax(0) - lowest) / high, -lowest
 
 
-def _stretches(codec: Quantizer, wide: bool) -> list[float]:
+def _stretches(quantizer: Quantizer, thorough: bool) -> list[float]:
     """What to try the weights times, once their peak has been put on the lowest level."""
-    low, high = codec.levels
-    if codec.codebook:  # Its levels are not symmetric, so the peak is tried at both ends.
+    low, high = quantizer.levels
+    if quantizer.codebook:  # Its levels are not symmetric, so the peak is tried at both ends.
         at_the_top = [high / low * (1 + 0.03 * n) for n in range(-1, 4)]
         return [1 + 0.02 * n for n in range(-3, 8)] + at_the_top
     # How many steps the peak lies short of that level. More levels leave more to find.
-    tries, first = (14, -1.6) if wide else (4 + high // 7, -0.4)
+    tries, first = (14, -1.6) if thorough else (4 + high // 7, -0.4)
     return [1 + short / low for short in torch.linspace(first, 0.8, tries).tolist()]
 
 
 def _search_step(
-    codec: Quantizer, x: Tensor, importance: Tensor, wide: bool
+    quantizer: Quantizer, x: Tensor, importance: Tensor, thorough: bool
 ) -> tuple[Tensor, Tensor]:
-    step, minimum = _spanning(codec, x)
+    step, minimum = _spanning(quantizer, x)
     in_steps, weighed_x = x * reciprocal(step), x * importance
     best_gain, scratch, products = torch.zeros_like(step), torch.empty_like(x), torch.empty_like(x)
-    for stretch in _stretches(codec, wide):
-        levels = nearest_levels(codec, torch.mul(in_steps, stretch, out=scratch))
+    for stretch in _stretches(quantizer, thorough):
+        levels = nearest_levels(quantizer, torch.mul(in_steps, stretch, out=scratch))
         product = torch.mul(levels, weighed_x, out=products).sum(0)
         fitted = product / levels.square_().mul_(importance).sum(0).clamp_(min=_TINY)
         gain = fitted * product  # What this takes off the squared error.
@@ -139,9 +139,9 @@ def _search_step(
 
 
 def _search_step_and_minimum(
-    codec: Quantizer, x: Tensor, importance: Tensor, wide: bool
+    quantizer: Quantizer, x: Tensor, importance: Tensor, thorough: bool
 ) -> tuple[Tensor, Tensor]:
-    step, minimum = _spanning(codec, x)
+    step, minimum = _spanning(quantizer, x)
     total = importance.sum(0)
     mean = (x * importance).sum(0) / total
     weighed_x = (x - mean).mul_(importance)
@@ -150,21 +150,21 @@ def _search_step_and_minimum(
     def attempt(in_steps: Tensor) -> None:
         """Round, and fit a straight line from the levels to the weights."""
         nonlocal step, minimum, best_gain
-        levels = nearest_levels(codec, in_steps)
+        levels = nearest_levels(quantizer, in_steps)
         mean_level = torch.mul(levels, importance, out=products).sum(0) / total
         product = torch.mul(levels.sub_(mean_level), weighed_x, out=products).sum(0)
         fitted = product / levels.square_().mul_(importance).sum(0).clamp_(min=_TINY)
         gain, fitted_minimum = fitted * product, fitted * mean_level - mean
         is_better = gain > best_gain
-        if codec.scale_levels:
+        if quantizer.scale_levels:
             is_better &= fitted_minimum >= 0
         step = _choose(is_better, fitted, step)
         minimum = _choose(is_better, fitted_minimum, minimum)
         best_gain = _choose(is_better, gain, best_gain)
 
-    in_steps, high = (x + minimum).mul_(reciprocal(step)), codec.levels[1]
+    in_steps, high = (x + minimum).mul_(reciprocal(step)), quantizer.levels[1]
     # How many steps the lowest weight lies below the levels, and the highest above them.
-    overhangs = (-0.5, -0.2, 0.1, 0.4, 0.8) if wide else (-0.4, 0, 0.4)
+    overhangs = (-0.5, -0.2, 0.1, 0.4, 0.8) if thorough else (-0.4, 0, 0.4)
     for below, above in itertools.product(overhangs, repeat=2):
         attempt(torch.mul(in_steps, 1 + (below + above) / high, out=scratch).sub_(below))
     attempt((x + minimum).mul_(reciprocal(step)))
@@ -184,18 +184,21 @@ def _as_integers(values: Tensor, levels: tuple[int, int]) -> tuple[Tensor, Tenso
 
 
 def _round_scales(
-    codec: Quantizer, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor
+    quantizer: Quantizer, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor
 ) -> Scales:
     """A K-quant stores small integers for them. Each is rounded whichever way does better."""
-    assert codec.scale_levels
-    levels, shape = codec.scale_levels, (len(step), -1, codec.format.size // codec.group)
+    assert quantizer.scale_levels
+    levels, shape = (
+        quantizer.scale_levels,
+        (len(step), -1, quantizer.format.size // quantizer.group),
+    )
     d, scales = _as_integers(step.view(shape), levels)
     dmin, mins = _as_integers(minimum.view(shape), levels)
     best, least_error = Scales(d, dmin, scales, mins), torch.full_like(scales, torch.inf)
     for tried_scales in (scales.floor(), scales.ceil()):
-        for tried_mins in (mins.floor(), mins.ceil()) if codec.has_min else (mins,):
+        for tried_mins in (mins.floor(), mins.ceil()) if quantizer.has_min else (mins,):
             tried = Scales(d, dmin, tried_scales.clamp(*levels), tried_mins.clamp(*levels))
-            error = _error(codec, x, importance, tried.step, tried.minimum).view(shape)
+            error = _error(quantizer, x, importance, tried.step, tried.minimum).view(shape)
             is_better, least_error = error < least_error, torch.minimum(error, least_error)
             best = best._replace(
                 scales=_choose(is_better, tried.scales, best.scales),
@@ -215,16 +218,16 @@ def _one_for_each_block(step: Tensor, minimum: Tensor) -> Scales:
     return Scales(_as_half(step)[..., None], _as_half(minimum)[..., None], one, one)
 
 
-def fit_scales(codec: Quantizer, x: Tensor, importance: Tensor | None) -> Scales:
+def search_scales(quantizer: Quantizer, x: Tensor, importance: Tensor | None) -> Scales:
     """As in ggml, Q8_0 needs no search, and the other legacy types get one only with importance."""
-    is_legacy = not (codec.scale_levels or codec.codebook)
-    if is_legacy and (importance is None or codec.levels[1] == 127):
-        return _one_for_each_block(*_spanning(codec, x))
+    is_legacy = not (quantizer.scale_levels or quantizer.codebook)
+    if is_legacy and (importance is None or quantizer.levels[1] == 127):
+        return _one_for_each_block(*_spanning(quantizer, x))
     # Importance may call for cutting an extreme off, so it gets a wider search.
-    x, wide = x.contiguous(), importance is not None
+    x, thorough = x.contiguous(), importance is not None
     importance = _by_magnitude(x) if importance is None else importance
-    search = _search_step_and_minimum if codec.has_min else _search_step
-    step, minimum = search(codec, x, importance, wide)
-    if codec.scale_levels:
-        return _round_scales(codec, x, importance, step, minimum)
+    search = _search_step_and_minimum if quantizer.has_min else _search_step
+    step, minimum = search(quantizer, x, importance, thorough)
+    if quantizer.scale_levels:
+        return _round_scales(quantizer, x, importance, step, minimum)
     return _one_for_each_block(step, minimum)

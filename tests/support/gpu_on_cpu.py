@@ -38,4 +38,4 @@ def hiprtc():
         return gpu_libraries.hiprtc()
     if not os.environ.get("HIPRTC_PATH"):
         pytest.skip("needs a torch built for ROCm, or libhiprtc in HIPRTC_PATH")
-    return gpu_libraries.Library(ctypes.CDLL(os.environ["HIPRTC_PATH"]), "hiprtc")
+    return gpu_libraries.CLibrary(ctypes.CDLL(os.environ["HIPRTC_PATH"]), "hiprtc")

@@ -146,7 +146,7 @@ class TestHandover:
             monkeypatch.setattr(
                 handover,
                 "_seconds",
-                lambda product, *_: next(times) if product is llvm_kernels._by_torch else 1.0,
+                lambda matmul, *_: next(times) if matmul is llvm_kernels._by_torch else 1.0,
             )
             packed, x = random_rows(Type.Q8_0, rows, 64), torch.ones(tokens, 64)
             weight = torch.from_numpy(reference_values(packed, Type.Q8_0))

@@ -78,7 +78,7 @@ class SimulatedGpu:
             for name, (function, *signature) in table.items()
         }
         self.vendor = vendor(
-            compiler, gpu_libraries.Driver(types.SimpleNamespace(**functions), prefix)
+            compiler, gpu_libraries.GpuDriver(types.SimpleNamespace(**functions), prefix)
         )
         self.kernels = RtcKernels(self.vendor)
         compile_for = self.vendor.compile_for
