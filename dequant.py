@@ -30,14 +30,17 @@ _OPTION_DTYPES: dict[DtypeOption, torch.dtype] = {
 
 
 def option_dtype(option: DtypeOption) -> torch.dtype | None:
-    """None for any other, such as `default` and `target`: the dtype that the layer computes in."""
+    """Return the dtype that an option names, or None.
+
+    None, as for `default` and `target`, stands for the dtype that the layer computes in.
+    """
     return _OPTION_DTYPES.get(option)
 
 
 def dequantize_tensor(
     tensor: Tensor, dtype: torch.dtype | None = None, dequant_dtype: DtypeOption = None
 ) -> Tensor:
-    """A plain tensor on the same device. `dtype` defaults to the one that `tensor` reports.
+    """Return a plain tensor on the same device, by default in the dtype that `tensor` reports.
 
     A packed weight's values are first rounded to `dequant_dtype`, if that names a dtype.
 
@@ -53,7 +56,7 @@ def dequantize_tensor(
 
 
 def dequantize_unpatched(data: Tensor, params: GGMLParams, dtype: torch.dtype) -> Tensor:
-    """The values of a whole weight, without its patches."""
+    """Return the values of a whole weight, without its patches."""
     if params.parts:
         parts = [dequantize_unpatched(p.bytes_in(data), p.params, dtype) for p in params.parts]
         dense = torch.cat(parts, dim=-2)
@@ -68,7 +71,7 @@ def dequantize_unpatched(data: Tensor, params: GGMLParams, dtype: torch.dtype) -
 
 
 def dequantize_rows(data: Tensor, params: GGMLParams, dtype: torch.dtype) -> Tensor:
-    """The values of rows of packed bytes. Any may be given if `params.rows_stand_alone`."""
+    """Return the values of packed rows. Any may be given if `params.rows_stand_alone`."""
     factors = factors_of(params, data.device)
     if factors is None:
         dense = dispatch.dequantize(data, params.qtype, dtype)
@@ -81,7 +84,7 @@ def dequantize_rows(data: Tensor, params: GGMLParams, dtype: torch.dtype) -> Ten
 
 
 def factors_of(params: GGMLParams, device: torch.device) -> Tensor | float | None:
-    """What multiplies the stored values: one number, one for each row, or nothing."""
+    """Return what multiplies the stored values: one number, one for each row, or nothing."""
     if params.row_factors:
         return torch.frombuffer(bytearray(params.row_factors), dtype=torch.float32).to(device)
     return None if params.factor == 1 else params.factor
@@ -120,7 +123,7 @@ class GGMLLayout(QuantizedLayout):
 
     @classmethod
     def state_dict_tensors(cls, qdata: Tensor, params: GGMLParams) -> dict[str, Tensor]:
-        """ComfyUI's save nodes ask which keys a weight has. It has one, and is saved dense."""
+        """Give ComfyUI's save nodes the weight's one key, under which it is saved dense."""
         return {"": GGMLTensor(qdata, LAYOUT, params)}
 
 

@@ -43,7 +43,7 @@ __all__ = ["GGMLOps", "GGMLTensor"]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` in the dtype of `x`, for a packed or a dense weight."""
+    """Compute `F.linear` in the dtype of `x`, for a packed or a dense weight."""
     if not stays_packed(weight) or len(params_of(weight).orig_shape) != 2:
         return functional.linear(x, dequantize_tensor(weight, x.dtype), bias)
     data, params = packed_bytes(weight), params_of(weight)
@@ -56,9 +56,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def stays_packed(weight: Tensor) -> bool:
-    """The kernels need whole rows, and any patch but a plain LoRA needs the dense weight.
+    """Return whether an operation can use the weight without dequantizing all of it.
 
-    So do plain LoRAs while torch.compile traces, because it cannot follow their tensors.
+    The kernels need whole rows, and any patch but a plain LoRA needs the dense weight. So do plain
+    LoRAs while torch.compile traces, because it cannot follow their tensors.
     """
     if not has_whole_rows(weight):
         return False
@@ -69,7 +70,10 @@ def stays_packed(weight: Tensor) -> bool:
 
 
 class _LinearWithGradient(torch.autograd.Function):
-    """Autograd cannot see through the kernels, and would keep a dense weight for the way back."""
+    """A packed Linear with a gradient for its input.
+
+    Autograd cannot see through the kernels, and would keep a dense weight for the way back.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, data: Tensor, params: GGMLParams) -> Tensor:
@@ -93,7 +97,7 @@ def _unpatched_linear(x: Tensor, data: Tensor, params: GGMLParams, bias: Tensor 
 
 
 def _matmul(tokens: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
-    """With the rows as they are stored."""
+    """Multiply by the rows as they are stored."""
     if params.column_groups:
         tokens = swap_column_groups(tokens, *params.column_groups)
     out = dispatch.linear(tokens, data, params.qtype, bias)
@@ -102,7 +106,7 @@ def _matmul(tokens: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | Non
 
 
 def _rearranged_matmul(tokens: Tensor, data: Tensor, params: GGMLParams) -> Tensor:
-    """What would be done to the rows of the weight is done to the columns of the product."""
+    """Multiply, and do to the result's columns what is due to the rows of the weight."""
     if params.parts:
         parts = [_rearranged_matmul(tokens, p.bytes_in(data), p.params) for p in params.parts]
         out = torch.cat(parts, dim=1)
@@ -118,7 +122,7 @@ def _rearranged_matmul(tokens: Tensor, data: Tensor, params: GGMLParams) -> Tens
 
 
 def embedding(ids: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """`F.embedding`. Only the rows asked for are moved to the device of `ids` and dequantized."""
+    """Compute `F.embedding`, moving and dequantizing only the rows that `ids` asks for."""
     dtype = dtype or weight.dtype
     if not stays_packed(weight) or not params_of(weight).rows_stand_alone:
         return functional.embedding(ids, dequantize_tensor(weight.to(ids.device), dtype))
@@ -135,7 +139,7 @@ def embedding(ids: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> 
 
 
 def expert(experts: Tensor, index: int) -> Tensor:
-    """One matrix of an [experts, rows, width] weight. It is still packed if the whole is."""
+    """Return one matrix of an [experts, rows, width] weight, still packed if the whole is."""
     _, rows, width = experts.shape
     parts = params_of(experts).parts if is_quantized(experts) else ()
     if parts and params_of(experts).patches is None:
@@ -173,7 +177,7 @@ def _aten_embedding(_: Tensor, args: tuple[Tensor, ...], kwargs: dict[str, Tenso
 
 
 def __getattr__(name: str) -> Any:
-    """`GGMLOps` derives from ComfyUI's layers, so it is imported only when it is asked for."""
+    """Import `GGMLOps` only when it is asked for, because it derives from ComfyUI's layers."""
     if name == "GGMLOps":
         from .comfyui.layers import GGMLOps
 

@@ -45,7 +45,7 @@ class Program:
         )
 
     def finish(self, deadline: float) -> tuple[str, str | None]:
-        """What it printed, and what went wrong if anything did."""
+        """Wait, and return what it printed, and what went wrong if anything did."""
         try:
             status = self.process.wait(max(0, STARTED + deadline - time.monotonic()))
         except psutil.TimeoutExpired:
@@ -78,7 +78,7 @@ def _machine(device: torch.device, comfyui: Path | None) -> list[list[str]]:
 
 
 def _tests(device: torch.device, comfyui: Path | None) -> Iterator[list[str]]:
-    """Side by side, since most of their time goes to compiling and to starting servers."""
+    """Run the tests side by side, since most of their time goes to compiling and to servers."""
     from lazygguf.quant.backends.selection import backends_for
 
     if importlib.util.find_spec("pytest") is None:
@@ -117,7 +117,7 @@ def _tests(device: torch.device, comfyui: Path | None) -> Iterator[list[str]]:
 
 
 def _benchmarks(device: torch.device, args: argparse.Namespace) -> dict[str, list[object]]:
-    """Each one's arguments. On a CPU, which is only for trying this script, they are small."""
+    """Return each benchmark's arguments. On a CPU, which only tries this script, they are small."""
     on_cpu = device.type == "cpu"
     peer = ["--peer", args.peer] if args.peer else []
     kernels = ["--device", device, "--types", *TYPES, "--repeats", 3, *peer]

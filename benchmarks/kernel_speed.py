@@ -41,7 +41,7 @@ class Weight:
         self.peer = args.peer and importlib.import_module("peer.dequant").dequantize_tensor
 
     def dequantize(self) -> None:
-        """Into a reused buffer, as a Linear does it."""
+        """Dequantize into a reused buffer, as a Linear does it."""
         fmt = FORMATS[self.qtype]
         choice = dispatch.choose(self.packed.device, fmt, self.dtype)
         choice.kernels.dequantize(self.packed, fmt, self.buffer)

@@ -26,11 +26,11 @@ class GGUFMetadata:
 
     @property
     def architecture(self) -> str:
-        """Empty for an untagged file."""
+        """The value of `general.architecture`, or empty for an untagged file."""
         return self.get("general.architecture", "")
 
     def get(self, key: str, default: T) -> T:
-        """A scalar of the default's type. `{arch}` in the key stands for the architecture."""
+        """Return a scalar of the default's type. `{arch}` in the key is the architecture."""
         if "{arch}" in key:
             key = key.replace("{arch}", self.architecture)
         value, kind = self.metadata.get(key, default), type(default)
@@ -40,7 +40,7 @@ class GGUFMetadata:
         return kind(value)  # type: ignore[call-arg]
 
     def count(self, key: str, default: int = 0) -> int:
-        """A positive integer, which the file must have unless there is a default."""
+        """Return a positive integer, which the file must have unless there is a default."""
         value = self.get(key, default)
         if value < 1:
             key = key.replace("{arch}", self.architecture)
@@ -60,19 +60,19 @@ def is_gguf_name(path: StrPath) -> bool:
 
 
 def is_later_part(name: str) -> bool:
-    """Whether this is a part of a split model, other than the first."""
+    """Return whether this is a part of a split model, other than the first."""
     match = _PART.fullmatch(name)
     return match is not None and int(match[2]) > 1
 
 
 def split_model_of(name: str) -> tuple[str, ...]:
-    """A value that is the same for the names of all parts of one model, and for no others."""
+    """Return a value that the names of all parts of one model share, and no other name."""
     match = _PART.fullmatch(name)
     return (match[1], match[3]) if match and int(match[2]) > 0 else (name,)
 
 
 def part_paths(path: str) -> list[str]:
-    """The files that the name of any one part implies. Links are not resolved."""
+    """Return the files that the name of any one part implies. Links are not resolved."""
     match = _PART.fullmatch(path)
     if match is None or not 1 <= int(match[2]) <= int(match[3]) <= limits.PARTS:
         return [path]

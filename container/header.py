@@ -86,7 +86,10 @@ class Strings(Sequence[str]):
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """`shape` is in torch's order, and `offset` counts from the start of the file at `path`."""
+    """A tensor's entry in the header.
+
+    `shape` is in torch's order, and `offset` counts from the start of the file at `path`.
+    """
 
     name: str
     qtype: QuantType
@@ -98,7 +101,10 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
-    """Metadata values are Python scalars, NumPy arrays, `Strings`, or lists of arrays."""
+    """The header of one file on disk.
+
+    Metadata values are Python scalars, NumPy arrays, `Strings`, or lists of arrays.
+    """
 
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
@@ -176,7 +182,7 @@ class _Parser:
         return _CODES[kind]
 
     def tensor_info(self) -> tuple[str, QuantType, tuple[int, ...], int, int]:
-        """A tensor's name, type, shape, offset within the data, and size."""
+        """Read a tensor's name, type, shape, offset within the data, and size."""
         name = self.string(limits.NAME_BYTES, "a tensor name's length")
         rank = self.within_limit(
             self.number("<I"), limits.DIMENSIONS, "a tensor's number of dimensions"
@@ -267,7 +273,7 @@ def read_header(path: str) -> Header:
 
 
 def read_architecture(path: str) -> str:
-    """Only `general.architecture`, which comes before the vocabulary. Empty if there is none."""
+    """Read only `general.architecture`, which comes before the vocabulary. Empty if absent."""
     with _parsing(path) as parser:
         parser.tensor_count()
         for key, value in parser.key_values():

@@ -8,7 +8,7 @@ _CONVERT = "Convert the original model again with a current llama.cpp, or downlo
 
 
 def check_signature(path: StrPath, start: bytes) -> None:
-    """`start` is the first kilobyte of the file."""
+    """Refuse a file whose first kilobyte, `start`, is not that of a GGUF file that we read."""
     if start[:4] == b"GGUF":
         if len(start) >= 8:
             _check_version(path, start[4:8])

@@ -33,7 +33,7 @@ def stored_bytes(shape: tuple[int, ...], qtype: QuantType) -> int:
 def plan_file(
     path: str, metadata: dict[str, Any], tensors: Mapping[str, tuple[tuple[int, ...], QuantType]]
 ) -> GGUFFile:
-    """The header of a file that is yet to be written. Its offsets count from the first tensor."""
+    """Return the header of a file yet to be written. Its offsets count from the first tensor."""
     infos, offset = {}, 0
     for name, (shape, qtype) in tensors.items():
         infos[name] = TensorInfo(name, qtype, shape, path, offset, stored_bytes(shape, qtype))
@@ -50,14 +50,17 @@ def _value_bytes(value: Any) -> int:
 
 
 def planned_size(file: GGUFFile) -> int:
-    """A few bytes too many for each key, and never too few."""
+    """Estimate a planned file's size: a few bytes too many for each key, and never too few."""
     keys = sum(len(key.encode()) + 24 + _value_bytes(value) for key, value in file.metadata.items())
     infos = sum(len(name.encode()) + 24 + 8 * len(t.shape) for name, t in file.tensors.items())
     return _padded(24 + keys + infos) + sum(_padded(t.nbytes) for t in file.tensors.values())
 
 
 def _add_value(writer: GGUFWriter, key: str, value: Any) -> None:
-    """The reader keeps no scalar's type. llama.cpp's own are all UINT32 or FLOAT32."""
+    """Add a key, with a type that follows from its value.
+
+    The reader keeps no scalar's type. llama.cpp's own are all UINT32 or FLOAT32.
+    """
     if isinstance(value, np.ndarray):
         kind, bits = value.dtype.kind, 8 * value.dtype.itemsize
         item_type = GGUFValueType["BOOL" if kind == "b" else f"{_NUMPY_KINDS[kind]}{bits}"]
@@ -91,7 +94,10 @@ def _write_header(path: StrPath, file: GGUFFile) -> None:
 
 @contextlib.contextmanager
 def writing(path: StrPath, file: GGUFFile) -> Iterator[WriteTensor]:
-    """`file` is from `plan_file`. Each of its tensors must be written once, in any order."""
+    """Write the header from `plan_file`, and yield the function that writes a tensor.
+
+    Each tensor must be written once, in any order.
+    """
     _write_header(path, file)
     waiting = dict(file.tensors)
     with open(path, "r+b") as output:

@@ -17,7 +17,10 @@ _MOST_WARNINGS = 3
 
 
 class FileCheck:
-    """With `refuses`, certain damage is an error. Everything else that is found is a warning."""
+    """The damage check of one loaded file.
+
+    With `refuses`, certain damage is an error. Everything else that is found is a warning.
+    """
 
     def __init__(self, file: GGUFFile, opened: OpenFile, refuses: bool) -> None:
         self.scanner, self._refuses = Scanner(file, opened), refuses
@@ -54,7 +57,10 @@ class TensorCheck:
             self._is_sampled = True
 
     def check_for_lookup(self) -> None:
-        """A prompt reads a few rows of an encoder's table, which may be a quarter of the file."""
+        """Check a weight that rows are looked up in: a token embedding only by samples.
+
+        A prompt reads a few of its rows, and it may be a quarter of the file.
+        """
         if self._file and not self._is_sampled:
             if is_token_embedding(self._info):
                 self.check_samples()

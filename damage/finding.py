@@ -14,7 +14,10 @@ _COMPARE = (
 
 
 class Finding(NamedTuple):
-    """is_certain: whether no real model can be like this. Otherwise it only looks wrong."""
+    """One piece of damage in a file.
+
+    is_certain: whether no real model can be like this. Otherwise it only looks wrong.
+    """
 
     path: str
     text: str
@@ -29,7 +32,10 @@ class Finding(NamedTuple):
 
 
 def not_finite(paths: Sequence[str], otherwise: str) -> GGUFError:
-    """For an encoder's output. `otherwise` is the remedy if its files are whole."""
+    """Return the error for an encoder whose output is NaN or infinite.
+
+    `otherwise` is the remedy if its files are whole.
+    """
     others = f" (with {', '.join(paths[1:])})" if paths[1:] else ""
     found = f"the text encoder{others} gave values that are NaN or infinite"
     return GGUFError(paths[0], found, f"Check for damage with `lazygguf verify`. {otherwise}")

@@ -41,7 +41,7 @@ def _largest_scale(struct: Struct, data: np.ndarray) -> float:
 
 
 def judge_values(info: TensorInfo, data: np.ndarray) -> Finding | None:
-    """`data` is the bytes of some whole blocks of the tensor."""
+    """Look for impossible scales or floats in `data`, some whole blocks of the tensor."""
     name, fmt = brief(info.name), FORMATS.get(info.qtype)
     if info.qtype in _INFINITY_BITS and _has_bad_floats(info, data):
         return Finding(info.path, f"{name} has values that are NaN or infinite", True)

@@ -29,7 +29,7 @@ _WINDOW_BYTES, _PIECE_BYTES = 64 << 20, 4 << 20
 
 
 class OpenFile(Protocol):
-    """The lock is held to seek and read, because ComfyUI reads through the same handle."""
+    """A file to scan. Its lock is held to seek and read, because ComfyUI shares the handle."""
 
     @property
     def path(self) -> str: ...
@@ -57,7 +57,7 @@ class _FileBytes:
             return np.frombuffer(self._file.handle.read(count), np.uint8)
 
     def window(self, at: int, count: int) -> np.ndarray:
-        """A map of its own, so that the pages leave this process again when it is freed."""
+        """Map some bytes by themselves, so that their pages leave this process when freed."""
         self._require(at + count)
         skipped, descriptor = at % mmap.ALLOCATIONGRANULARITY, self._file.handle.fileno()
         data = mmap.mmap(descriptor, skipped + count, access=mmap.ACCESS_READ, offset=at - skipped)
@@ -65,7 +65,7 @@ class _FileBytes:
 
 
 class Scanner:
-    """For one file on disk. It follows a run of zeros for at most `reach` bytes each way."""
+    """A search of one file on disk, which follows zeros for at most `reach` bytes each way."""
 
     def __init__(self, file: GGUFFile, opened: OpenFile, reach: int = IMPOSSIBLE_RUN) -> None:
         self._bytes, self._reach = _FileBytes(opened), reach
@@ -74,7 +74,7 @@ class Scanner:
 
     @property
     def tensors(self) -> list[TensorInfo]:
-        """In the file's order."""
+        """The tensors, in the file's order."""
         return self._zeros.tensors
 
     def _judge_zeros(self, places: Iterable[int]) -> Iterator[Finding]:
@@ -88,7 +88,7 @@ class Scanner:
                 yield finding
 
     def _sample(self, span: range, gap: int) -> Iterator[Finding]:
-        """Both ends of the span are among the samples."""
+        """Look for zeros every `gap` bytes of the span, and at both its ends."""
         size = min(_SAMPLE_BYTES, len(span))
         places = [*span[: len(span) - size : gap], span.stop - size] if span else []
         return self._judge_zeros(at for at in places if not self._bytes.read(at, size).any())
@@ -102,7 +102,7 @@ class Scanner:
         return self._sample(range(info.offset, info.offset + info.nbytes), _SAMPLE_GAP)
 
     def scan_tensor(self, info: TensorInfo) -> Iterator[Finding]:
-        """One finding may come several times."""
+        """Read all of a tensor, and yield its damage. One finding may come several times."""
         block = BLOCK_SIZES[info.qtype][1]
         window_bytes, piece_bytes = _WINDOW_BYTES // block * block, _PIECE_BYTES // block * block
         end = info.offset + info.nbytes

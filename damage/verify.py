@@ -27,7 +27,10 @@ class _VerifiedFile(NamedTuple):
 
 
 def verify(file: GGUFFile, path: str, progress: Callable[[int], object]) -> Verdict:
-    """`path` is the file or one of its parts. `progress` is told of each count of bytes read."""
+    """Hash and scan `path`, which is the file or one of its parts.
+
+    `progress` is told of each count of bytes read.
+    """
     digest, size = hashlib.sha256(), os.path.getsize(path)
     findings: list[Finding] = []
     with open(path, "rb") as stream, open(path, "rb", buffering=0) as handle:

@@ -40,7 +40,7 @@ def is_token_embedding(info: TensorInfo) -> bool:
 
 
 def places_of_zeros(data: np.ndarray) -> list[int]:
-    """An index into each run of zeros that may be long enough to matter. Few bytes are read."""
+    """Return an index into each run of zeros that may be long enough, reading few bytes."""
     size = SHORTEST_RUN // 2
     pieces = data[: len(data) // size * size].reshape(-1, size)
     maybe = np.flatnonzero(pieces.view(np.uint32)[:, 0] == 0)
@@ -60,13 +60,13 @@ class _ZeroedSpan(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """A convolution's row is all the weights of one output channel."""
+        """The bytes in a row. A convolution's row is all the weights of one output channel."""
         shape = self.info.shape
         return self.info.nbytes // (shape[0] if len(shape) > 3 else math.prod(shape[:-1]))
 
     @property
     def rows(self) -> range:
-        """Those that are covered whole."""
+        """The rows that are covered whole."""
         return range(-(-self.start // self.row_bytes), self.stop // self.row_bytes)
 
     @property
@@ -87,7 +87,7 @@ class ZeroRuns:
         self._token_types = types if isinstance(types, np.ndarray) else None
 
     def run_around(self, at: int, reach: int = IMPOSSIBLE_RUN) -> range:
-        """The run that has the zero byte `at`, followed for at most `reach` bytes each way."""
+        """Follow the run that has the zero byte `at`, for at most `reach` bytes each way."""
         before = self._count_zeros(at, min(reach, at - self.span.start), backwards=True)
         after = self._count_zeros(at, min(reach, self.span.stop - at), backwards=False)
         return range(at - before, at + after)
@@ -103,7 +103,7 @@ class ZeroRuns:
         return count
 
     def judge(self, run: range) -> Finding | None:
-        """None for zeros that real models have too."""
+        """Return the finding for a run, or None for zeros that real models have too."""
         if len(run) < SHORTEST_RUN:
             return None
         zeroed_spans = self._zeroed_spans(run)
@@ -138,7 +138,7 @@ class ZeroRuns:
         return zeroed_spans
 
     def _cuts_a_row(self, zeroed: _ZeroedSpan, run: range) -> bool:
-        """Whether the zeros begin or end in the middle of a row of ordinary values."""
+        """Return whether the zeros begin or end in the middle of a row of ordinary values."""
         row = zeroed.row_bytes
         if not zeroed.rows or len(run) < 2 * row:
             return False
@@ -152,7 +152,7 @@ class ZeroRuns:
         return any(np.count_nonzero(self._read(at, _SLACK_BYTES)) > 64 for at in outside)
 
     def _are_unused_tokens(self, zeroed: _ZeroedSpan) -> bool:
-        """Padding at the end of a table, or the rows of reserved and control tokens."""
+        """Return whether these rows are an embedding's padding, or reserved and control tokens."""
         if not is_token_embedding(zeroed.info) or zeroed.is_whole:
             return False
         if zeroed.stop == zeroed.info.nbytes:

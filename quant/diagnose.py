@@ -52,7 +52,7 @@ def _reference(packed: np.ndarray, fmt: Format) -> torch.Tensor:
 
 
 def _matches_reference(fmt: Format, device: torch.device) -> bool:
-    """Weights must be equal, and matmuls with few and with many tokens must be close."""
+    """Return whether the weights are equal, and matmuls with few and many tokens are close."""
     packed = random_rows(fmt.qtype, 37, 768, seed=1)
     weight = _reference(packed, fmt)
     on_device = torch.from_numpy(packed).to(device)
@@ -70,7 +70,7 @@ def _matches_reference(fmt: Format, device: torch.device) -> bool:
 def _notes(
     choices: dict[torch.dtype, selection.Choice], fmt: Format, device: torch.device
 ) -> list[str]:
-    """Where a narrow dtype runs on another backend than float32, and what was passed over."""
+    """Say where a 16-bit dtype runs on another backend than float32, and what was passed over."""
     main, last_resort = choices[torch.float32], selection.backends_for(device)[-1]
     lines = []
     passed_over: dict[str, str] = {}

@@ -44,7 +44,7 @@ def _linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tenso
         return x.new_empty(len(x), len(packed))
     if torch_ops.PLAIN_DTYPES.get(fmt.qtype) == dtype:
         return torch.nn.functional.linear(x, packed.view(dtype), bias)
-    if x.is_cpu and x.element_size() < 4:  # Most processors only emulate 16-bit products.
+    if x.is_cpu and x.element_size() < 4:  # Most processors only emulate 16-bit matmuls.
         x, bias = x.float(), None if bias is None else bias.float()
     x = x.contiguous()
     kernels = _kernels(packed, fmt, x.dtype)
@@ -64,15 +64,15 @@ _linear_op.register_fake(lambda x, packed, qtype, bias: x.new_empty(x.shape[0], 
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether torch.compile is at work. Older releases show that only by the tensor's class."""
+    """Return whether torch.compile is at work. An older torch shows that only by the class."""
     return torch.compiler.is_compiling() or type(tensor) is not Tensor
 
 
 def dequantize(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
-    """[rows, bytes] to a fresh [rows, width]."""
+    """Dequantize [rows, bytes] to a fresh [rows, width]."""
     return (_dequantize_op if is_traced(packed) else _dequantize)(packed, int(qtype), dtype)
 
 
 def linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` for a 2-D `x`, without ever holding a large weight dense."""
+    """Return `x @ weight.T + bias` for a 2-D `x`, without ever holding a large weight dense."""
     return (_linear_op if is_traced(packed) else _linear)(x, packed, int(qtype), bias)

@@ -33,7 +33,10 @@ _GAP_BYTES, _COPY_BYTES = 1 << 20, 16 << 20
 
 
 class MappedFile:
-    """It stays open, and so the same file under any later name, until its last tensor is freed."""
+    """An open file and its read-only map.
+
+    It stays open, and so the same file under any later name, until its last tensor is freed.
+    """
 
     def __init__(self, path: str) -> None:
         self.path, self.lock = path, threading.Lock()
@@ -43,12 +46,14 @@ class MappedFile:
 
 
 class Extent(NamedTuple):
+    """A stretch of a mapped file."""
+
     file: MappedFile
     offset: int
     nbytes: int
 
     def tensor(self) -> Tensor:
-        """The bytes, as a storage of their own."""
+        """Return the bytes, as a storage of their own."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             data = torch.frombuffer(
@@ -72,7 +77,7 @@ def is_mapped(tensor: Tensor) -> bool:
 
 
 def extent_of(tensor: Tensor) -> Extent | None:
-    """Where in a file the tensor's bytes lie, if it is mapped or noted as a copy."""
+    """Return where in a file the tensor's bytes lie, if it is mapped or a recorded copy."""
     if not is_mapped(tensor):
         return getattr(tensor, _EXTENT, None)
     if not tensor.is_contiguous() or not tensor.numel():
@@ -82,12 +87,12 @@ def extent_of(tensor: Tensor) -> Extent | None:
 
 
 def record_source(copy: Tensor, extent: Extent | None) -> None:
-    """Record what `copy` is a copy of, or with None that it no longer is one."""
+    """Record what `copy` is a copy of, or with None that it has changed since."""
     setattr(copy, _EXTENT, extent)
 
 
 def replace_storage(tensor: Tensor, data: Tensor) -> None:
-    """In place, so that everything that holds `tensor` follows."""
+    """Give `tensor` other data in place, so that everything that holds it follows."""
     with torch.inference_mode(tensor.is_inference()):
         tensor.data = data.detach()
 
@@ -99,7 +104,7 @@ def give_own_memory(tensor: Tensor) -> None:
 
 
 def _adjacent_groups(extents: dict[str, Extent]) -> Iterator[dict[str, Extent]]:
-    """The extents in groups, each of them one stretch of one file."""
+    """Yield the extents in groups, each of them one stretch of one file."""
     group: dict[str, Extent] = {}
     file, end = None, 0
     for key, extent in sorted(extents.items(), key=lambda e: (id(e[1].file), e[1].offset)):
@@ -137,7 +142,7 @@ def _copy_on_write(group: dict[str, Extent], weights: dict[str, Tensor]) -> dict
 
 
 def writable(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A state dict for code that we do not know, which may write to its plain tensors.
+    """Return a state dict whose plain tensors may be written to, for code that we do not know.
 
     Only those are charged as memory, and the file never changes. Packed tensors guard themselves.
     """

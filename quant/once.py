@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Once(Generic[T]):
-    """Decorates a function like `functools.cache`, but a second thread waits for the first.
+    """A decorator like `functools.cache`, with which a second thread waits for the first.
 
     With `functools.cache` both would compute, and one result would be dropped while in use.
     Compiled code and codebooks are used by their addresses, so that would be a crash.

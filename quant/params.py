@@ -1,7 +1,7 @@
 """What a packed weight knows besides its bytes.
 
-The bytes stay as they lie in the file. Whatever a converter did to them is noted here, and undone
-on each result, so that loading copies nothing.
+The bytes stay as they lie in the file. Whatever a converter did to them is recorded here, and
+undone on each result, so that loading copies nothing.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor
 
 
 class Patches(Protocol):
-    """A layer's LoRAs and other patches. `comfyui/lora.py` has the real class."""
+    """A layer's LoRAs and other patches. `comfyui/patching/lora.py` has the real class."""
 
     # Whether all are plain LoRAs, whose share can be added to the output of the unpatched weight.
     are_low_rank: bool
@@ -29,7 +29,7 @@ class Patches(Protocol):
 
 
 class DamageCheck(Protocol):
-    """The tensor of a file that a weight came from. `damage/checks.py` has the real class.
+    """The check of the file's tensor that a weight came from. `damage/checks.py` has the class.
 
     Each method raises an error for damage, and costs nothing once it has passed.
     """
@@ -42,7 +42,10 @@ class DamageCheck(Protocol):
 
 
 class RowGroups(NamedTuple):
-    """After the first `kept`, rows are stored as [outer, a, b, n] and meant as [outer, b, a, n]."""
+    """A converter's reordering of a weight's rows.
+
+    After the first `kept`, rows are stored as [outer, a, b, n] and meant as [outer, b, a, n].
+    """
 
     outer: int
     a: int
@@ -92,7 +95,7 @@ class GGMLParams(BaseLayoutParams):
     damage_check: DamageCheck | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def _tensor_fields(self) -> list[str]:
-        """The base class would move a `scale` tensor with the bytes. Our scales are inside them."""
+        """Name no tensor to move with the bytes: the base class's `scale` is inside ours."""
         return []
 
     @property

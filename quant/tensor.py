@@ -44,12 +44,12 @@ _TRACED_SHAPES: set[tuple[int, ...]] = set()
 
 
 def is_quantized(tensor: object) -> bool:
-    """Whether `tensor` holds packed GGUF blocks. ComfyUI's own quantized formats do not count."""
+    """Return whether `tensor` holds GGUF blocks. ComfyUI's own quantized formats do not count."""
     return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == LAYOUT
 
 
 def packed_bytes(weight: Tensor) -> Tensor:
-    """The uint8 [rows, bytes per row] inside a packed weight."""
+    """Return the uint8 [rows, bytes per row] inside a packed weight."""
     return cast(QuantizedTensor, weight)._qdata
 
 
@@ -58,13 +58,13 @@ def params_of(weight: Tensor) -> GGMLParams:
 
 
 def with_params(weight: Tensor, data: Tensor | None = None, **changes: object) -> GGMLTensor:
-    """A packed weight over the same bytes, or over `data`, with some parameters changed."""
+    """Return a packed weight over the same bytes, or over `data`, with some parameters changed."""
     params = dataclasses.replace(params_of(weight), **cast(dict[str, Any], changes))
     return GGMLTensor(packed_bytes(weight) if data is None else data, LAYOUT, params)
 
 
 def has_plain_rows(weight: Tensor) -> bool:
-    """Whether the weight is packed, and each row of its bytes is one finished row of values."""
+    """Return whether the weight is packed, and each row of its bytes is a finished row."""
     if not has_whole_rows(weight):
         return False
     params = params_of(weight)
@@ -72,7 +72,7 @@ def has_plain_rows(weight: Tensor) -> bool:
 
 
 def has_whole_rows(weight: Tensor) -> bool:
-    """Whether the weight is packed, and its rows are whole blocks."""
+    """Return whether the weight is packed, and its rows are whole blocks."""
     if not is_quantized(weight):
         return False
     params = params_of(weight)
@@ -81,7 +81,7 @@ def has_whole_rows(weight: Tensor) -> bool:
 
 
 def set_damage_check(data: Tensor, damage_check: DamageCheck) -> None:
-    """For a file's tensor before it is given its type. Views of it, and `pack`, inherit this."""
+    """Attach a damage check to a file's raw bytes. Views of them, and `pack`, inherit it."""
     setattr(data.untyped_storage(), _DAMAGE_CHECK, damage_check)
 
 
@@ -90,9 +90,10 @@ def damage_check_of(plain: Tensor) -> DamageCheck | None:
 
 
 class GGMLTensor(QuantizedTensor):
-    """`shape` and `dtype` are those of the weight; `nbytes` is the packed size.
+    """A weight that stays in its GGUF blocks.
 
-    The dtype is only a label: it says what an operation without a packed form gives.
+    `shape` and `dtype` are those of the weight, and `nbytes` is the packed size. The dtype is only
+    a label: it says what an operation without a packed form gives.
     """
 
     @classmethod
@@ -132,7 +133,7 @@ class GGMLTensor(QuantizedTensor):
 
     @classmethod
     def __metadata_guard__(cls, compiled_for: Any, context: Any) -> bool:
-        """Whether torch.compile may reuse a graph for this weight.
+        """Return whether torch.compile may reuse a graph for this weight.
 
         Code that only looks at a weight's type, as `comfy.ops.linear_input_act` does, is right for
         any patches. Only a graph that computes with a weight has its patches built in.
@@ -152,7 +153,7 @@ class GGMLTensor(QuantizedTensor):
 
     @property
     def _addressed(self) -> Tensor:
-        """What code gets that asks for this tensor's address.
+        """The tensor whose address and storage stand for this one's.
 
         ComfyUI's `unpin_memory` finds a layer's parameter by the address of its packed bytes.
         safetensors reads dense values from the address of a state-dict entry, which ComfyUI may
@@ -180,7 +181,7 @@ class GGMLTensor(QuantizedTensor):
         return _rebuild(self._qdata.clone(), self._params, isinstance(self, Parameter))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Patches hold functions and other models, so a patched weight is pickled dense."""
+        """Pickle the weight packed, or dense if it has patches, which hold other models."""
         self._params.check_all()
         if self._params.patches is not None:
             return copy.copy(self)._dense.__reduce_ex__(protocol)
@@ -193,7 +194,7 @@ class GGMLTensor(QuantizedTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Outside inference mode, torch would split this into a transpose and a product.
+        # Outside inference mode, torch would split this into a transpose and a matmul.
         if func is functional.linear:
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
             if is_quantized(given["weight"]):
@@ -229,7 +230,7 @@ class GGMLTensor(QuantizedTensor):
 
     @classmethod
     def _to(cls, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        """A weight that leaves a GPU goes back to its file's map, which takes no time or RAM."""
+        """Move a weight. One that leaves a GPU goes back to its map, at no cost in time or RAM."""
         weight, given = args[0], (*args[1:], *kwargs.values())
         device = next((arg for arg in given if isinstance(arg, torch.device)), weight.device)
         extent = mapped.extent_of(weight._qdata) if device != weight.device else None
@@ -271,5 +272,5 @@ def pack_floats(tensor: Tensor) -> Tensor:
 
 
 def pack_halves(tensor: Tensor) -> Tensor:
-    """The same for F16 and BF16 only."""
+    """Treat a matrix of F16 or BF16 as packed, as `pack_floats` does."""
     return tensor if tensor.dtype == torch.float32 else pack_floats(tensor)

@@ -79,7 +79,7 @@ def quantize_linears(
     device: torch.device,
     write: Callable[[str, Tensor], None],
 ) -> None:
-    """`write` is given each one's name in the file, and its bytes."""
+    """Quantize each Linear with GPTQ, and give `write` its name in the file and its bytes."""
     last: tuple[Tensor, GPTQ] | None = None
 
     def linear(key: str, x: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def _error(qtype: Type, device: torch.device, with_gptq: bool) -> float:
 def working_device(
     device: torch.device, qtypes: Iterable[Type], with_gptq: bool = False
 ) -> torch.device:
-    """`device` if it does as well as the CPU for these types, and else the CPU."""
+    """Return `device` if it does as well as the CPU for these types, and else the CPU."""
     if device == CPU:
         return CPU
     try:

@@ -1,7 +1,7 @@
 """Gives each tensor its type.
 
-For llama.cpp's names it mirrors `llama_tensor_get_type` and `tensor_type_fallback` in
-`llama-quant.cpp`, without their cases for Falcon, Mixtral and 70B models.
+For llama.cpp's names it mirrors `llama_tensor_get_type` in `llama-quant.cpp`, without its cases for
+Falcon, Mixtral and 70B models.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class TensorPosition(NamedTuple):
 
     @property
     def gets_more_bits(self) -> bool:
-        """`use_more_bits`: the first and last eighth of the blocks, and every third between."""
+        """llama.cpp's `use_more_bits`: the first and last eighth, and every third block between."""
         is_late = self.block >= 7 * self.blocks // 8
         return self.is_early or is_late or (self.block - self.blocks // 8) % 3 == 2
 
@@ -121,7 +121,7 @@ _NAMED_MIXES = {
 
 
 def _all_mixes() -> dict[str, Mix]:
-    """Return the named mixes, and a plain one for each other quantizer, with the widest first."""
+    """Return the named mixes, and a plain one for each other quantizer, by falling size."""
     bases = {mix.base for mix in _NAMED_MIXES.values()}
     plain = {Type(qtype).name: Mix(Type(qtype)) for qtype in QUANTIZERS if qtype not in bases}
     mixes = _NAMED_MIXES | plain
@@ -178,7 +178,7 @@ def _fits(qtype: Type, weight: Weight) -> bool:
 
 
 def _unquantized(weight: Weight) -> Type:
-    """The source's own type, or a 16-bit one for a source that has fewer."""
+    """Return the source's own float type, or F16 for a source that has fewer bits."""
     if weight.type_name in ("F32", "F16", "BF16"):
         return Type[weight.type_name]
     return Type.F32 if weight.type_name == "F64" else Type.F16
@@ -260,7 +260,7 @@ def _with_original_names(
 def choose_types(
     mix_name: str, model: Model, weights: Mapping[str, Weight], has_importance: bool = False
 ) -> dict[str, Type]:
-    """`weights` are the model's, under the names that the file will have."""
+    """Return the type of each of the model's `weights`, which have their names in the file."""
     mix = MIXES[mix_name]
     if model.kind == FileKind.PROJECTOR or "token_embd.weight" in weights:
         type_of = _as_llama_cpp(mix, weights, has_importance)

@@ -60,7 +60,7 @@ class Options:
 def plan(
     model: Model, weights: Mapping[str, Weight], mix: str, has_importance: bool = False
 ) -> GGUFFile:
-    """The header of its file. `weights` are from `stored_weights`."""
+    """Return the header of the model's file. `weights` are from `stored_weights`."""
     types = mixes.choose_types(mix, model, weights, has_importance)
     metadata = {k: v for k, v in model.metadata.items() if not k.startswith(_STALE_KEYS)}
     metadata["general.file_type"] = mixes.file_type(mix)
@@ -112,7 +112,7 @@ def _pieces(
     importance: Tensor | None,
     device: torch.device,
 ) -> Iterator[tuple[Tensor, int]]:
-    """A tensor's bytes, and with each piece the number of weights in it."""
+    """Yield a tensor's bytes, and with each piece the number of weights in it."""
     if weight.holds_integers:
         yield weight.load().to(CPU, DTYPES[qtype.name]).flatten(), weight.size
         return

@@ -29,12 +29,12 @@ _LOADS = {1: "u8", 2: "u16", 4: "u32", 8: "Words2", 16: "Words4"}
 
 
 def block_size(fmt: Format) -> tuple[int, int]:
-    """The weights and bytes in a block. The 16-bit float types count 32 weights as one."""
+    """Return the weights and bytes in a block. The 16-bit float types count 32 weights as one."""
     return (fmt.size, fmt.nbytes) if fmt.read else (32, 64)
 
 
 def alignment(fmt: Format) -> int:
-    """The widest load that is aligned in every block, if it is in the first."""
+    """Return the widest load that is aligned in every block, if it is in the first."""
     return math.gcd(block_size(fmt)[1], 16)
 
 
@@ -67,7 +67,7 @@ class CVector:
         return CVector(self.reader, self.kind, count, lambda i: self.at(tuple(map(source, i))))
 
     def mapped(self, kind: ElementType, template: str) -> CVector:
-        """Each entry put through a C expression, in which it stands for `{}`."""
+        """Put each entry through a C expression, in which it stands for `{}`."""
 
         def at(index: PerThread) -> BitField:
             return self.reader.entry(kind, template.format(self.at(index)))
@@ -102,7 +102,7 @@ def _is_one_of(threads: Sequence[int]) -> str:
 
 
 def _function_of_thread(values: PerThread) -> str:
-    """A C expression that gives `values[t]`. The values are not negative, and not all zero."""
+    """Return a C expression for `values[t]`. The values are not negative, and not all zero."""
     bits = [1 << n for n in range(len(values).bit_length() - 1)]
     if all(value == sum(values[bit] for bit in bits if t & bit) for t, value in enumerate(values)):
         # Each bit of `t` adds a fixed amount. Bits that scale alike are taken together.
@@ -122,7 +122,7 @@ def _function_of_thread(values: PerThread) -> str:
 
 
 class CReader:
-    """The block at `p`. It collects the statements, and the codebooks that they name."""
+    """A `Reader` of the block at `p`, which collects the statements and their codebooks."""
 
     def __init__(self, fmt: Format) -> None:
         self.alignment = alignment(fmt)
@@ -131,7 +131,7 @@ class CReader:
         self._variables: dict[tuple[str, str], str] = {}
 
     def variable(self, c_type: str, expression: str) -> str:
-        """A variable that holds the expression. Asking again gives the same one."""
+        """Return a variable that holds the expression. Asking again gives the same one."""
         if (c_type, expression) not in self._variables:
             name = self._variables[c_type, expression] = f"v{len(self._variables)}"
             self.statements.append(f"const {c_type} {name} = {expression};")
@@ -142,7 +142,7 @@ class CReader:
         return BitField(variable, width=8 if kind == "byte" else 32)
 
     def _split(self, values: PerThread) -> tuple[str, int]:
-        """The values as a sum: C for the part that differs between threads, and the rest."""
+        """Split the values into C for the part that differs between threads, and the rest."""
         least = min(values)
         if least == max(values):
             return "0u", least
@@ -150,7 +150,7 @@ class CReader:
         return self.variable("u32", _function_of_thread(differences)), least
 
     def _load(self, space: str, base: str, aligned: int, offsets: PerThread, size: int) -> BitField:
-        """`size` bytes, cut from the widest load that has them in one place for every thread.
+        """Cut `size` bytes from the widest load that has them in one place for every thread.
 
         Neighbouring entries come from the same load, which is then made only once.
         """
@@ -254,7 +254,7 @@ def _weights(reader: CReader, fmt: Format) -> CVector:
 
 
 def dequantize_block(fmt: Format, run: int) -> CReader:
-    """The statements by which thread `t` fills `w[16]` from the block at `p`.
+    """Collect the statements by which thread `t` fills `w[16]` from the block at `p`.
 
     Two neighbouring threads share 32 weights, and take turns in runs of `run`.
     """

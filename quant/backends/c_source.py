@@ -30,7 +30,7 @@ def _codebook(codebook: Codebook) -> str:
 
 
 def source(fmt: Format, dtype: torch.dtype) -> str:
-    """The kernels `dequantize` and `matmul` for dense values of this dtype."""
+    """Return the source of the kernels `dequantize` and `matmul` for dense values of this dtype."""
     (weights, nbytes), run = block_size(fmt), RUN_BYTES // dtype.itemsize
     reader = dequantize_block(fmt, run)
     sizes = {
@@ -56,5 +56,8 @@ def source(fmt: Format, dtype: torch.dtype) -> str:
 
 
 def aligned(tensor: Tensor, boundary: int) -> Tensor:
-    """A misaligned load would end the GPU's context. Only a view at an odd offset is copied."""
+    """Return the tensor, or a copy of it if its address is no multiple of `boundary`.
+
+    A misaligned load would end the GPU's context. Only a view at an odd offset is copied.
+    """
     return tensor.clone() if tensor.data_ptr() % boundary else tensor

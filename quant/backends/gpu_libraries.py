@@ -42,7 +42,7 @@ class GpuDriver(CLibrary):
 
 
 def _shipped(pattern: str) -> list[str]:
-    """Files in torch's own `lib`, or in the `nvidia` packages that its Linux wheels require."""
+    """Find files in torch's `lib`, and in the `nvidia` packages that its Linux wheels require."""
     folders = [Path(torch.__file__).parent / "lib"]
     if nvidia := importlib.util.find_spec("nvidia"):
         for root in nvidia.submodule_search_locations or ():
@@ -51,12 +51,12 @@ def _shipped(pattern: str) -> list[str]:
 
 
 def _open(name: str) -> ctypes.CDLL:
-    """Where torch ships no such file, as under conda, the system's loader looks for it."""
+    """Load the library that torch ships, or else the system's, as under conda."""
     return ctypes.CDLL(next(iter(_shipped(name)), name))
 
 
 def nvrtc_names(cuda_version: str, platform: str) -> tuple[str, str]:
-    """NVRTC's file name, and a pattern for the second library that it opens as it compiles."""
+    """Return NVRTC's file name, and a pattern for the library that it opens as it compiles."""
     major = cuda_version.partition(".")[0]
     if platform == "win32":
         version = "112" if major == "11" else f"{major}0"

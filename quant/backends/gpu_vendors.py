@@ -27,10 +27,10 @@ class Vendor(ABC):
 
     @abstractmethod
     def current(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
-        """Within this, the driver's calls from this thread go to the device."""
+        """Return a context in which this thread's calls to the driver go to the device."""
 
     def compile(self, source: str, target: str, result: str) -> bytes:
-        """`target` is the option that names the GPU, and `result` the kind of code to fetch."""
+        """Compile for the GPU that the option `target` names, and fetch code of kind `result`."""
         compiler, program, size = self.compiler, c_void_p(), c_size_t()
 
         def fetch(what: str) -> bytes:
@@ -50,7 +50,7 @@ class Vendor(ABC):
             compiler.call("DestroyProgram", byref(program))
 
     def load(self, source: str, names: Sequence[str], device: torch.device) -> dict[str, c_void_p]:
-        """The named kernels. They stay on the device for as long as the process runs."""
+        """Compile and load the named kernels, which stay on the device until the process ends."""
         image, module = self.compile_for(source, device), c_void_p()
         kernels = {name: c_void_p() for name in names}
         with self.current(device):
@@ -86,7 +86,7 @@ class Nvidia(Vendor):
         return self.compile_for_capability(source, 10 * card.major + card.minor)
 
     def compile_for_capability(self, source: str, capability: int) -> bytes:
-        """Machine code. A card that is newer than NVRTC gets PTX, for its driver to finish."""
+        """Compile to machine code, or to PTX for a card that is newer than NVRTC."""
         count = c_int()
         self.compiler.call("GetNumSupportedArchs", byref(count))
         known = (c_int * count.value)()
@@ -97,7 +97,7 @@ class Nvidia(Vendor):
         return self.compile(source, f"--gpu-architecture=sm_{capability}", "CUBIN")
 
     def _primary_context(self, index: int) -> c_void_p:
-        """The context that torch uses too."""
+        """Return the context that torch uses too."""
         handle, context = c_int(), c_void_p()
         self.driver.call("DeviceGet", byref(handle), index)
         self.driver.call("DevicePrimaryCtxRetain", byref(context), handle)

@@ -48,7 +48,7 @@ def _torch_wins(ours: Matmul, torchs: Matmul, x: Tensor, packed: Tensor, fmt: Fo
 
 
 def faster(ours: Matmul, torchs: Matmul, x: Tensor, packed: Tensor, fmt: Format) -> Matmul:
-    """The matmul to use for these operands. There is one trial for each doubling of the tokens."""
+    """Choose the matmul for these operands. There is one trial for each doubling of the tokens."""
     tokens, width = x.shape
     if tokens < FEWEST_TOKENS or packed.shape[0] * width < TRIAL_WEIGHTS:
         return ours

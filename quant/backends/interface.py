@@ -15,7 +15,7 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Kernels(Protocol):
-    """A module or an object. Every tensor that it gets is contiguous, and on one device."""
+    """A backend's kernels, as a module or an object. They get contiguous tensors on one device."""
 
     @property
     def FUSED_TOKENS(self) -> int:
@@ -25,11 +25,11 @@ class Kernels(Protocol):
         """Fill `out`, which is [rows, width] and starts at its own storage, from [rows, bytes]."""
 
     def matmul(self, x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
-        """`x @ weight.T`, for `x` of [tokens, width]."""
+        """Return `x @ weight.T`, for `x` of [tokens, width]."""
 
 
 class NotInstalled(Exception):
-    """Something optional is absent. That is no fault, so the next backend is tried in silence."""
+    """A backend lacks something optional. That is no fault, so the next is tried in silence."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def function(module: ir.Module, name: str, signature: ir.FunctionType) -> ir.IRB
 
 @contextmanager
 def loop(b: ir.IRBuilder, stop: Number, step: Number = 1) -> Iterator[ir.Value]:
-    """`for i in range(0, stop, step)`, where stop is positive."""
+    """Emit `for i in range(0, stop, step)`, where stop is positive."""
     before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
     b.branch(body)
     b.position_at_end(body)
@@ -77,7 +77,7 @@ def zeros(kind: ir.Type, count: int) -> ir.Constant:
 
 
 def broadcast(b: ir.IRBuilder, pointer: ir.Value, count: int, lanes: int) -> ir.Value:
-    """The `count` floats at `pointer`, repeated to fill a vector."""
+    """Load the `count` floats at `pointer`, repeated to fill a vector."""
     return shuffle(b, load(b, pointer, F32, count), [lane % count for lane in range(lanes)])
 
 
@@ -99,7 +99,7 @@ def intrinsic(b: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Value
 
 
 def barrier(b: ir.IRBuilder, *pointers: ir.Value) -> None:
-    """No instruction, but LLVM moves no load across it, and forgets what the pointers point to."""
+    """Stop LLVM from moving loads across this place, or knowing what the pointers point to."""
     signature = ir.FunctionType(VOID, [PTR] * len(pointers))
     b.asm(signature, "", "r," * len(pointers) + "~{memory}", pointers, side_effect=True)
 

@@ -22,12 +22,16 @@ JOB_FIELDS = (
 )
 _POINTERS = ("function", "packed", "x", "sums_of_x", "out", "scratch")
 
+# The job's fields as LLVM values, inside a driver.
 DriverJob = SimpleNamespace
 
 
 @contextmanager
 def driver(module: ir.Module, name: str) -> Iterator[tuple[ir.IRBuilder, DriverJob]]:
-    """The body runs once per claim, on `job.count` of the `job.total` items, from `job.first`."""
+    """Emit a function that claims work until none is left.
+
+    The body runs once per claim, on `job.count` of the `job.total` items, from `job.first`.
+    """
     b = function(module, name, ir.FunctionType(VOID, [PTR]))
     addresses = {
         field: address(b, b.function.args[0], i, I64) for i, field in enumerate(JOB_FIELDS)
@@ -67,6 +71,6 @@ def row_drivers() -> ir.Module:
     with driver(module, "dot") as (b, job), loop(b, job.count) as i, loop(b, job.tokens) as token:
         row, x = b.add(job.first, i), cell(b, job.x, job.width, token)
         sums_of_x = cell(b, job.sums_of_x, job.sums_width, token)
-        product = call(b, job, DOT, packed_row(b, job, row), x, job.width, sums_of_x)
-        b.store(product, cell(b, job.out, job.total, token, row))
+        dot = call(b, job, DOT, packed_row(b, job, row), x, job.width, sums_of_x)
+        b.store(dot, cell(b, job.out, job.total, token, row))
     return module

@@ -35,7 +35,7 @@ _SUM_RUNS = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_in
 
 @Once
 def _engine(write: Callable[..., ir.Module], *arguments: Hashable) -> llvm.ExecutionEngine:
-    """The module's functions live as long as the engine does."""
+    """Compile the module that `write(*arguments)` gives. Its code lives as long as the engine."""
     machine = host().machine()
     engine = llvm.create_mcjit_compiler(optimized(write(*arguments), machine), machine)
     engine.finalize_object()
@@ -44,7 +44,7 @@ def _engine(write: Callable[..., ir.Module], *arguments: Hashable) -> llvm.Execu
 
 @Once
 def _compiled(name: str, write: Callable[..., ir.Module], *arguments: Hashable) -> int:
-    """The address of a function in the module that `write(*arguments)` gives."""
+    """Return the address of a function in the module that `write(*arguments)` gives."""
     return _engine(write, *arguments).get_function_address(name)
 
 
@@ -54,7 +54,7 @@ def _unit() -> VectorUnit:
 
 @Once
 def _launcher() -> Callable[[int, Any, int], None]:
-    """Run a driver on some threads: torch's own where it shares them.
+    """Return a function that runs a driver on some threads: torch's own where it shares them.
 
     torch's threads spin for a while after each operation, so a second pool would compete with them.
     """
@@ -81,7 +81,7 @@ def _run(driver: int, threads: int, **fields: int) -> None:
 
 
 def _over_rows(packed: Tensor, fmt: Format, function: str, threads: int) -> dict[str, int]:
-    """The part of a job that says how to read the weight, and how to share out its rows."""
+    """Return the part of a job that says how to read the weight, and how to share out its rows."""
     (rows, row_bytes), unit = packed.shape, _unit()
     # Whole strips, and several claims for each thread, so that none works alone for long.
     strips = -(-rows // (8 * threads * unit.sums))
@@ -143,7 +143,7 @@ def _by_torch(x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
 
 
 def matmul(x: Tensor, packed: Tensor, fmt: Format) -> Tensor:
-    """`x @ weight.T`."""
+    """Return `x @ weight.T`."""
     if x.shape[0] <= DOT_TOKENS:
         return _by_dot_products(x, packed, fmt)
     return handover.faster(_by_register_tiles, _by_torch, x, packed, fmt)(x, packed, fmt)

@@ -1,4 +1,4 @@
-"""The llvm backend's product for more than a few tokens, as two drivers.
+"""The llvm backend's matmul for more than a few tokens, as two drivers.
 
 `interleave` lays out `x` so that a vector holds several tokens. `matmul` then dequantizes a strip
 of rows into the first-level cache, DEPTH columns at a time, and multiplies it by all the tokens.
@@ -47,7 +47,7 @@ _LEAST_WIDTH = 32
 
 @dataclass(frozen=True)
 class Tiling:
-    """A vector holds `tokens` tokens, and as many neighbouring columns of each as fill it."""
+    """A layout in which a vector holds `tokens` tokens, with as many columns of each as fit."""
 
     unit: VectorUnit
     tokens: int
@@ -65,13 +65,13 @@ class Tiling:
         return tokens + -tokens % self.tokens
 
     def scratch_size(self, claim: int, tokens: int) -> int:
-        """The floats that a thread needs: a strip, and then the sums of its claim's rows."""
+        """Count the floats that a thread needs: a strip, and the sums of its claim's rows."""
         sums = claim * self.padded(tokens) * self.columns
         return self.unit.sums * _STRIDE + sums + -sums % 16
 
 
 def tiling_for(unit: VectorUnit, tokens: int) -> Tiling:
-    """Four tokens to a vector waste fewer lanes, but have more sums to store."""
+    """Choose a tiling. Four tokens to a vector waste fewer lanes, but have more sums to store."""
     narrow, wide = Tiling(unit, 4), Tiling(unit, unit.lanes)
     is_wasteful = tokens <= unit.lanes or wide.padded(tokens) > 1.1 * narrow.padded(tokens)
     return narrow if is_wasteful else wide
@@ -82,9 +82,10 @@ def _round_up(b: ir.IRBuilder, value: ir.Value, multiple: int) -> ir.Value:
 
 
 def _interleave(module: ir.Module, tiling: Tiling) -> None:
-    """Each panel of tokens becomes [width / columns, tokens, columns]. A claim is one panel.
+    """Emit the driver that lays each panel of tokens out as [width / columns, tokens, columns].
 
-    The last panel has only the vectors that it needs. Its spare lanes repeat the last token.
+    A claim is one panel. The last has only the vectors that it needs, and its spare lanes repeat
+    the last token.
     """
     with driver(module, "interleave") as (b, job):
         tokens = _round_up(b, job.count, tiling.tokens)
@@ -98,7 +99,7 @@ def _interleave(module: ir.Module, tiling: Tiling) -> None:
 
 
 def _tiles(module: ir.Module, tiling: Tiling, vectors: int) -> ir.Function:
-    """A function that adds `strip @ panel` to the sums, for a panel of this many vectors."""
+    """Emit a function that adds `strip @ panel` to the sums, for a panel of this many vectors."""
     b = function(module, f"tiles{vectors}", ir.FunctionType(VOID, [PTR, PTR, I64, PTR, I64]))
     b.function.attributes.add("noinline")  # So that it has every register to itself.
     strip, panel, depth, all_sums, sums_width = b.function.args
@@ -148,7 +149,7 @@ class _Claim:
             barrier(b)  # LLVM would call memset, which not every system lets it find.
 
     def dequantize_strip(self, top: ir.Value, column: ir.Value, depth: ir.Value) -> None:
-        """Past the weight's last row, that one is repeated."""
+        """Dequantize `depth` columns of a strip. Past the weight's last row, that one repeats."""
         b, job = self.b, self.job
         skipped, size = (b.udiv(b.mul(n, job.row_bytes), job.width) for n in (column, depth))
         first, last = b.add(job.first, top), b.sub(job.total, I64(1))
@@ -181,7 +182,7 @@ class _Claim:
 
 
 def _matmul(module: ir.Module, tiling: Tiling) -> None:
-    """A claim must be whole strips, of `unit.sums` rows each."""
+    """Emit the matmul's driver. A claim must be whole strips, of `unit.sums` rows each."""
     unit = tiling.unit
     tiles = {vectors: _tiles(module, tiling, vectors) for vectors in range(1, unit.vectors + 1)}
     with driver(module, "matmul") as (b, job):

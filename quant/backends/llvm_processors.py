@@ -14,10 +14,11 @@ from ..once import Once
 
 @dataclass(frozen=True)
 class VectorUnit:
-    """A tile of the product is `sums` vectors, which stay in registers while it is summed.
+    """A processor's vector registers, and the tile of a matmul that fits them.
 
-    It is at most `vectors` wide in tokens, and as many rows high as that leaves. The other
-    registers hold the tokens' vectors and a weight.
+    A tile is `sums` vectors, which stay in registers while it is summed. It is at most `vectors`
+    wide in tokens, and as many rows high as that leaves. The other registers hold the tokens'
+    vectors and a weight.
     """
 
     name: str
@@ -40,7 +41,7 @@ NEON = VectorUnit("NEON", lanes=4, sums=24, vectors=4, **_ARM)  # 32 registers
 
 @dataclass(frozen=True)
 class Processor:
-    """In LLVM's terms. `features` is a list such as `+avx2,-avx512f`."""
+    """A processor in LLVM's terms. `features` is a list such as `+avx2,-avx512f`."""
 
     triple: str
     cpu: str

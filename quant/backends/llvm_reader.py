@@ -72,7 +72,7 @@ class LlvmVector:
 
 
 class _LlvmReader:
-    """The block at one address."""
+    """A `Reader` of the block at one address."""
 
     def __init__(self, b: ir.IRBuilder, start: ir.Value, unit: VectorUnit) -> None:
         self.b, self.start, self.unit = b, start, unit
@@ -157,14 +157,14 @@ class _LlvmReader:
 
 
 def block_size(fmt: Format) -> int:
-    """Weights per turn of a kernel's loop."""
+    """Return the weights per turn of a kernel's loop."""
     return fmt.size if fmt.read else 32
 
 
 def read_block(
     b: ir.IRBuilder, fmt: Format, start: ir.Value, unit: VectorUnit
 ) -> tuple[LlvmVector, LlvmVector | None, LlvmVector | None]:
-    """The `q`, scales and offsets of the block at `start`. A float type has only its values."""
+    """Read the `q`, scales and offsets of the block at `start`. A float type has only values."""
     reader = _LlvmReader(b, start, unit)
     if fmt.read:
         return fmt.read(reader)

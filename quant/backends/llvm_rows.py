@@ -56,7 +56,10 @@ class _BlockFloats:
         self._stored = self._store_bytes() if self._q.kind == I8 and unit.widens_on_load else None
 
     def _store_bytes(self) -> ir.Value:
-        """x86 widens bytes as it loads them, but needs two shuffles for those in a register."""
+        """Store the unpacked quants on the stack, and return their address.
+
+        x86 widens bytes as it loads them, but needs two shuffles for those in a register.
+        """
         b = self.b
         with b.goto_entry_block():
             place = b.alloca(I8, self.size)
@@ -67,7 +70,7 @@ class _BlockFloats:
         return place
 
     def q(self, first: int) -> ir.Value:
-        """For the vector of weights that begins at `first`."""
+        """Return the quants, as floats, of the vector of weights that begins at `first`."""
         b, lanes = self.b, self.lanes
         if self._stored is None:
             at = first % _SHORTEST_RUN
@@ -77,7 +80,7 @@ class _BlockFloats:
         return vector if self._q.kind == F32 else b.sitofp(vector, ir.VectorType(F32, lanes))
 
     def spread(self, per_run: LlvmVector, first: int) -> ir.Value:
-        """That vector's scale or offset."""
+        """Return the scale or offset of the vector of weights that begins at `first`."""
         run = first * per_run.count // self.size
         return shuffle(self.b, per_run.run(0, per_run.count), [run] * self.lanes)
 
@@ -126,7 +129,7 @@ def _sum_runs(module: ir.Module, fmt: Format) -> None:
 
 
 def _dot(module: ir.Module, fmt: Format, unit: VectorUnit) -> None:
-    """A run of weights with one scale and offset gives `scale * sum(q * x) + offset * sum(x)`."""
+    """Emit `dot`. A run with one scale and offset gives `scale * sum(q * x) + offset * sum(x)`."""
     b, lanes, offsets = function(module, "dot", DOT), unit.lanes, offsets_per_block(fmt)
     packed, x, _, sums_of_x = b.function.args
     # Several sums in turn, so that no addition waits for the one before it.

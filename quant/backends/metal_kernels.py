@@ -17,7 +17,7 @@ FUSED_TOKENS = 0
 
 @Once
 def _shader(fmt: Format, dtype: torch.dtype) -> tuple[Any, Any]:
-    """The library, which has to outlive its kernel, and the kernel."""
+    """Compile a dequantizer. Return its library, which has to outlive it, and the kernel."""
     library = torch.mps.compile_shader("#include <metal_stdlib>\n" + c_source.source(fmt, dtype))
     return library, library.dequantize
 

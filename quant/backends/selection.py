@@ -35,7 +35,7 @@ class Choice(NamedTuple):
 def check_backend(
     backend: Backend, device: torch.device, fmt: Format, dtype: torch.dtype
 ) -> str | None:
-    """Build and check a backend. Raises `NotInstalled` where there is nothing to check."""
+    """Build and check a backend, and return its fault. Raises `NotInstalled` if it is absent."""
     try:
         wrong = self_check.find_mismatch(backend.load(), device, fmt, dtype)
     except Exception as error:  # Compilers and drivers fail in many types of their own.
@@ -49,7 +49,7 @@ def check_backend(
 
 
 def backends_for(device: torch.device) -> list[Backend]:
-    """Best first, and torch last."""
+    """Return the device's backends, the best first and torch last."""
     compiled = [backend for backend in ranking.BACKENDS if backend.device_type == device.type]
     return [*compiled, Backend("torch", device.type, lambda: torch_ops)]
 
@@ -66,6 +66,7 @@ def _warn_once(faults: dict[str, str], device: torch.device, instead: str) -> No
 
 @Once
 def choose(device: torch.device, fmt: Format, dtype: torch.dtype) -> Choice:
+    """Return the best backend that passes its self-check for this device, format and dtype."""
     *compiled, last_resort = backends_for(device)
     only = os.environ.get(ONLY)
     restricted = only in [backend.name for backend in (*ranking.BACKENDS, last_resort)]
@@ -100,7 +101,7 @@ def choose(device: torch.device, fmt: Format, dtype: torch.dtype) -> Choice:
 
 
 def suggest_llvmlite(device: torch.device) -> None:
-    """For an encoder that is to run on `device`. It is said once."""
+    """Warn once if an encoder is to run on a CPU on which llvmlite would make it faster."""
     if device.type != "cpu" or ONLY in os.environ or importlib.util.find_spec("llvmlite"):
         return
     is_arm = platform.machine().lower() in ("arm64", "aarch64")

@@ -27,7 +27,7 @@ def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
 def find_mismatch(
     kernels: Kernels, device: torch.device, fmt: Format, dtype: torch.dtype
 ) -> str | None:
-    """What the backend gets wrong, or None. This waits for the device."""
+    """Return what the backend gets wrong, or None. This waits for the device."""
     packed = torch.from_numpy(random_rows(fmt.qtype, ROWS, WIDTH))
     weight = torch.empty(ROWS, WIDTH, dtype=torch.float32, device="cpu")
     torch_ops.dequantize(packed, fmt, weight)

@@ -38,7 +38,7 @@ def _shifts(shifts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 @Once
 def _four_at_once(codebook: Codebook, device: torch.device) -> Tensor:
-    """A 16-entry codebook, widened to answer four indices in one lookup."""
+    """Widen a 16-entry codebook to answer four indices in one lookup."""
     key = torch.arange(1 << 16, device=device)
     indices = torch.stack([key >> shift & 15 for shift in (0, 8, 4, 12)], dim=1)
     return codebooks.on_device(codebook, device)[:, 0][indices].view(torch.int32).flatten()
@@ -49,7 +49,7 @@ def _in_each_byte(mask: int, size: int) -> int:
 
 
 def _spread(x: Tensor, shifts: Sequence[int], span: int, mask: int) -> Tensor:
-    """Each run of `span` entries, once for each shift."""
+    """Repeat each run of `span` entries, shifted and masked, once for each shift."""
     shifted = x.unflatten(1, (-1, 1, span)) >> _shifts(tuple(shifts), x.dtype, x.device)
     return shifted.bitwise_and_(mask).flatten(1)
 
@@ -74,7 +74,7 @@ class _TorchReader:
         return self.blocks.view(torch.float16)[:, at // 2, None].float()
 
     def fields(self, x: Tensor, width: int, shifts: Sequence[int], span: int) -> Tensor:
-        """Bytes are shifted several to a word. The mask removes what crosses from a neighbour."""
+        # Bytes are shifted several to a word. The mask removes what crosses from a neighbour.
         mask = (1 << width) - 1
         if x.dtype != torch.uint8:
             return _spread(x, shifts, span, mask)
@@ -116,7 +116,7 @@ def _signed(x: Tensor) -> Tensor:
 
 
 def _scale_into(out: Tensor, weights: BlockValues) -> None:
-    """`q * scale + offset`, computed in float32 and rounded once to the type of `out`."""
+    """Compute `q * scale + offset` in float32, and round it once to the type of `out`."""
     shape = (len(out), weights.scale.shape[1], -1)
     out, q, scale = out.view(shape), _signed(weights.q).view(shape), weights.scale[..., None]
     offset = None if weights.offset is None else weights.offset[..., None]

@@ -1,4 +1,4 @@
-"""For a device on which even torch's operations gave wrong values: the CPU does the work."""
+"""The backend that works on the CPU, for a device on which even torch gave wrong values."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rounding with error feedback, after GPTQ (Frantar et al., 2022).
+"""GPTQ (Frantar et al., 2022): rounding that keeps a layer's output close.
 
 Columns are rounded one after another, and those still to come make up for each one's error, as far
 as their inputs move together with its input.
@@ -13,7 +13,7 @@ from .packing import QUANTIZERS
 from .rows import by_group, chunk_rows, importance_by_group, pack_blocks
 from .scale_search import Scales, nearest_levels, nearest_quants, reciprocal, search_scales
 
-# Within this many columns the error is passed on at once, and beyond them by one matrix product.
+# Within this many columns the error is passed on at once, and beyond them by one matmul.
 _PANEL = 128
 
 
@@ -36,7 +36,7 @@ class GPTQ:
 
 
 def quantize_with_gptq(weight: Tensor, qtype: int, gptq: GPTQ) -> Tensor:
-    """As `quantize_rows`, for a whole matrix and a block format."""
+    """Quantize a whole matrix to a block format with GPTQ, and return its rows of bytes."""
     quantizer, order = QUANTIZERS[qtype], gptq.order
     importance = importance_by_group(quantizer, gptq.importance)
     chunks = weight.split(chunk_rows(weight.shape[1], weight.device))

@@ -17,7 +17,7 @@ FLOAT_DTYPES: dict[int, torch.dtype] = {
 
 
 def chunk_rows(width: int, device: torch.device) -> int:
-    """How many rows to take at once: what stays in the CPU's cache, or keeps a GPU busy."""
+    """Return how many rows to take at once: what stays in a CPU's cache, or keeps a GPU busy."""
     return max(1, (1 << 20 if device.type == "cpu" else 1 << 23) // max(width, 1))
 
 
@@ -31,23 +31,29 @@ def keep_freed_chunks() -> None:
 
 
 def is_finite(x: Tensor) -> bool:
-    """Several times faster than `isfinite().all()`. The extremes are NaN if any value is."""
+    """Return whether all values are finite, several times faster than `isfinite().all()`.
+
+    The extremes are NaN if any value is.
+    """
     return not x.numel() or bool(torch.stack(x.aminmax()).isfinite().all())
 
 
 def by_group(quantizer: Quantizer, rows: Tensor) -> Tensor:
-    """A view of rows in the layout of `fitting.py`."""
+    """View rows in the layout of `scale_search.py`."""
     return rows.reshape(-1, quantizer.group).T.unflatten(1, (len(rows), -1))
 
 
 def importance_by_group(quantizer: Quantizer, importance: Tensor) -> Tensor:
-    """Only the ratios within a group matter. A column that was never used still counts a little."""
+    """Lay the columns' importance out by group, with a mean of one in each.
+
+    Only the ratios within a group matter. A column that was never used still counts a little.
+    """
     groups = by_group(quantizer, importance[None]).contiguous()
     return (groups * reciprocal(groups.mean(0))).clamp_(min=1e-3)
 
 
 def pack_blocks(quantizer: Quantizer, q: Tensor, scales: Scales) -> Tensor:
-    """`q` is [rows, columns]. Raises OverflowError if a scale is beyond float16."""
+    """Pack `q`, which is [rows, columns]. Raises OverflowError if a scale is beyond float16."""
     if not (is_finite(scales.d) and is_finite(scales.dmin)):
         raise OverflowError
     q = q.reshape(-1, quantizer.format.size)
@@ -60,7 +66,7 @@ def pack_blocks(quantizer: Quantizer, q: Tensor, scales: Scales) -> Tensor:
 
 
 def quantize_rows(rows: Tensor, qtype: int, importance: Tensor | None = None) -> Tensor:
-    """A float32 matrix as rows of bytes. `importance` weighs each column's squared error.
+    """Quantize a float32 matrix to rows of bytes. `importance` weighs each column's squared error.
 
     Raises OverflowError for values that the type cannot hold, which includes NaN and infinity.
 

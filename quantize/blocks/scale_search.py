@@ -26,7 +26,10 @@ _SMALLEST_HALF = 2.0**-24
 
 
 class Scales(NamedTuple):
-    """`d` and `dmin` are [rows, blocks, 1], and the integers are [rows, blocks, groups]."""
+    """The scales and minimums of a matrix, as a block format stores them.
+
+    `d` and `dmin` are [rows, blocks, 1], and the integers are [rows, blocks, groups].
+    """
 
     d: Tensor
     dmin: Tensor
@@ -45,13 +48,13 @@ class Scales(NamedTuple):
 
 
 def reciprocal(x: Tensor) -> Tensor:
-    """With 0 for 0."""
+    """Return `1 / x`, with 0 for 0."""
     return x.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
 
 
 @functools.cache
 def _nearest_entries(quantizer: Quantizer, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The index and the value of the codebook's nearest entry, for each half step of its range."""
+    """Return the index and value of the codebook's nearest entry, for each half step."""
     assert quantizer.codebook
     entries = codebooks.on_device(quantizer.codebook, device).float().flatten()
     low, high = quantizer.levels
@@ -66,41 +69,41 @@ def _look_up(quantizer: Quantizer, table: Tensor, x: Tensor) -> Tensor:
 
 
 def nearest_levels(quantizer: Quantizer, x: Tensor) -> Tensor:
-    """`x` is in steps, and is overwritten."""
+    """Round `x`, which is in steps and is overwritten, to the nearest levels."""
     if quantizer.codebook:
         return _look_up(quantizer, _nearest_entries(quantizer, x.device)[1], x)
     return x.round_().clamp_(*quantizer.levels)
 
 
 def nearest_quants(quantizer: Quantizer, x: Tensor) -> Tensor:
-    """The same levels, as bytes that count from the lowest."""
+    """Round `x` as `nearest_levels` does, to bytes that count from the lowest."""
     if quantizer.codebook:
         return _look_up(quantizer, _nearest_entries(quantizer, x.device)[0], x)
     return nearest_levels(quantizer, x).to(torch.int8).view(torch.uint8).add_(-quantizer.levels[0])
 
 
 def _peak(x: Tensor, axis: int) -> Tensor:
-    """The value of the largest magnitude, with its sign."""
+    """Return the value of the largest magnitude, with its sign."""
     lowest, highest = x.amin(axis), x.amax(axis)
     return torch.maximum(highest, -lowest).copysign_(highest + lowest)
 
 
 def _choose(is_better: Tensor, better: Tensor, old: Tensor) -> Tensor:
-    """`torch.where` for finite values, and faster on a CPU, which cannot foresee the choice."""
+    """Choose as `torch.where` does among finite values, without a branch for a CPU to miss."""
     return torch.lerp(old, better, is_better.float())
 
 
 def _error(
     quantizer: Quantizer, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor
 ) -> Tensor:
-    """Each group's squared error, if it is rounded with these."""
+    """Return each group's squared error, if it is rounded with these."""
     shifted = x + minimum if quantizer.has_min else x
     error = nearest_levels(quantizer, shifted * reciprocal(step)).mul_(step).sub_(shifted)
     return error.square_().mul_(importance).sum(0)
 
 
 def _spanning(quantizer: Quantizer, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The step and the minimum with which the levels just reach each group's extremes."""
+    """Return the step and minimum with which the levels just reach each group's extremes."""
     low, high = quantizer.levels
     if not quantizer.has_min:
         step = x.abs().amax(0) / high if low == -high else _peak(x, 0) / low
@@ -112,7 +115,7 @@ def _spanning(quantizer: Quantizer, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _stretches(quantizer: Quantizer, thorough: bool) -> list[float]:
-    """What to try the weights times, once their peak has been put on the lowest level."""
+    """Return the factors to try on the weights, once their peak is on the lowest level."""
     low, high = quantizer.levels
     if quantizer.codebook:  # Its levels are not symmetric, so the peak is tried at both ends.
         at_the_top = [high / low * (1 + 0.03 * n) for n in range(-1, 4)]
@@ -176,7 +179,7 @@ def _as_half(x: Tensor) -> Tensor:
 
 
 def _as_integers(values: Tensor, levels: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """One float16 for each block, and the integers that it multiplies, not yet rounded."""
+    """Split values into a float16 for each block and the integers it multiplies, unrounded."""
     d = _peak(values, -1)[..., None] / max(levels, key=abs)
     # float16 is coarse this near to zero. Rounding down would cut off the largest value.
     d = _as_half((d.abs() / _SMALLEST_HALF).ceil_() * _SMALLEST_HALF * d.sign())
@@ -186,7 +189,7 @@ def _as_integers(values: Tensor, levels: tuple[int, int]) -> tuple[Tensor, Tenso
 def _round_scales(
     quantizer: Quantizer, x: Tensor, importance: Tensor, step: Tensor, minimum: Tensor
 ) -> Scales:
-    """A K-quant stores small integers for them. Each is rounded whichever way does better."""
+    """Round steps and minimums to a K-quant's small integers, each whichever way does better."""
     assert quantizer.scale_levels
     levels, shape = (
         quantizer.scale_levels,
@@ -208,7 +211,7 @@ def _round_scales(
 
 
 def _by_magnitude(x: Tensor) -> Tensor:
-    """An importance for weights that come with none. As in ggml, large ones count for more."""
+    """Return an importance for weights that have none. As in ggml, large ones count for more."""
     magnitudes = x.abs()
     return magnitudes.mul_(reciprocal(magnitudes.mean(0))).add_(1)
 
@@ -219,7 +222,10 @@ def _one_for_each_block(step: Tensor, minimum: Tensor) -> Scales:
 
 
 def search_scales(quantizer: Quantizer, x: Tensor, importance: Tensor | None) -> Scales:
-    """As in ggml, Q8_0 needs no search, and the other legacy types get one only with importance."""
+    """Find the scales that leave the least error in `x`.
+
+    As in ggml, Q8_0 needs no search, and the other legacy types get one only with importance.
+    """
     is_legacy = not (quantizer.scale_levels or quantizer.codebook)
     if is_legacy and (importance is None or quantizer.levels[1] == 127):
         return _one_for_each_block(*_spanning(quantizer, x))
