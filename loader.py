@@ -25,7 +25,7 @@ IMG_ARCH_LIST = {
 
 
 def gguf_clip_loader(path: StrPath, mmproj: StrPath | None = AUTO) -> StateDict:
-    """A text encoder under ComfyUI's key names, with its tokenizer where ComfyUI wants one.
+    """Read a text encoder under ComfyUI's keys, with its tokenizer where ComfyUI wants one.
 
     `mmproj` is a projector's path, "auto" to look in the encoder's folder, or None or "none".
 
@@ -43,7 +43,7 @@ def gguf_clip_loader(path: StrPath, mmproj: StrPath | None = AUTO) -> StateDict:
 def gguf_sd_loader(
     path: StrPath, handle_prefix: str | None = None
 ) -> tuple[StateDict, dict[str, Any]]:
-    """Any GGUF's tensors under their stored names, and `{"metadata": ..., "arch_str": ...}`.
+    """Return any GGUF's tensors as they are named, and `{"metadata": ..., "arch_str": ...}`.
 
     If some names begin with `handle_prefix`, only those tensors are given, without it.
     Arrays of numbers come as lists. Arrays of strings come as lazy sequences.

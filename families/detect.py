@@ -106,7 +106,7 @@ def identify(file: GGUFFile) -> IdentifiedFile:
 
 
 def kind_by_names(names: Collection[str]) -> FileKind:
-    """What the tensor names alone say. This serves safetensors files too."""
+    """Tell a file's kind from its tensor names alone, which serves safetensors files too."""
     if names and all(map(_VACE_PART.match, names)):
         return FileKind.VACE
     for kind, pattern in _TELLING_NAMES.items():

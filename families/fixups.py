@@ -16,9 +16,10 @@ Fixup = Callable[[EditableWeights, GGUFMetadata], None]
 
 
 def fold_nvfp4_scales(weights: EditableWeights, hparams: GGUFMetadata) -> None:
-    """`ModelBase._repack_nvfp4` writes a `.scale` for the whole tensor, and an `.input_scale`.
+    """Multiply each NVFP4 weight by its `.scale`, and drop its `.input_scale`.
 
-    The second is for quantized activations, so it has no use here. This runs for every family.
+    `ModelBase._repack_nvfp4` writes both, each for the whole tensor. The second is for quantized
+    activations, so it has no use here. This runs for every family.
     """
     for name in weights.ending_in(".scale", ".input_scale"):
         target = name.rpartition(".")[0] + ".weight"
@@ -42,29 +43,35 @@ def _split_fused_qkv(weights: EditableWeights, queries_per_output: int) -> None:
 
 
 def split_fused_qkv(weights: EditableWeights, hparams: GGUFMetadata) -> None:
-    """llama.cpp also reads Q, K and V as one `attn_qkv`, and some files have them so."""
+    """Split a fused `attn_qkv` into Q, K and V. llama.cpp reads it, and some files have it."""
     _split_fused_qkv(weights, queries_per_output=1)
 
 
 def split_fused_gated_qkv(weights: EditableWeights, hparams: GGUFMetadata) -> None:
-    """The same for Qwen3.5, whose queries carry a gate of their own size."""
+    """Split Qwen3.5's fused `attn_qkv`, whose queries carry a gate of their own size."""
     _split_fused_qkv(weights, queries_per_output=2)
 
 
 def join_vision_qkv(weights: EditableWeights, hparams: GGUFMetadata) -> None:
-    """The converter leaves Qwen3-VL's QKV fused, but llama.cpp reads it in three parts too."""
+    """Join a tower's separate Q, K and V into one `attn_qkv`.
+
+    The converter leaves Qwen3-VL's QKV fused, but llama.cpp reads it in three parts too.
+    """
     SplitVisionQKV().from_gguf(weights, hparams)
 
 
 def split_merged_patch_frames(weights: EditableWeights, hparams: GGUFMetadata) -> None:
-    """Ollama stores Qwen's Conv3d with its first two axes merged, not as one Conv2d per frame."""
+    """Split Ollama's patch embedding into one Conv2d for each frame.
+
+    Ollama stores Qwen's Conv3d with its first two axes merged.
+    """
     name = "v.patch_embd.weight"
     if f"{name}.1" not in weights and weights[name].shape[1:2] == (2,):
         weights[name], weights[f"{name}.1"] = weights.dense(name).unflatten(0, (-1, 3)).unbind(2)
 
 
 def unswap_ffn(weights: EditableWeights, hparams: GGUFMetadata) -> None:
-    """Old projectors have `ffn_up` and `ffn_down` exchanged, as `clip_model_loader` knows too.
+    """Exchange `ffn_up` and `ffn_down` in an old projector, as `clip_model_loader` does.
 
     In such a file, the input of `ffn_down` has the tower's width.
     """

@@ -50,7 +50,10 @@ class Mmproj(NamedTuple):
 def choose_mmproj(
     encoder: IdentifiedFile, wanted: IdentifiedFile | StrPath | None = AUTO
 ) -> Mmproj | None:
-    """`wanted` is a projector or its path, AUTO to look in and beside the encoder, or NONE."""
+    """Return the projector to load with an encoder, if there is one.
+
+    `wanted` is a projector or its path, AUTO to look in and beside the encoder, or NONE.
+    """
     if wanted is None or wanted == NONE:
         return None
     if wanted == AUTO:
@@ -69,7 +72,7 @@ def read_projector(path: StrPath) -> IdentifiedFile:
 
 
 def projector_paths_beside(path: str) -> list[str]:
-    """The files in this one's folder that may be projectors. A link's folder is its own."""
+    """List the files in this one's folder that may be projectors. A link's folder is its own."""
     folder, found = os.path.dirname(os.path.abspath(path)), []
     try:
         names = sorted(os.listdir(folder))
@@ -134,7 +137,10 @@ def _model_in_file_name(file: GGUFFile) -> str:
 
 
 def _rank(encoder: GGUFFile, mmproj: Mmproj) -> tuple[bool, float, bool]:
-    """A tower that ComfyUI cannot run comes last, unless its title shows it to be the encoder's."""
+    """Return the key by which the highest projector is chosen.
+
+    A tower that ComfyUI cannot run comes last, unless its title shows it to be the encoder's.
+    """
     title = encoder.get("general.name", "")
     same_title = bool(title) and title == mmproj.file.get("general.name", "")
     matcher = SequenceMatcher(None, _model_in_file_name(encoder), _model_in_file_name(mmproj.file))
@@ -142,7 +148,7 @@ def _rank(encoder: GGUFFile, mmproj: Mmproj) -> tuple[bool, float, bool]:
 
 
 def _fingerprint(file: GGUFFile) -> tuple[str, bytes]:
-    """The title and one norm's values, which every precision of a model stores alike."""
+    """Return the title and one norm's values, which every precision of a model stores alike."""
     f32 = GGMLQuantizationType.F32
     norms = [info for info in file.tensors.values() if info.qtype == f32 and len(info.shape) == 1]
     values = b""
@@ -158,7 +164,7 @@ def _size(mmproj: Mmproj) -> int:
 
 
 def _best(encoder: GGUFFile, fitting: list[Mmproj]) -> Mmproj | None:
-    """The closest name wins, and among copies of one model the most precise."""
+    """Choose the projector with the closest name, and among copies of one the most precise."""
     if len(fitting) < 2:
         return fitting[0] if fitting else None
     ranks = [_rank(encoder, mmproj) for mmproj in fitting]

@@ -14,7 +14,7 @@ _NUMBERED = re.compile(r"((?:\w+\.)?(?:blk|deepstack)\.)(0|[1-9][0-9]{0,8})(\..+
 
 
 def split_block_number(name: str) -> tuple[str, int]:
-    """`blk.3.attn_q.weight` gives `blk.{}.attn_q.weight` and 3. Outside the blocks it is 0."""
+    """Split `blk.3.attn_q.weight` into `blk.{}.attn_q.weight` and 3. Outside a block it is 0."""
     match = _NUMBERED.fullmatch(name)
     if match is None:
         return name, 0
@@ -23,7 +23,7 @@ def split_block_number(name: str) -> tuple[str, int]:
 
 
 def comfyui_name(schema: Schema, name: str) -> str | None:
-    """ComfyUI's key for one of llama.cpp's tensor names, or None if the schema has none."""
+    """Return ComfyUI's key for one of llama.cpp's tensor names, or None if there is none."""
     pattern, block = split_block_number(name)
     layer, _, suffix = pattern.rpartition(".")
     for table in (schema.names, schema.optional_names):
@@ -35,7 +35,7 @@ def comfyui_name(schema: Schema, name: str) -> str | None:
 
 
 def stored_name(schema: Schema, key: str) -> str | None:
-    """The inverse of `comfyui_name`. A key's first number is that of its block."""
+    """Return llama.cpp's name for one of ComfyUI's keys, whose first number is its block's."""
     number = re.search(r"(?<=\.)(0|[1-9][0-9]{0,8})(?=\.)", key)
     pattern = key[: number.start()] + "{}" + key[number.end() :] if number else key
     layer, _, suffix = pattern.rpartition(".")
@@ -52,18 +52,19 @@ def embedding_key(schema: Schema) -> str:
 
 
 def embedding_length(file: GGUFFile) -> int:
-    """The model's width. Without the key, it is that of the embedding table."""
-    table = file.tensors.get("token_embd.weight")
-    return file.get("{arch}.embedding_length", table.shape[-1] if table and table.shape else 0)
+    """Return the model's width. Without the key, it is that of the token embedding."""
+    embedding = file.tensors.get("token_embd.weight")
+    width = embedding.shape[-1] if embedding and embedding.shape else 0
+    return file.get("{arch}.embedding_length", width)
 
 
 def mtp_block_count(file: GGUFFile) -> int:
-    """How many of the last blocks are for multi-token prediction, which ComfyUI does not run."""
+    """Count the last blocks that are for multi-token prediction, which ComfyUI does not run."""
     return file.get("{arch}.nextn_predict_layers", 0)
 
 
 def used_tensors(schema: Schema, file: GGUFFile) -> list[str]:
-    """All but the tensors that the schema ignores and those for multi-token prediction.
+    """List a file's tensors, but for those that are ignored or for multi-token prediction.
 
     Of a file that has both a language model and its tower, it is the schema's half.
     """

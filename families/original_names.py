@@ -51,7 +51,7 @@ def find_encoder(names: Collection[str]) -> OriginalEncoder | None:
 
 
 def comfyui_names(names: Collection[str], prefix: str) -> dict[str, str]:
-    """Each stored name to ComfyUI's key."""
+    """Map each stored name to ComfyUI's key."""
     renamed = {name: name.removeprefix(prefix) for name in names}
     found = set(renamed.values())
     # GPT-OSS, which has sinks, is the one model that ComfyUI wants without `model.`.

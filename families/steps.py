@@ -22,11 +22,11 @@ class Step(ABC):
 
     @abstractmethod
     def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
-        """Do as the converter does. `weights` is dense, and may hold as little as one block."""
+        """Make the converter's change. `weights` is dense, and may hold as little as one block."""
 
     @abstractmethod
     def from_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
-        """Undo it, for a whole file's weights, which may be packed."""
+        """Undo the converter's change, for a whole file's weights, which may be packed."""
 
 
 class PermuteQK(Step):
@@ -35,7 +35,7 @@ class PermuteQK(Step):
     def _shapes(
         self, weights: EditableWeights, hparams: GGUFMetadata
     ) -> Iterator[tuple[str, int, int]]:
-        """Each tensor's name, its number of heads, and half the size of a head."""
+        """Yield each Q and K tensor's name, its number of heads, and half the size of a head."""
         q_heads = hparams.count("{arch}.attention.head_count")
         k_heads = hparams.count("{arch}.attention.head_count_kv", q_heads)
         for layer, heads in (("attn_q", q_heads), ("attn_k", k_heads)):
@@ -117,7 +117,7 @@ class ReorderValueHeads(Step):
     def _blocks(
         self, weights: EditableWeights, hparams: GGUFMetadata
     ) -> Iterator[tuple[str, int, int]]:
-        """Each block that has heads to reorder, its number of groups, and the heads in a group."""
+        """Yield each block with heads to reorder, its number of groups, and a group's heads."""
         for name in weights.ending_in(".ssm_a"):
             block, heads = name.removesuffix("ssm_a"), len(weights[name])
             groups = hparams.count("{arch}.ssm.group_count")
@@ -128,7 +128,7 @@ class ReorderValueHeads(Step):
                 yield block, groups, heads // groups
 
     def _transpose(self, weights: EditableWeights, block: str, a: int, b: int) -> None:
-        """The block's V heads are in the order [a, b], and become [b, a]."""
+        """Reorder a block's V heads from [a, b] to [b, a]."""
         values = weights[block + "ssm_out.weight"].shape[1]
         for names, count in ((self._BY_VALUE, values), (self._BY_HEAD, a * b)):
             for name in names:

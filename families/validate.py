@@ -41,14 +41,14 @@ _WIDTH_AXES = {
 
 
 def _name_parts(name: str) -> tuple[str, str, str]:
-    """`blk.0.attn_q.weight` gives `blk.0`, `attn_q` and `weight`."""
+    """Split `blk.0.attn_q.weight` into `blk.0`, `attn_q` and `weight`."""
     path, _, suffix = name.rpartition(".")
     block, _, layer = path.rpartition(".")
     return block, layer, suffix
 
 
 def _other_spelling(name: str) -> list[str]:
-    """The tensors that together may stand for this one. For most there are none."""
+    """List the tensors that together may stand for this one. For most there are none."""
     block, layer, suffix = _name_parts(name)
     return [f"{block}.{other}.{suffix}" for other in _ALSO_STORED_AS.get(layer, ())]
 
@@ -59,7 +59,7 @@ def _is_stored(file: GGUFFile, name: str) -> bool:
 
 
 def _block_numbers(file: GGUFFile, prefix: str, seen: set[int]) -> list[int]:
-    """The blocks that the file should have: as many as it states, or as its tensors imply."""
+    """List the blocks that the file should have: as many as it states, or its tensors imply."""
     if prefix not in _BLOCK_COUNT_KEYS:
         return sorted(seen)
     stated = file.get(_BLOCK_COUNT_KEYS[prefix], 0) - mtp_block_count(file)
@@ -71,7 +71,10 @@ def _block_numbers(file: GGUFFile, prefix: str, seen: set[int]) -> list[int]:
 
 
 def _required_patterns(schema: Schema, entry: str, present: set[str]) -> list[str]:
-    """An optional weight, or a bias, is required of every block once any block has it."""
+    """List the tensors that every block needs for one entry of a name table.
+
+    An optional weight, or a bias, is required of every block once any block has it.
+    """
     weight = entry if entry.endswith(_WHOLE_NAME_ENDINGS) else f"{entry}.weight"
     bias = f"{entry}.bias"
     required = []
@@ -109,7 +112,7 @@ def _fits_width(layer: str, shape: tuple[int, ...], width: int) -> bool:
 
 
 def misshapen(family: Family, file: GGUFFile) -> Iterator[str]:
-    """A sentence for each tensor whose shape disagrees with the model's width or a neighbour."""
+    """Describe each tensor whose shape disagrees with the model's width or a neighbour."""
     width = embedding_length(file)
     shapes = {name: file.tensors[name].shape for name in used_tensors(family, file)}
     for name, shape in shapes.items():

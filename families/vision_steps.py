@@ -17,7 +17,7 @@ _PATCH_EMBEDDING = "v.patch_embd.weight"
 
 
 def _transposed_order(a: int, b: int) -> np.ndarray:
-    """The order of a * b values after viewing them as [a, b] and exchanging the axes."""
+    """Return the order of a * b values after viewing them as [a, b] and exchanging the axes."""
     return np.arange(a * b).reshape(a, b).T.flatten()
 
 
@@ -114,7 +114,7 @@ class PatchLinearAsConv(Step):
 
 
 class TransposePositions(Step):
-    """`Gemma4UnifiedVisionAudioModel.modify_tensors` swaps the position table's first two axes."""
+    """`Gemma4UnifiedVisionAudioModel.modify_tensors` swaps two axes of the position embedding."""
 
     def to_gguf(self, weights: EditableWeights, hparams: GGUFMetadata) -> None:
         for name in weights.ending_in("v.position_embd.weight"):

@@ -23,7 +23,7 @@ def token_ids(tokenizer: Tokenizer, prompt: str, chat: bool) -> list[int]:
 def tokenize_prompts(
     tokenizer: Tokenizer, prompts: Sequence[str], chat: bool, source: str
 ) -> list[list[int]]:
-    """`source` is the file that an error names."""
+    """Return each prompt's ids, or refuse an empty or overlong one as a fault of `source`."""
     encoded = []
     for number, prompt in enumerate(prompts, 1):
         ids = token_ids(tokenizer, prompt, chat)
@@ -52,12 +52,15 @@ class Batch(NamedTuple):
 
 
 def batch_tokens(device: torch.device) -> int:
-    """The most in one batch, with its padding. A CPU slows down once a batch leaves its cache."""
+    """Return the most tokens for one batch, with its padding.
+
+    A CPU slows down once a batch leaves its cache.
+    """
     return 512 if device.type == "cpu" else 2048
 
 
 def by_length(lengths: Sequence[int], tokens: int, most: int | None = None) -> Iterator[list[int]]:
-    """Groups of positions in `lengths`, shortest first, each of at most `tokens` when padded.
+    """Group the positions in `lengths`, shortest first, into at most `tokens` when padded.
 
     If whole groups are taken out, the rest is grouped as before. A rerun relies on that.
     """

@@ -25,9 +25,10 @@ from .config import supported_family
 
 @contextlib.contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    """As accelerate's `init_empty_weights`, but only for the modules that this thread builds.
+    """Put the parameters of the modules that this thread builds on the meta device.
 
-    Buffers still get memory, because their values come from the config.
+    accelerate's `init_empty_weights` does so for all threads. Buffers still get memory, because
+    their values come from the config.
     """
     thread = threading.get_ident()
 
@@ -62,7 +63,10 @@ def _set(model: Module, key: str, value: Tensor) -> None:
 def build_model(
     file: GGUFMetadata, family: Family, state_dict: StateDict, device: torch.device
 ) -> transformers.PreTrainedModel:
-    """`state_dict` has ComfyUI's names, and may have ROPE_FREQS. Meta tensors stay such."""
+    """Build a family's transformers model around these weights, which stay packed.
+
+    `state_dict` has ComfyUI's names, and may have ROPE_FREQS. Meta tensors stay such.
+    """
     weights = {key.removeprefix("model."): weight for key, weight in state_dict.items()}
     weights.pop("lm_head.weight", None)
     divisors = weights.pop(ROPE_FREQS, None)
@@ -94,7 +98,10 @@ def load_model(encoder: IdentifiedFile, device: torch.device) -> transformers.Pr
 def hidden_states_of_batch(
     model: transformers.PreTrainedModel, all_ids: Sequence[Sequence[int]], layer: int = -1
 ) -> list[Tensor]:
-    """[tokens, width] for each. Layer 0 is the embeddings, and only the last is normalized."""
+    """Encode prompts together, and return [tokens, width] for each.
+
+    Layer 0 is the embeddings, and only the last is normalized.
+    """
     batch, device = Batch.of(all_ids), model.get_input_embeddings().weight.device
     mask = None if batch.mask.all() else batch.mask.to(device, torch.long)
     output = model(batch.ids.to(device), attention_mask=mask, output_hidden_states=layer != -1)

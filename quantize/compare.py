@@ -54,7 +54,7 @@ class Conditioning:
 
 @dataclass
 class Comparison:
-    """`compare --json` prints these fields.
+    """How far B is from A. `compare --json` prints these fields.
 
     weight_error: the mean of the tensors' errors, each counted by its number of weights.
     notes: what was not compared.
@@ -78,7 +78,7 @@ def _nbytes(weight: Weight) -> int:
 def _squares(
     a: Model, b: Model, key: str, device: torch.device, advance: Callable[[int], None]
 ) -> tuple[float, float]:
-    """The sums of the squares of B - A, and of A."""
+    """Return the sums of the squares of B - A, and of A."""
     first, second = a.weights[key], b.weights[key]
     pairs = zip(first.chunks(device), second.chunks(device), strict=True)
     if first.shape != second.shape:  # Writers merge axes and drop those of size 1.
@@ -94,7 +94,7 @@ def _squares(
 
 
 def _relative(squares: Sequence[tuple[float, float]]) -> float:
-    """Against all zeros, any difference is a whole one."""
+    """Return the relative error for these sums. Against all zeros, any difference gives 1."""
     difference, total = map(sum, zip(*squares, strict=True))
     return math.sqrt(difference / total) if total else float(difference > 0)
 
@@ -110,7 +110,7 @@ def _in_number_order(name: str) -> str:
 
 def _layer(name: str, a: Model, b: Model, squares: dict[str, tuple[float, float]]) -> Layer:
     def types(model: Model) -> list[str]:
-        """Those of its matrices, if it has any."""
+        """List the types of the layer's matrices, or of all its tensors if it has none."""
         weights = [model.weights[key] for key in squares]
         return sorted({w.type_name for w in [w for w in weights if len(w.shape) > 1] or weights})
 
@@ -125,7 +125,7 @@ def _layer(name: str, a: Model, b: Model, squares: dict[str, tuple[float, float]
 def conditioning_error(
     a: Model, b: Model, prompts: Sequence[str], device: torch.device = CPU
 ) -> Conditioning:
-    """Both are given the tokens of A's tokenizer."""
+    """Measure B's last hidden states against A's. Both get the tokens of A's tokenizer."""
     all_ids, errors = running.tokenize(a, prompts), [0.0] * len(prompts)
     for numbers in by_length(list(map(len, all_ids)), _BATCH_TOKENS):
         batch = Batch.of([all_ids[number] for number in numbers])
@@ -139,7 +139,7 @@ def conditioning_error(
 
 
 def _completed(model: Model, other: Model) -> Model:
-    """A file that has only weights takes its config and tokenizer from the other."""
+    """Give a model that has only weights the config and the tokenizer of the other."""
     if model.kind != FileKind.ENCODER or running.can_run(model):
         return model
     weights = with_comfyui_names(model.weights)
@@ -157,8 +157,8 @@ def _completed(model: Model, other: Model) -> Model:
 def _common_keys(a: Model, b: Model) -> list[str]:
     common = a.weights.keys() & b.weights.keys()
     unlike = [key for key in common if a.weights[key].size != b.weights[key].size]
-    # A table may have more rows in one of them, for tokens that were added or are never used.
-    unlike = sorted(key for key in unlike if key not in (*running.TABLES, "lm_head.weight"))
+    # An embedding may have more rows in one of them, for tokens that were added or are never used.
+    unlike = sorted(key for key in unlike if key not in (*running.EMBEDDING_KEYS, "lm_head.weight"))
     if unlike or len(common) < min(len(a.weights), len(b.weights)) / 2:
         why = f"the shapes of {some(unlike)} differ" if unlike else "few tensors have the same name"
         found = f"it is not a version of {os.path.basename(a.path)}: {why}"
@@ -166,7 +166,7 @@ def _common_keys(a: Model, b: Model) -> list[str]:
     return sorted((k for k in common if not a.weights[k].holds_integers), key=_in_number_order)
 
 
-def _with_equal_tables(a: Model, b: Model, keys: list[str]) -> Model:
+def _with_equal_embeddings(a: Model, b: Model, keys: list[str]) -> Model:
     rows = {k: b.weights[k].shape[0] for k in keys if a.weights[k].size > b.weights[k].size}
     return replace(a, weights=a.weights | {k: a.weights[k].first_rows(n) for k, n in rows.items()})
 
@@ -178,10 +178,10 @@ def compare(
     device: torch.device = CPU,
     progress: Progress = no_progress,
 ) -> Comparison:
-    """A is taken as the original."""
+    """Measure the errors of B's weights and conditioning, taking A as the original."""
     a, b = _completed(a, b), _completed(b, a)
     keys = _common_keys(a, b)
-    a, b = _with_equal_tables(a, b, keys), _with_equal_tables(b, a, keys)
+    a, b = _with_equal_embeddings(a, b, keys), _with_equal_embeddings(b, a, keys)
     total = sum(a.weights[key].size for key in keys)
     advance = counting(progress, total)
     by_layer: dict[str, dict[str, tuple[float, float]]] = {}

@@ -59,7 +59,7 @@ def svg(width: int, height: int, shapes: list[str]) -> str:
 
 
 def as_svg(result: Comparison) -> str:
-    """A bar for each layer's weight error, and one for each prompt's conditioning error."""
+    """Draw a bar for each layer's weight error, and for each prompt's conditioning error."""
     panels = {
         "Weight error": [
             (layer.name, layer.error, " ".join(layer.types[1])) for layer in result.layers

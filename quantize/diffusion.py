@@ -42,7 +42,7 @@ def model_prefix(names: Collection[str]) -> str:
 
 
 def model_part(tensors: StateDict, prefix: str) -> StateDict:
-    """Of a whole checkpoint, the diffusion model."""
+    """Return the diffusion model of a whole checkpoint, without its prefix."""
     return {
         name.removeprefix(prefix): tensor
         for name, tensor in tensors.items()
@@ -58,7 +58,7 @@ def notes_on_the_rest(names: Collection[str]) -> tuple[str, ...]:
 
 
 def carried_over(metadata: Mapping[str, Any]) -> dict[str, str]:
-    """The strings. ComfyUI reads the `config` of LTX and Wan there."""
+    """Return the source's strings that a new file keeps. ComfyUI reads LTX's and Wan's `config`."""
     return {
         key: value
         for key, value in metadata.items()

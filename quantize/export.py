@@ -51,7 +51,10 @@ def export(
     force: bool = False,
     progress: Progress = no_progress,
 ) -> None:
-    """Quantized weights get `type_name`, a key of DTYPES. The others keep their own."""
+    """Write a GGUF file's weights as a safetensors file.
+
+    Quantized weights get `type_name`, a key of DTYPES. The others keep their own.
+    """
     if not path.lower().endswith(".safetensors"):
         raise GGUFError(path, "the output is a safetensors file", "End its name in .safetensors.")
     model = _open(source, mmproj)

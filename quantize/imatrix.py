@@ -28,7 +28,7 @@ def _read_gguf(path: StrPath) -> dict[str, Tensor]:
 
 
 def _read_dat(path: StrPath) -> dict[str, Tensor]:
-    """A count, and for each entry its name, its number of calls and its values."""
+    """Read a `.dat` file: a count, then each entry's name, number of calls and values."""
     data, entries, at = np.memmap(path, mode="r").data, {}, 4
     for _ in range(struct.unpack_from("<I", data)[0]):
         (length,) = struct.unpack_from("<I", data, at)
@@ -41,7 +41,7 @@ def _read_dat(path: StrPath) -> dict[str, Tensor]:
 
 
 def read_imatrix(path: StrPath, weights: Mapping[str, Weight]) -> dict[str, Tensor]:
-    """For each of `weights` that it covers, a number for each column. Experts get their sum."""
+    """Read the importance of each column of the `weights` covered. Experts get their sum."""
     with Path(path).open("rb") as file:
         is_gguf = file.read(4) == b"GGUF"
     try:

@@ -15,12 +15,12 @@ from .model import Model, Weight
 
 
 def name_in_file(family: Family, key: str) -> str:
-    """ROPE_FREQS has no other name."""
+    """Return llama.cpp's name for one of ComfyUI's keys. ROPE_FREQS has no other name."""
     return names.stored_name(family, key) or key
 
 
 def convert_tensor(model: Model, name: str, tensor: Tensor, undo: bool = False) -> Tensor:
-    """The converter's steps for one dense tensor, or with `undo` the way back."""
+    """Apply the converter's steps to one dense tensor, or with `undo` take them back."""
     assert model.family
     steps, weights = model.family.converter_steps, StoredWeights({name: tensor})
     try:
@@ -32,7 +32,7 @@ def convert_tensor(model: Model, name: str, tensor: Tensor, undo: bool = False) 
 
 
 def stored_weights(model: Model) -> dict[str, Weight]:
-    """The weights as the file will have them, block by block."""
+    """Return the weights as the file will have them, block by block."""
     if (family := model.family) is None:
         return dict(model.weights)
 

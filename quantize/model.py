@@ -76,20 +76,20 @@ class Weight:
         return not dtype.is_floating_point and self.scale is None
 
     def first_rows(self, count: int) -> Weight:
-        """Of an embedding table."""
+        """Return an embedding cut to its first `count` rows."""
 
         def load() -> Tensor:
-            table = self.load()
-            if is_quantized(table) and params_of(table).zero_rows:
-                stored = len(table) - params_of(table).zero_rows
-                shape = (max(stored, count), table.shape[1])
-                table = with_params(table, orig_shape=shape, zero_rows=shape[0] - stored)
-            return table if len(table) == count else rows.take(table, slice(count))
+            matrix = self.load()
+            if is_quantized(matrix) and params_of(matrix).zero_rows:
+                stored = len(matrix) - params_of(matrix).zero_rows
+                shape = (max(stored, count), matrix.shape[1])
+                matrix = with_params(matrix, orig_shape=shape, zero_rows=shape[0] - stored)
+            return matrix if len(matrix) == count else rows.take(matrix, slice(count))
 
         return replace(self, shape=(count, self.shape[1]), load=load)
 
     def _matrix(self) -> Tensor:
-        """With all axes but the last as one. It stays packed only if single rows can be read."""
+        """Load the weight with all axes but the last as one, packed if single rows can be read."""
         tensor, width = self.load(), self.shape[-1] if self.shape else 1
         if is_quantized(tensor):
             params_of(tensor).check_all()
@@ -111,11 +111,11 @@ class Weight:
         return values * scales[index, None].to(device)
 
     def rows(self, index: Tensor, device: torch.device) -> Tensor:
-        """Some rows of a matrix, in float32."""
+        """Return some rows of a matrix, in float32."""
         return self._rows(self._matrix(), index, device)
 
     def chunks(self, device: torch.device) -> Iterator[Tensor]:
-        """All of it, as float32 matrices that are as wide as its last axis. They are read-only."""
+        """Yield the whole weight as read-only float32 matrices, as wide as its last axis."""
         if self.size:
             matrix = self._matrix()
             count = chunk_rows(matrix.shape[1], device)
@@ -123,7 +123,7 @@ class Weight:
                 yield self._rows(matrix, slice(start, start + count), device)
 
     def values(self, device: torch.device = CPU) -> Tensor:
-        """All of it at once, in float32. It is read-only too."""
+        """Return the whole weight in float32, read-only."""
         return self._rows(self._matrix(), slice(None), device).reshape(self.shape)
 
 
@@ -164,7 +164,7 @@ class Model:
 
     @contextlib.contextmanager
     def naming_overflow(self, name: str, qtype: QuantType, values: Tensor) -> Iterator[None]:
-        """Stands around the quantizing of `values`."""
+        """Turn an overflow in quantizing `values` into an error that names the tensor."""
         try:
             yield
         except OverflowError:

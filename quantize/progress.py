@@ -13,7 +13,7 @@ def no_progress(share: float) -> None:
 
 
 def counting(progress: Progress, total: int) -> Callable[[int], None]:
-    """A function that is told of each amount of work as it is done."""
+    """Return a function that adds up amounts of work, and reports their share of `total`."""
     done = 0
 
     def advance(amount: int) -> None:

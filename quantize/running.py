@@ -17,14 +17,14 @@ from ..vocab import load_tokenizer
 from ..weights.text_encoder import ROPE_FREQS
 from .model import Model
 
-# Given the key of a Linear's weight and its input as [tokens, width], the product.
+# Given the key of a Linear's weight and its input as [tokens, width], their matmul.
 Linear = Callable[[str, Tensor], Tensor]
 
-TABLES = ("shared.weight", "model.embed_tokens.weight")
+EMBEDDING_KEYS = ("shared.weight", "model.embed_tokens.weight")
 
 
 def built_in_prompts(name: str) -> list[str]:
-    """`calibration` or `comparison`. They have no prompt in common."""
+    """Read the `calibration` or the `comparison` prompts. The two have none in common."""
     return read_prompts(str(resources.files(__package__) / "prompts" / f"{name}.txt"))
 
 
@@ -33,12 +33,12 @@ def can_run(model: Model) -> bool:
 
 
 def table_key(model: Model) -> str:
-    return next(key for key in TABLES if key in model.weights)
+    return next(key for key in EMBEDDING_KEYS if key in model.weights)
 
 
 def _is_linear(model: Model, key: str) -> bool:
-    """Whether this is the weight of a Linear that an encode runs."""
-    is_other = key in (*TABLES, "lm_head.weight", ROPE_FREQS) or "attention_bias" in key
+    """Tell whether this is the weight of a Linear that an encode runs."""
+    is_other = key in (*EMBEDDING_KEYS, "lm_head.weight", ROPE_FREQS) or "attention_bias" in key
     return len(model.weights[key].shape) == 2 and not is_other
 
 
@@ -53,27 +53,29 @@ def tokenize(model: Model, prompts: Sequence[str]) -> list[list[int]]:
 def last_hidden_states(
     model: Model, batch: Batch, device: torch.device, linear: Linear | None = None
 ) -> Tensor:
-    """The last hidden states of all the prompts, as [tokens, width]."""
+    """Return the last hidden states of all the prompts, as [tokens, width]."""
     from ..hf.model import build_model  # transformers takes seconds to import.
 
     assert model.family
-    # The network gets a table of only the rows that the prompts use.
+    # The network gets an embedding of only the rows that the prompts use.
     used, ids = batch.ids.unique(return_inverse=True)
-    table, mask = table_key(model), batch.mask.to(device)
-    state_dict = {table: model.require_finite(table, model.weights[table].rows(used, device))}
+    embedding, mask = table_key(model), batch.mask.to(device)
+    state_dict = {
+        embedding: model.require_finite(embedding, model.weights[embedding].rows(used, device))
+    }
     linears = [key for key in model.weights if _is_linear(model, key)]
     for key, weight in model.weights.items():
         if key in linears:
             state_dict[key] = torch.empty(weight.shape, device="meta")
-        elif key not in (table, "lm_head.weight"):
+        elif key not in (embedding, "lm_head.weight"):
             state_dict[key] = model.require_finite(key, weight.values().clone())
     network = build_model(model.hparams, model.family, state_dict, device)
 
     def forward(key: str, bias: Tensor | None, x: Tensor) -> Tensor:
-        """Padding is left out of the product."""
-        product = linear(key, x[mask]) if linear else x[mask] @ model.weights[key].values(device).T
-        out = product.new_zeros(*mask.shape, product.shape[1])
-        out[mask] = product if bias is None else product + bias
+        """Run one Linear, leaving the padding out of the matmul."""
+        result = linear(key, x[mask]) if linear else x[mask] @ model.weights[key].values(device).T
+        out = result.new_zeros(*mask.shape, result.shape[1])
+        out[mask] = result if bias is None else result + bias
         return out
 
     for key in linears:

@@ -22,7 +22,7 @@ from ..quant.tensor import StateDict
 from ..weights.scales import PART_OF_A_WEIGHT, read_comfy_quant_config, separate_scales
 from .model import DTYPES, Weight
 
-_USE_A_WIDER_FILE = "Use the model's bf16, fp16 or fp8 file."
+_USE_AN_UNQUANTIZED_FILE = "Use the model's bf16, fp16 or fp8 file."
 
 # How transformers and diffusers name a folder's weights, without `.safetensors`.
 _STEMS = ("model", "diffusion_pytorch_model")
@@ -33,7 +33,10 @@ _WEIGHT_NORM = (".weight_g", ".weight_v")
 
 
 class Checkpoint(NamedTuple):
-    """`folder` is the Hugging Face folder that the files are the weights of, if they are."""
+    """The tensors of one model's safetensors files.
+
+    folder: the Hugging Face folder that the files are the weights of, if they are.
+    """
 
     tensors: StateDict
     metadata: dict[str, str]
@@ -63,7 +66,7 @@ def _with_other_shards(path: Path) -> list[Path]:
 
 
 def _weights_file_in(folder: Path) -> Path:
-    """The one file, or one of its shards."""
+    """Find a folder's one weights file, or one of its shards."""
     by_stem = {
         _SHARD.sub(r"\1\3", path.name).removesuffix(".safetensors"): path
         for path in sorted(folder.glob("*.safetensors"))
@@ -96,7 +99,7 @@ def _map_file(path: Path) -> tuple[StateDict, dict[str, str]]:
     for name, entry in header.items():
         if (dtype := DTYPES.get(entry["dtype"])) is None:
             found = f"the tensor {brief(name)} has the type {entry['dtype']}, which is not read"
-            raise GGUFError(path, found, _USE_A_WIDER_FILE)
+            raise GGUFError(path, found, _USE_AN_UNQUANTIZED_FILE)
         begin, end = entry["data_offsets"]
         data = Extent(mapping, start + begin, end - begin).tensor() if end > begin else None
         values = torch.empty(0, dtype=dtype) if data is None else data.view(dtype)
@@ -105,13 +108,13 @@ def _map_file(path: Path) -> tuple[StateDict, dict[str, str]]:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """`path` is a folder, a file, or any one shard."""
+    """Map a model's tensors, given its folder, its file or any one of its shards."""
     first = _weights_file_in(path) if path.is_dir() else path
     files, tensors, metadata = _with_other_shards(first), {}, {}
     for file in files:
-        found, noted = _map_file(file)
+        found, its_metadata = _map_file(file)
         tensors.update(found)
-        metadata.update(noted)
+        metadata.update(its_metadata)
     # ComfyUI's model folders hold many files, and a stray config.json is of none of them.
     is_its_folder = path.is_dir() or re.split(r"[.-]", first.name)[0] in _STEMS
     folder = first.parent if is_its_folder and (first.parent / "config.json").is_file() else None
@@ -122,18 +125,18 @@ def refuse_other_quantization(path: str, keys: Iterable[str]) -> None:
     parts = [k for k in keys if PART_OF_A_WEIGHT.search(k) and not k.endswith(_WEIGHT_NORM)]
     if parts:
         found = f"its weights depend on {some(parts)}, a quantization that cannot be undone"
-        raise GGUFError(path, found, _USE_A_WIDER_FILE)
+        raise GGUFError(path, found, _USE_AN_UNQUANTIZED_FILE)
 
 
 def with_scales(file: GGUFMetadata, tensors: StateDict, prefix: str = "") -> dict[str, Weight]:
-    """Scaled fp8 and int8 weights with their scales. Any other quantization is refused."""
+    """Pair scaled fp8 and int8 weights with their scales, and refuse any other quantization."""
     try:
         tensors, scales = separate_scales(file, tensors, prefix)
     except GGUFError as error:
-        raise GGUFError(file.path, error.found, _USE_A_WIDER_FILE) from error
+        raise GGUFError(file.path, error.found, _USE_AN_UNQUANTIZED_FILE) from error
     for layer in [key.removesuffix("comfy_quant") for key in tensors if "comfy_quant" in key]:
-        note = read_comfy_quant_config(tensors[layer + "comfy_quant"])
-        if note["format"] == "int8_tensorwise" and not note.get("convrot"):
+        config = read_comfy_quant_config(tensors[layer + "comfy_quant"])
+        if config["format"] == "int8_tensorwise" and not config.get("convrot"):
             scales[layer + "weight"] = tensors.pop(layer + "weight_scale")
             del tensors[layer + "comfy_quant"]
     refuse_other_quantization(file.path, tensors)

@@ -30,7 +30,10 @@ _MODELS_ONLY = "Choose a text encoder or a diffusion model."
 
 
 def _require_model(path: StrPath, kind: FileKind) -> None:
-    """A model of an unknown kind may be a diffusion model that is newer than lazygguf."""
+    """Refuse a LoRA, a VAE or a vocabulary.
+
+    A model of an unknown kind may be a diffusion model that is newer than lazygguf.
+    """
     if kind in (FileKind.LORA, FileKind.VAE, FileKind.VOCABULARY):
         raise GGUFError(path, f"this is a {kind.value}", _MODELS_ONLY)
 
@@ -45,12 +48,12 @@ def _open_safetensors(path: Path, sources: ConfigSources, to_compare: bool) -> M
     tensors, metadata, files, folder = read_checkpoint(path)
     if not tensors:
         raise GGUFError(path, "it holds no tensors", _MODELS_ONLY)
-    prefix, noted = diffusion.model_prefix(tensors), GGUFMetadata(str(path), metadata)
+    prefix, header = diffusion.model_prefix(tensors), GGUFMetadata(str(path), metadata)
     kind = kind_by_names([name for name in tensors if name.startswith(prefix)])
     _require_model(path, kind)
     encoder = original_names.find_encoder(tensors)
     if prefix or kind != FileKind.ENCODER or encoder is None:
-        weights = with_scales(noted, diffusion.model_part(tensors, prefix), prefix)
+        weights = with_scales(header, diffusion.model_part(tensors, prefix), prefix)
         model = diffusion.diffusion_model(str(path), weights, metadata)
         notes = diffusion.notes_on_the_rest(tensors)
         if kind == FileKind.UNKNOWN:
@@ -60,7 +63,7 @@ def _open_safetensors(path: Path, sources: ConfigSources, to_compare: bool) -> M
     # Hugging Face's multimodal models have their language model under a prefix of its own.
     prefix = "" if "language_model" in encoder.prefix else encoder.prefix
     tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
-    weights = with_scales(noted, tensors, prefix)
+    weights = with_scales(header, tensors, prefix)
     try:
         model = text_encoder.from_original(str(path), weights, replace(sources, folder=folder))
     except GGUFError:
@@ -85,7 +88,7 @@ def read_diffusion_model(identified: IdentifiedFile) -> Model:
 
 
 def read_whole_encoder(identified: IdentifiedFile, mmproj: str | None) -> Model:
-    """With ComfyUI's names, and with its tower and tokenizer, as in ComfyUI's own files."""
+    """Open an encoder as ComfyUI's own files have it: its names, its tower and its tokenizer."""
     require_text_encoder(identified)
     chosen = choose_mmproj(identified, mmproj)
     chosen = chosen if chosen and chosen.projector.in_comfyui else None
@@ -98,7 +101,7 @@ def read_whole_encoder(identified: IdentifiedFile, mmproj: str | None) -> Model:
 
 
 def open_encoder_to_rewrite(path: str, mmproj: str | None) -> Model:
-    """One whose weights can be replaced under ComfyUI's names, whatever its family."""
+    """Open an encoder of any family so that its weights can be replaced by ComfyUI's keys."""
     identified = identify(read_gguf(path))
     if identified.family and identified.family in SUPPORTED_FAMILIES:
         return text_encoder.from_gguf(identified.file, identified.family)
@@ -106,7 +109,7 @@ def open_encoder_to_rewrite(path: str, mmproj: str | None) -> Model:
 
 
 def _as_stored(identified: IdentifiedFile) -> Model:
-    """llama.cpp's names and transforms stay, so this serves any of its architectures."""
+    """Open a file with llama.cpp's names and transforms kept, which serves any architecture."""
     file, tensors = identified.file, map_tensors(identified.file)
     check_plain_tensors(tensors)
     weights = {name: Weight.of(tensor) for name, tensor in tensors.items()}
@@ -131,7 +134,9 @@ def _open_gguf(path: Path, to_compare: bool) -> Model:
 def open_model(
     path: StrPath, sources: ConfigSources | None = None, to_compare: bool = False
 ) -> Model:
-    """No weight is read yet. With `to_compare`, the weights alone will do.
+    """Open a folder or a file as a `Model`, without reading a weight.
+
+    With `to_compare`, weights without a config will do.
 
     >>> open_model("t5-base").family.name
     'T5 v1.0'

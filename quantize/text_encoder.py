@@ -82,7 +82,10 @@ def _from_config(path: str, weights: Weights, config: Config, sources: ConfigSou
 
 
 def without_t5_decoder(file: GGUFFile) -> dict[str, Any]:
-    """The metadata. llama.cpp would look for the decoder in a file of the architecture `t5`."""
+    """Return a file's metadata, with a whole T5's changed to that of its encoder.
+
+    llama.cpp would look for the decoder in a file of the architecture `t5`.
+    """
     if "enc.output_norm.weight" not in file.tensors:
         return dict(file.metadata)
     keys = {key: value for key, value in file.metadata.items() if ".decoder_" not in key}
@@ -135,7 +138,7 @@ def from_gguf(file: GGUFFile, family: Family) -> Model:
 
 
 def _checked(model: Model) -> Model:
-    """With the family that a loader will take it for, and nothing missing."""
+    """Refuse a model that lacks weights, and give it the family that a loader will find."""
     assert model.family
     tensors = {name_in_file(model.family, k): (w.shape, Type.F32) for k, w in model.weights.items()}
     identified = identify(plan_file(model.path, model.metadata, tensors))
@@ -154,7 +157,7 @@ def with_original_names(path: str, weights: Weights) -> Model:
 
 
 def from_original(path: str, weights: Weights, sources: ConfigSources) -> Model:
-    """`weights` have ComfyUI's or Hugging Face's names."""
+    """Make the model to write from weights with ComfyUI's or Hugging Face's names."""
     renamed = with_comfyui_names(weights)
     if sources.like and is_gguf_name(sources.like):
         model = _like_gguf(path, renamed, sources.like)

@@ -41,7 +41,7 @@ class ReportedTokenizer:
 
 @dataclass(kw_only=True)
 class Report:
-    """`inspect --json` prints these fields, and users' programs read them by name.
+    """What a file is. `inspect --json` prints these fields, and programs read them by name.
 
     missing_is_checked: whether an empty `missing` means that nothing is.
     memory: about how many bytes its weights take once loaded, with its projector's.
@@ -68,10 +68,10 @@ class Report:
     missing_is_checked: bool = False
     memory: int | None = None
 
-    def recommend(self, uses: list[ClipTypeEntry]) -> None:
-        self.types = type_names(uses)
-        self.uses = [ReportedUse(use.models, use.node, list(use.types)) for use in uses]
-        self.node = uses[0].node if uses else self.node
+    def recommend(self, entries: list[ClipTypeEntry]) -> None:
+        self.types = type_names(entries)
+        self.uses = [ReportedUse(entry.models, entry.node, list(entry.types)) for entry in entries]
+        self.node = entries[0].node if entries else self.node
 
 
 def inspect(path: StrPath) -> Report:
@@ -114,7 +114,10 @@ def describe_file(identified: IdentifiedFile) -> Report:
 
 
 def _loaded_bytes(tensor: TensorInfo) -> int:
-    """In a diffusion model, all but the matrices are dequantized, on a GPU to 16 bits."""
+    """Return the memory that a diffusion model's tensor takes once loaded.
+
+    All but the matrices are dequantized, on a GPU to 16 bits.
+    """
     return tensor.nbytes if len(tensor.shape) == 2 else 2 * math.prod(tensor.shape)
 
 
@@ -123,7 +126,7 @@ def _used_bytes(schema: Schema, file: GGUFFile) -> int:
 
 
 def bytes_by_type(file: GGUFFile) -> dict[str, int]:
-    """The largest share comes first."""
+    """Add up a file's bytes by quant type, the largest share first."""
     sizes: Counter[str] = Counter()
     for tensor in file.tensors.values():
         sizes[tensor.qtype.name] += tensor.nbytes
@@ -135,8 +138,8 @@ def _tokenizer(file: GGUFFile) -> ReportedTokenizer | None:
     if not isinstance(tokens, Strings):
         return None
     kind = file.get("tokenizer.ggml.model", "") or None
-    split_rules = file.get("tokenizer.ggml.pre", "") or None
-    return ReportedTokenizer(kind, split_rules if kind == "gpt2" else None, len(tokens))
+    pre_tokenizer = file.get("tokenizer.ggml.pre", "") or None
+    return ReportedTokenizer(kind, pre_tokenizer if kind == "gpt2" else None, len(tokens))
 
 
 def _describe_projector(report: Report, identified: IdentifiedFile) -> None:
@@ -156,15 +159,15 @@ def unknown_size_note(family: Family) -> str:
 
 
 def _describe_family(report: Report, encoder: IdentifiedFile, family: Family) -> None:
-    uses = uses_of(family, encoder.file)
+    entries = uses_of(family, encoder.file)
     report.family = family.name
-    report.recommend(uses)
+    report.recommend(entries)
     report.missing = validate.missing(family, encoder.file)
     report.missing_is_checked = True
     report.memory = _used_bytes(family, encoder.file)
     first_misshapen = islice(validate.misshapen(family, encoder.file), 3)
     report.notes = [f"Misshapen: {found}." for found in first_misshapen]
-    if not uses:
+    if not entries:
         report.notes.append(unknown_size_note(family))
     if family.tokenizer and report.tokenizer is None:
         report.missing.append("tokenizer")
@@ -180,5 +183,5 @@ def _describe_family(report: Report, encoder: IdentifiedFile, family: Family) ->
         else:
             note = f"ComfyUI has no {mmproj.projector.name} tower, so it encodes only text."
             report.notes.append(note)
-    elif family.projectors and any(use.uses_mmproj for use in uses):
+    elif family.projectors and any(entry.uses_mmproj for entry in entries):
         report.missing.append("projector (mmproj), needed only for images")

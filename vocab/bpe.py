@@ -12,7 +12,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from ..errors import GGUFError, brief, printable
-from .pre_tokenizers import RULES, Rules
+from .pre_tokenizers import RULES, PreTokenizer
 from .spiece import piece_bytes
 from .vocabulary import Tokenizer, Vocabulary
 
@@ -47,9 +47,9 @@ def token_bytes(token: str) -> bytes:
     return b"".join([_BYTES.get(character) or character.encode() for character in token])
 
 
-def _rules(vocab: Vocabulary) -> Rules:
+def _pre_tokenizer_of(vocab: Vocabulary) -> PreTokenizer:
     if vocab.kind == "gemma4":
-        return Rules((), add_bos=True)
+        return PreTokenizer((), add_bos=True)
     name, path = vocab.file.get("tokenizer.ggml.pre", ""), vocab.file.path
     if not name:
         logger.warning(
@@ -63,8 +63,8 @@ def _rules(vocab: Vocabulary) -> Rules:
     return RULES[name or "default"]
 
 
-def pre_tokenizer(rules: Rules) -> pre_tokenizers.PreTokenizer:
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+def pre_tokenizer(pre: PreTokenizer) -> pre_tokenizers.PreTokenizer:
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     return pre_tokenizers.Sequence([*splits, to_bytes])
 
@@ -82,8 +82,8 @@ def _merges(vocab: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
 
 class BPE(Tokenizer):
     def __init__(self, vocab: Vocabulary) -> None:
-        rules = _rules(vocab)
-        super().__init__(vocab, rules.add_bos, False)
+        pre = _pre_tokenizer_of(vocab)
+        super().__init__(vocab, pre.add_bos, False)
         self.byte_level = vocab.kind == "gpt2"
         self.spaces = (" ",) if self.byte_level else (" ", "\u2581")
         ids: dict[str, int] = {}
@@ -91,7 +91,7 @@ class BPE(Tokenizer):
             if kind != TokenType.UNUSED:
                 ids.setdefault(text, token)
         build = self._on_bytes if self.byte_level else self._on_characters
-        self.model = build(ids, _merges(vocab, ids), rules)
+        self.model = build(ids, _merges(vocab, ids), pre)
         markers = frozenset() if self.byte_level else _GEMMA4_MARKERS
         whole = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
         self.model.add_tokens(
@@ -103,17 +103,17 @@ class BPE(Tokenizer):
         )
 
     def _on_bytes(
-        self, ids: dict[str, int], merges: list[tuple[str, str]], rules: Rules
+        self, ids: dict[str, int], merges: list[tuple[str, str]], pre: PreTokenizer
     ) -> tokenizers.Tokenizer:
-        model = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rules.ignore_merges))
-        if rules.nfc:
+        model = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre.ignore_merges))
+        if pre.nfc:
             model.normalizer = normalizers.NFC()
-        model.pre_tokenizer = pre_tokenizer(rules)
+        model.pre_tokenizer = pre_tokenizer(pre)
         model.decoder = decoders.ByteLevel()
         return model
 
     def _on_characters(
-        self, ids: dict[str, int], merges: list[tuple[str, str]], rules: Rules
+        self, ids: dict[str, int], merges: list[tuple[str, str]], pre: PreTokenizer
     ) -> tokenizers.Tokenizer:
         unknown = {"unk_token": "<unk>"} if "<unk>" in ids else {}
         model = tokenizers.Tokenizer(

@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class Rules(NamedTuple):
-    """The patterns apply in turn, each to the pieces that the last one left."""
+class PreTokenizer(NamedTuple):
+    """A pre-tokenizer. Its patterns apply in turn, each to the pieces that the last one left."""
 
     patterns: tuple[str, ...]
     ignore_merges: bool = False  # A word that is itself a token skips the merges.
@@ -51,13 +51,13 @@ def _cased_words(suffix: str, digits: str) -> tuple[str]:
 
 
 _BY_NAMES = {
-    "default": Rules((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    "gpt-2 phi-2 jais": Rules((_GPT2,)),
-    "mpt olmo": Rules((_GPT2,), nfc=True),
-    "falcon": Rules((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "starcoder refact smollm codeshell": Rules((r"\p{N}", _GPT2)),
-    "command-r": Rules((r"\p{N}", _GPT2), nfc=True),
-    "deepseek-llm": Rules(
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "gpt-2 phi-2 jais": PreTokenizer((_GPT2,)),
+    "mpt olmo": PreTokenizer((_GPT2,), nfc=True),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "starcoder refact smollm codeshell": PreTokenizer((r"\p{N}", _GPT2)),
+    "command-r": PreTokenizer((r"\p{N}", _GPT2), nfc=True),
+    "deepseek-llm": PreTokenizer(
         (
             r"[\r\n]",
             rf"\s?[{_CASED}]+",
@@ -67,15 +67,15 @@ _BY_NAMES = {
             r"\p{N}+",
         )
     ),
-    "deepseek-coder": Rules((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
-    "llama-bpe llama3 llama-v3 pixtral": Rules(
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    "llama-bpe llama3 llama-v3 pixtral": PreTokenizer(
         _words(r"\p{L}", r"\p{N}{1,3}"), ignore_merges=True, add_bos=True
     ),
-    "dbrx smaug-bpe": Rules(_words(r"\p{L}", r"\p{N}{1,3}")),
-    "qwen2 deepseek-r1-qwen": Rules(_words(r"\p{L}", r"\p{N}"), nfc=True),
-    "qwen35": Rules(_words(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
-    "tekken": Rules(_cased_words("", r"\p{N}"), ignore_merges=True, add_bos=True),
-    "gpt-4o llama4": Rules(_cased_words(f"{_SUFFIX}?", r"\p{N}{1,3}"), ignore_merges=True),
+    "dbrx smaug-bpe": PreTokenizer(_words(r"\p{L}", r"\p{N}{1,3}")),
+    "qwen2 deepseek-r1-qwen": PreTokenizer(_words(r"\p{L}", r"\p{N}"), nfc=True),
+    "qwen35": PreTokenizer(_words(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
+    "tekken": PreTokenizer(_cased_words("", r"\p{N}"), ignore_merges=True, add_bos=True),
+    "gpt-4o llama4": PreTokenizer(_cased_words(f"{_SUFFIX}?", r"\p{N}{1,3}"), ignore_merges=True),
 }
 
-RULES = {name: rules for names, rules in _BY_NAMES.items() for name in names.split()}
+RULES = {name: each for names, each in _BY_NAMES.items() for name in names.split()}

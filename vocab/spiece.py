@@ -43,7 +43,7 @@ def piece_bytes(piece: bytes, kind: int) -> bytes:
 
 
 def _varint(value: int) -> bytes:
-    """Seven bits to a byte, lowest first. The top bit says that more follow."""
+    """Encode a varint: seven bits to a byte, lowest first. The top bit says that more follow."""
     if value < 128:
         return bytes([value])
     return bytes([value & 127 | 128]) + _varint(value >> 7)
@@ -60,7 +60,7 @@ def _field(number: int, value: bytes | int) -> bytes:
 
 
 def _read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """Return the value of the varint at this position, and where it ends."""
     value = shift = 0
     while data[at] & 128:
         value, shift, at = value | (data[at] & 127) << shift, shift + 7, at + 1
@@ -70,7 +70,7 @@ def _read_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def read_message(data: bytes) -> dict[int, list[Any]]:
-    """The values of each field, by its number. All but varints are left as bytes."""
+    """Parse a message into the values of each field number. All but varints stay bytes."""
     fields: dict[int, list[Any]] = {}
     at = 0
     while at < len(data):
@@ -90,14 +90,14 @@ _PIECE_TAIL = np.dtype([("score_tag", "S1"), ("score", "<f4"), ("type_tag", "S1"
 
 
 def _piece_head(length: int) -> bytes:
-    """What precedes a text of this length."""
+    """Return the bytes that precede a text of this length in an entry of `pieces`."""
     before_text = _tag(PIECE_TEXT, _LENGTH_DELIMITED) + _varint(length)
     size = len(before_text) + length + _PIECE_TAIL.itemsize
     return _tag(PIECES, _LENGTH_DELIMITED) + _varint(size) + before_text
 
 
 def _pieces(texts: list[bytes], scores: list[float], types: list[int]) -> bytes:
-    """A vocabulary has up to 260,000, so no Python function is called for each."""
+    """Encode the `pieces` field. There are up to 260,000, so no Python function runs for each."""
     tails = np.empty(len(texts), _PIECE_TAIL)
     tails["score_tag"], tails["score"] = _tag(PIECE_SCORE, _FIXED32), scores
     tails["type_tag"], tails["type"] = _tag(PIECE_TYPE, _VARINT), types
@@ -125,7 +125,7 @@ class SentencePiece(Tokenizer):
             raise vocab.inconsistent(f"sentencepiece says '{brief(error)}'") from error
 
     def _restored(self) -> tuple[list[bytes], list[float], list[int]]:
-        """The pieces as they were before the converter's `_create_vocab_sentencepiece`."""
+        """Return the pieces as they were before the converter's `_create_vocab_sentencepiece`."""
         vocab = self.vocab
         texts, types = list(vocab.tokens.raw), list(vocab.types)
         with np.errstate(all="ignore"):

@@ -17,7 +17,10 @@ from .vocabulary import Vocabulary
 
 
 def tekken_json(vocab: Vocabulary) -> bytes:
-    """A token's id is its rank plus the number of special tokens, which all come first."""
+    """Rebuild the `tekken.json` of a vocabulary.
+
+    A token's id is its rank plus the number of special tokens, which all come first.
+    """
     tokens, types = list(vocab.tokens), list(vocab.types)
     while types and types[-1] == TokenType.UNUSED:
         del tokens[-1], types[-1]

@@ -18,7 +18,10 @@ from .vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class TokenizerFile:
-    """`key` is its name in a state dict, and `kinds` the `tokenizer.ggml.model`s that give it."""
+    """A tokenizer's file that ComfyUI takes from a state dict.
+
+    `key` is its name in a state dict, and `kinds` the `tokenizer.ggml.model`s that give it.
+    """
 
     key: str
     kinds: tuple[str, ...]

@@ -67,7 +67,7 @@ class Vocabulary:
         return values
 
     def special(self, name: str, default: int | None = None) -> int | None:
-        """The id of `bos`, `eos`, `unknown` or `padding`."""
+        """Return the id of `bos`, `eos`, `unknown` or `padding`, if the vocabulary has one."""
         key = f"tokenizer.ggml.{name}_token_id"
         token = self.file.get(key, 0) if key in self.file.metadata else default
         # Converters write an id of -1, signed or not, for "none".
@@ -84,7 +84,7 @@ class Vocabulary:
 
 
 class Tokenizer(ABC):
-    """Text to ids and back."""
+    """A tokenizer of any kind, which turns text into ids and back."""
 
     # Whether encoding puts a space before the text, which decoding takes away again.
     space_prefix = False
@@ -99,7 +99,7 @@ class Tokenizer(ABC):
         bos: int | None = None,
         eos: int | None = None,
     ) -> None:
-        """The arguments are the kind's defaults, for what the file leaves out."""
+        """Read the special tokens. The arguments are the defaults for what the file leaves out."""
         self.vocab = vocab
         self.bos, self.eos = vocab.special("bos", bos), vocab.special("eos", eos)
         self._before = (
@@ -114,7 +114,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _bytes(self, token: int) -> bytes:
-        """What an ordinary token stands for."""
+        """Return the bytes that an ordinary token stands for."""
 
     @cached_property
     def _words_are_apart(self) -> bool:
@@ -122,7 +122,7 @@ class Tokenizer(ABC):
         return bool(self.spaces) and not re.search(across, b"\0".join(self.vocab.tokens.raw))
 
     def _chunks(self, text: str) -> Iterator[str]:
-        """Merging slows down once a text outgrows the cache, so cut it where no token can cross."""
+        """Cut a long text where no token can cross, since merging slows outside the CPU's cache."""
         start = 0
         while len(text) - start > _CHUNK and self._words_are_apart:
             if (gap := _BETWEEN_WORDS.search(text, start + _CHUNK)) is None:
@@ -132,12 +132,12 @@ class Tokenizer(ABC):
         yield text[start:]
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        """`special` adds the BOS and EOS that the model expects."""
+        """Return a text's ids. `special` adds the BOS and EOS that the model expects."""
         ids = [token for chunk in self._chunks(text) for token in self._encode(chunk)]
         return self._before + ids + self._after if special else ids
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
-        """`special` keeps control tokens."""
+        """Return the text of these ids. `special` keeps control tokens."""
         parts, first = [], self.space_prefix
         for token in self._checked(ids):
             kind = self.vocab.types[token]
@@ -152,11 +152,11 @@ class Tokenizer(ABC):
         return b"".join(parts).decode(errors="replace")
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
-        """Each token as the file spells it."""
+        """Return each token as the file spells it."""
         return [self.vocab.tokens[token] for token in self._checked(ids)]
 
     def texts(self, ids: Iterable[int]) -> list[str]:
-        """The text that each token stands for. A part of a character is its bytes, as <0xE7>."""
+        """Return the text of each token. A part of a character is shown as its bytes, as <0xE7>."""
         markers = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
         return [
             self.vocab.tokens[token]
@@ -166,7 +166,7 @@ class Tokenizer(ABC):
         ]
 
     def lost_characters(self, text: str) -> list[str]:
-        """Those of a text that become the unknown token, which tells the model nothing of them."""
+        """List a text's characters that become the unknown token, and so are lost to the model."""
 
         def has_unknown(part: str) -> bool:
             ids = self.encode(part, special=False)

@@ -37,13 +37,13 @@ _LOOKS_SPECIAL = re.compile(
     r"<pad>|<mask>|<2mass>|\[@BOS@\]|<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>", re.DOTALL
 )
 
-# Any two different split rules cut this differently.
+# Any two different pre-tokenizers cut this differently.
 _PROBE = (
     "Hello WORLD's I'M don't camelCase 1234567 x2 a.b/c,\n/ (yes)!\n\n  two   spaces\t\r\n`$+`"
     " cafe\u0301 \u732b\u3001\u72ac \u0939\u093f\u0928\u094d\u0926\u0940 \U0001f98a  "
 )
 # Of the names that share their patterns, these are the ones that text encoders have.
-_USUAL_RULES = ("llama-bpe", "qwen2", "smollm", "gpt-2")
+_USUAL_PRE_TOKENIZERS = ("llama-bpe", "qwen2", "smollm", "gpt-2")
 
 
 class _Token(NamedTuple):
@@ -76,7 +76,7 @@ def _added_tokens(entries: dict[int, dict[str, Any]]) -> dict[int, _Token]:
 
 
 def _token_lists(tokens: dict[int, _Token], rows: int, with_scores: bool = True) -> Metadata:
-    """One entry for each row of the embedding table."""
+    """Return the tokens, types and scores, with one entry for each row of the embedding."""
     padded = (
         tokens.get(n) or _Token(b"[PAD%d]" % n, -10000.0, TokenType.UNUSED) for n in range(rows)
     )
@@ -127,7 +127,7 @@ def _unigram(lists: Metadata, prefix: bool, trims: bool, charsmap: bytes) -> Met
 
 
 def _from_unigram_json(document: dict[str, Any], rows: int) -> Metadata:
-    """T5's tokenizer as ComfyUI and diffusers ship it."""
+    """Convert T5's tokenizer.json, as ComfyUI and diffusers ship it."""
     model, normalizer = document["model"], document["normalizer"] or {}
     _require_rows(len(model["vocab"]), rows)
     kinds = {token["id"]: TokenType.CONTROL for token in document["added_tokens"]}
@@ -141,22 +141,25 @@ def _from_unigram_json(document: dict[str, Any], rows: int) -> Metadata:
     return _unigram(_token_lists(tokens, rows), True, True, base64.b64decode(charsmap))
 
 
-def _split_rules(document: dict[str, Any]) -> str:
-    """The converter knows real vocabularies by a hash. This goes by how they cut a text."""
+def _pre_tokenizer_name(document: dict[str, Any]) -> str:
+    """Return llama.cpp's name for the pre-tokenizer of a tokenizer.json.
+
+    The converter knows real vocabularies by a hash. This goes by how they cut a text.
+    """
     only_splits = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
     only_splits["pre_tokenizer"] = document["pre_tokenizer"]
     if original := tokenizers.Tokenizer.from_str(json.dumps(only_splits)).pre_tokenizer:
         cut = original.pre_tokenize_str(_PROBE)
-        for name in (*_USUAL_RULES, *RULES):
+        for name in (*_USUAL_PRE_TOKENIZERS, *RULES):
             if pre_tokenizer(RULES[name]).pre_tokenize_str(_PROBE) == cut:
                 return name
     raise ValueError("it has no tokenizer.model, and cuts words by no rules that llama.cpp names")
 
 
-def _from_bpe(vocab: dict[str, int], rules: str, rows: int, added: dict[int, _Token]) -> Metadata:
+def _from_bpe(vocab: dict[str, int], pre: str, rows: int, added: dict[int, _Token]) -> Metadata:
     _require_rows(len(vocab), rows)
     tokens = {n: _Token(text.encode(), 0.0, TokenType.NORMAL) for text, n in vocab.items()}
-    return {"model": "gpt2", "pre": rules, **_token_lists(tokens | added, rows, with_scores=False)}
+    return {"model": "gpt2", "pre": pre, **_token_lists(tokens | added, rows, with_scores=False)}
 
 
 def _vocabulary_in(folder: Path, rows: int) -> Metadata:
@@ -170,7 +173,7 @@ def _vocabulary_in(folder: Path, rows: int) -> Metadata:
         if document["model"].get("type") == "Unigram" or "unk_id" in document["model"]:
             return _from_unigram_json(document, rows)
         added |= _added_tokens({token["id"]: token for token in document["added_tokens"]})
-        return _from_bpe(document["model"]["vocab"], _split_rules(document), rows, added)
+        return _from_bpe(document["model"]["vocab"], _pre_tokenizer_name(document), rows, added)
     # Without a tokenizer.json, only the class says how words are cut.
     if not _json_in(folder, "tokenizer_config.json")["tokenizer_class"].startswith("Qwen2"):
         raise ValueError("it has no tokenizer.json")
@@ -211,9 +214,9 @@ def _prefixed(keys: Metadata) -> Metadata:
 
 
 def tokenizer_metadata(path: StrPath, rows: int, proto: bytes | None = None) -> Metadata:
-    """Of the folder at `path`, or of the SentencePiece model that the file there holds.
+    """Return the `tokenizer.*` keys of the folder at `path`, or of that file's `proto`.
 
-    `rows` is the length of the model's embedding table.
+    `rows` is the length of the model's embedding.
     """
     try:
         return _in_folder(Path(path), rows) if proto is None else _in_proto(proto, rows)

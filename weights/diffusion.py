@@ -30,13 +30,13 @@ _SD1_CONTEXT_WIDTH = 768
 
 
 def strip_prefix(state_dict: StateDict, prefix: str) -> StateDict:
-    """A checkpoint's part that has this prefix. If it has none, it is that part already."""
+    """Return the part of a checkpoint that has this prefix, or all of it if none has."""
     part = {key.removeprefix(prefix): w for key, w in state_dict.items() if key.startswith(prefix)}
     return part or state_dict
 
 
 def read_diffusion_weights(file: GGUFFile, stored: StateDict, prefix: str) -> StateDict:
-    """The model among a file's tensors, ready for ComfyUI's detection."""
+    """Return the diffusion model among a file's tensors, ready for ComfyUI's detection."""
     weights = strip_prefix(stored, prefix)
     weights = {key: _with_first_axes(key, weights) for key in weights}
     _flatten_unet_projections(weights)
@@ -47,10 +47,11 @@ def read_diffusion_weights(file: GGUFFile, stored: StateDict, prefix: str) -> St
 
 
 def _with_first_axes(key: str, weights: StateDict) -> Tensor:
-    """ggml has four axes, and does not count leading ones of size 1.
+    """Restore the leading axes of a weight, which its writer merged or dropped.
 
-    So its writers merge the first two of a Conv3d's five, and drop a first axis of 1. Detection
-    reads shapes before any model can say what it wants, but a bias tells how long that axis was.
+    ggml has four axes, and does not count leading ones of size 1. So its writers merge the first
+    two of a Conv3d's five, and drop a first axis of 1. Detection reads shapes before any model can
+    say what it wants, but a bias tells how long that axis was.
     """
     weight, shape = weights[key], tuple(weights[key].shape)
     bias = weights.get(key.removesuffix("weight") + "bias") if key.endswith(".weight") else None
@@ -67,7 +68,10 @@ def _with_first_axes(key: str, weights: StateDict) -> Tensor:
 
 
 def _flatten_unet_projections(weights: StateDict) -> None:
-    """stable-diffusion.cpp stores these Linears as 1x1 convolutions, which only SD1's are."""
+    """Turn a UNet's 1x1 projections back into Linears, unless the model is SD1.
+
+    stable-diffusion.cpp stores these Linears as 1x1 convolutions, which only SD1's are.
+    """
     contexts = {w.shape[-1] for key, w in weights.items() if key.endswith("attn2.to_k.weight")}
     if _SD1_CONTEXT_WIDTH not in contexts:
         for key, weight in weights.items():
@@ -82,7 +86,7 @@ def _reshaped(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def restore_shape(weight: Tensor, shape: tuple[int, ...]) -> Tensor | None:
-    """The weight in the shape that its model wants, or None if no writer stores that shape so.
+    """Return the weight in the shape that its model wants, or None if no writer stores it so.
 
     Writers drop axes of size 1, add them, and merge the first two of five.
     """

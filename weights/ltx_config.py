@@ -28,7 +28,7 @@ _PUBLISHED_SETTINGS = {
 
 
 def missing_metadata(file: GGUFFile, weights: StateDict) -> dict[str, str]:
-    """The key, if this is an LTX-2 without it. Otherwise nothing."""
+    """Return the `config` key for an LTX-2 that lacks it, and nothing for any other model."""
     marks = ("audio_adaln_single.linear.weight", "transformer_blocks.0.scale_shift_table")
     if "config" in file.metadata or not all(key in weights for key in marks):
         return {}
@@ -50,7 +50,7 @@ def _count_blocks(weights: StateDict, prefix: str) -> int:
 
 
 def _config_of_weights(weights: StateDict) -> dict[str, Any]:
-    """The arguments of ComfyUI's `LTXAVModel`."""
+    """Derive the arguments of ComfyUI's `LTXAVModel` from the weights."""
     block = "transformer_blocks.0."
     config: dict[str, Any] = {
         "cross_attention_adaln": len(weights[block + "scale_shift_table"]) == 9,

@@ -34,17 +34,22 @@ LARGE_BYTES = 1 << 20
 
 
 def original_shape(file: GGUFFile, info: TensorInfo) -> tuple[int, ...]:
-    """ComfyUI-GGUF's converter reshapes some tensors into whole blocks, and notes the old shape."""
+    """Return a tensor's shape from before ComfyUI-GGUF's converter reshaped it.
+
+    That converter reshapes some tensors into whole blocks, and records the old shape.
+    """
     key = f"comfy.gguf.orig_shape.{info.name}"
-    noted = file.metadata.get(key)
-    if noted is None:
+    recorded = file.metadata.get(key)
+    if recorded is None:
         return info.shape
-    is_integers = isinstance(noted, np.ndarray) and noted.dtype.kind in "iu"
-    if is_integers and 0 < len(noted) <= limits.DIMENSIONS:
-        shape = tuple(noted.tolist())
+    is_integers = isinstance(recorded, np.ndarray) and recorded.dtype.kind in "iu"
+    if is_integers and 0 < len(recorded) <= limits.DIMENSIONS:
+        shape = tuple(recorded.tolist())
         if min(shape) > 0 and math.prod(shape) == math.prod(info.shape):
             return shape
-    raise GGUFError(file.path, f"{brief(key)} is {brief(noted)}, which does not fit {info.shape}")
+    raise GGUFError(
+        file.path, f"{brief(key)} is {brief(recorded)}, which does not fit {info.shape}"
+    )
 
 
 def _tensor(file: GGUFFile, info: TensorInfo, mapping: MappedFile, check: FileCheck) -> Tensor:
@@ -67,7 +72,7 @@ def _tensor(file: GGUFFile, info: TensorInfo, mapping: MappedFile, check: FileCh
 
 
 def map_tensors(file: GGUFFile, refuses_damage: bool = True) -> StateDict:
-    """Every tensor under its stored name. The file stays open until the last of them is freed.
+    """Map every tensor under its stored name. The file stays open until the last is freed.
 
     A few samples are checked for damage now, and each packed weight when it is first used. The
     others are for `check_plain_tensors`.
@@ -85,7 +90,7 @@ def map_tensors(file: GGUFFile, refuses_damage: bool = True) -> StateDict:
 
 
 def check_plain_tensors(weights: StateDict, will_be_copied: bool = True) -> None:
-    """Nothing tells when one of these is used, so they are checked at load.
+    """Check the unquantized tensors for damage at load, since nothing tells when one is used.
 
     Large matrices that stay in the map are only sampled. Those of integers always do.
     """

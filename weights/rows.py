@@ -27,7 +27,7 @@ def _is_plain_matrix(weight: Tensor) -> bool:
 
 
 def take(weight: Tensor, index: Tensor | slice) -> Tensor:
-    """`weight[index]`. A slice shares the bytes."""
+    """Return `weight[index]`. A slice shares the bytes."""
     if not _is_plain_matrix(weight):
         return dequantize_tensor(weight)[index]
     data = packed_bytes(weight)
@@ -37,14 +37,14 @@ def take(weight: Tensor, index: Tensor | slice) -> Tensor:
 
 
 def regroup(weight: Tensor, groups: RowGroups) -> Tensor:
-    """Reorder a weight's first axis. For a packed one that is done to each product instead."""
+    """Reorder a weight's first axis. A packed one stays, and each matmul's result is reordered."""
     if weight.ndim == 2 and has_plain_rows(weight):
         return with_params(weight, row_groups=groups)
     return swap_row_groups(dequantize_tensor(weight), groups, axis=0)
 
 
 def _bytes_of_all(weights: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
-    """One stretch of bytes that holds all these weights, and where each starts in it."""
+    """Return one stretch of bytes that holds all these weights, and where each starts in it."""
     extents = [mapped.extent_of(packed_bytes(weight)) for weight in weights]
     found = [extent for extent in extents if extent]
     if len(found) == len(weights) and len({extent.file for extent in found}) == 1:
@@ -63,7 +63,7 @@ def _bytes_of_all(weights: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
 
 
 def _join(weights: Sequence[Tensor], groups: RowGroups | None = None) -> Tensor:
-    """Along the last axis but one. The weights may be of different types."""
+    """Join packed weights, which may be of different types, along the last axis but one."""
     data, starts = _bytes_of_all(weights)
     parts = tuple(
         Part(start, packed_bytes(weight).shape[1], params_of(weight))
@@ -78,7 +78,7 @@ def _join(weights: Sequence[Tensor], groups: RowGroups | None = None) -> Tensor:
 
 
 def cat(weights: Sequence[Tensor]) -> Tensor:
-    """`torch.cat`."""
+    """Concatenate weights as `torch.cat` does, keeping packed matrices packed."""
     are_matrices = all(weight.ndim == 2 and has_plain_rows(weight) for weight in weights)
     if are_matrices and len({weight.shape[1] for weight in weights}) == 1:
         return _join(weights)
@@ -86,7 +86,7 @@ def cat(weights: Sequence[Tensor]) -> Tensor:
 
 
 def interleave(even: Tensor, odd: Tensor) -> Tensor:
-    """Two [experts, rows, ...] weights as one [experts, 2 * rows, ...]."""
+    """Interleave two [experts, rows, ...] weights into one [experts, 2 * rows, ...]."""
     if even.ndim == 3 and even.shape == odd.shape and has_plain_rows(even) and has_plain_rows(odd):
         return _join([even, odd], RowGroups(outer=1, a=2, b=even.shape[1]))
     return torch.stack([dequantize_tensor(even), dequantize_tensor(odd)], 2).flatten(1, 2)

@@ -38,17 +38,17 @@ PART_OF_A_WEIGHT = re.compile(
     r"(^|\.)(weight[_.]\w.*|scale_weight|pre_quant_scale|comfy_quant|qweight|qzeros|scales)$"
 )
 
-# A `comfy_quant` note: a layer's format and its options.
-Note = dict[str, Any]
+# A `comfy_quant` config: a layer's format and its options.
+QuantConfig = dict[str, Any]
 
 
-def read_comfy_quant_config(data: Tensor) -> Note:
-    """Writers store its bytes as numbers of any type."""
+def read_comfy_quant_config(data: Tensor) -> QuantConfig:
+    """Parse a `comfy_quant` tensor, whose bytes writers store as numbers of any type."""
     return json.loads(bytes(dequantize_tensor(data).flatten().long().to(torch.uint8).tolist()))
 
 
 def apply_scales(file: GGUFMetadata, weights: StateDict, prefix: str = "") -> StateDict:
-    """`prefix` is what has been taken off the file's names."""
+    """Multiply the scales into their weights. `prefix` has been taken off the file's names."""
     weights, scales = separate_scales(file, weights, prefix)
     return weights | {key: _scaled(weights[key], scales[key]) for key in scales}
 
@@ -56,19 +56,21 @@ def apply_scales(file: GGUFMetadata, weights: StateDict, prefix: str = "") -> St
 def separate_scales(
     file: GGUFMetadata, weights: StateDict, prefix: str = ""
 ) -> tuple[StateDict, StateDict]:
-    """The weights, and under the same keys the scales that are still to multiply some of them."""
+    """Return the weights, and under the same keys the scales that are still to multiply them."""
     weights = {key: weight for key, weight in weights.items() if not key.endswith("scaled_fp8")}
-    notes, scales = _take_notes(file, weights, prefix), {}
+    configs, scales = _take_quant_configs(file, weights, prefix), {}
     for layer in [key.removesuffix("weight") for key in weights if key.endswith(".weight")]:
         found = [weights.pop(layer + name) for name in _SCALES if layer + name in weights]
         scale = dequantize_tensor(found[0], torch.float32).clone() if found else None
-        note = notes.get(layer)
+        config = configs.get(layer)
         if scale is not None and not scale.isfinite().all():
             raise GGUFError(file.path, f"the scale of {brief(layer)}weight is not finite")
         if not weights[layer + "weight"].is_floating_point():
-            weights |= _as_comfy_quant(file, layer, weights[layer + "weight"], scale, note)
-        elif note and (note.get("convrot") or not _is_only_scaled(note["format"])):
-            raise _unreadable(file, layer, f"was converted from {brief(note['format'])} as it was")
+            weights |= _as_comfy_quant(file, layer, weights[layer + "weight"], scale, config)
+        elif config and (config.get("convrot") or not _is_only_scaled(config["format"])):
+            raise _unreadable(
+                file, layer, f"was converted from {brief(config['format'])} as it was"
+            )
         elif scale is not None:
             scales[layer + "weight"] = scale
         for name in _INPUT_SCALES:
@@ -92,20 +94,27 @@ def _unreadable(file: GGUFMetadata, layer: str, why: str) -> GGUFError:
     return GGUFError(file.path, f"{brief(layer)}weight {why}", USE_A_GGML_TYPE)
 
 
-def _take_notes(file: GGUFMetadata, weights: StateDict, prefix: str) -> dict[str, Note]:
-    """By the layer's name and a dot. They come as in safetensors files, or in molbal's keys."""
-    notes = {}
+def _take_quant_configs(
+    file: GGUFMetadata, weights: StateDict, prefix: str
+) -> dict[str, QuantConfig]:
+    """Take out each layer's `comfy_quant` config, by the layer's name and a dot.
+
+    They come as in safetensors files, or in molbal's keys.
+    """
+    configs = {}
     try:
         listed = json.loads(file.get("_quantization_metadata", "{}")).get("layers", {})
-        for layer, note in listed.items():
-            notes[layer.removeprefix(prefix) + "."] = note
+        for layer, config in listed.items():
+            configs[layer.removeprefix(prefix) + "."] = config
         for key in [key for key in weights if key.endswith(".comfy_quant")]:
-            notes[key.removesuffix("comfy_quant")] = read_comfy_quant_config(weights.pop(key))
+            configs[key.removesuffix("comfy_quant")] = read_comfy_quant_config(weights.pop(key))
         for key, text in file.metadata.items():
             if key.startswith("comfy.gguf.quant."):
                 layer = key.removeprefix("comfy.gguf.quant.").removeprefix(prefix)
-                notes[layer.removesuffix("weight")] = _from_molbal(json.loads(text))
-        return {layer: note | {"format": str(note["format"])} for layer, note in notes.items()}
+                configs[layer.removesuffix("weight")] = _from_molbal(json.loads(text))
+        return {
+            layer: config | {"format": str(config["format"])} for layer, config in configs.items()
+        }
     except GGUFError:
         raise
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
@@ -113,31 +122,31 @@ def _take_notes(file: GGUFMetadata, weights: StateDict, prefix: str) -> dict[str
         raise GGUFError(file.path, found, USE_A_GGML_TYPE) from error
 
 
-def _from_molbal(note: Note) -> Note:
-    if note["format"] == "int4_cr" and note.get("backing") in ("w4a4", "w4a8"):
-        return note | {"format": "convrot_w4a4"}
-    # Its first converter noted a rotation that it had not made.
-    return note | {"convrot": bool(note.get("convrot") and note.get("weight_rotated"))}
+def _from_molbal(config: QuantConfig) -> QuantConfig:
+    if config["format"] == "int4_cr" and config.get("backing") in ("w4a4", "w4a8"):
+        return config | {"format": "convrot_w4a4"}
+    # Its first converter recorded a rotation that it had not made.
+    return config | {"convrot": bool(config.get("convrot") and config.get("weight_rotated"))}
 
 
 def _as_comfy_quant(
-    file: GGUFMetadata, layer: str, weight: Tensor, scale: Tensor | None, note: Note | None
+    file: GGUFMetadata, layer: str, weight: Tensor, scale: Tensor | None, config: QuantConfig | None
 ) -> StateDict:
-    if note is None:
+    if config is None:
         raise _unreadable(file, layer, "holds integers, and nothing says how they were quantized")
-    if note["format"] not in ("int8_tensorwise", "convrot_w4a4") or weight.dtype != torch.int8:
+    if config["format"] not in ("int8_tensorwise", "convrot_w4a4") or weight.dtype != torch.int8:
         raise _unreadable(
-            file, layer, f"is in the format {brief(note['format'])}, which is not read"
+            file, layer, f"is in the format {brief(config['format'])}, which is not read"
         )
     if scale is None or weight.ndim != 2 or scale.numel() not in (1, len(weight)):
         raise _unreadable(file, layer, "holds integers, and has no weight_scale that fits them")
-    shape = (-1,) if note["format"] == "convrot_w4a4" else (-1, 1) if scale.numel() > 1 else ()
-    text = torch.tensor(list(json.dumps(note).encode()), dtype=torch.uint8)
+    shape = (-1,) if config["format"] == "convrot_w4a4" else (-1, 1) if scale.numel() > 1 else ()
+    text = torch.tensor(list(json.dumps(config).encode()), dtype=torch.uint8)
     return {layer + "weight_scale": scale.reshape(shape), layer + "comfy_quant": text}
 
 
 def _are_applied_already(weights: StateDict, scales: StateDict) -> bool:
-    """Some tools multiply the scales in and then copy them too.
+    """Tell whether the weights are scaled already, as by a tool that copies the scales too.
 
     Values still to be scaled reach into the hundreds. Scaled ones end at 448 times the scale,
     which tells the two apart where the scale is small.

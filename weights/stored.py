@@ -18,7 +18,7 @@ class StoredWeights(dict[str, Tensor]):
     """Weights under llama.cpp's names. Each edit keeps a packed weight packed where it can."""
 
     def layers(self, layer: str) -> Iterator[tuple[str, str, str]]:
-        """For `attn_q`, tuples such as ("blk.0.attn_q.bias", "blk.0.", "bias")."""
+        """Yield a layer's tensors, for `attn_q` as ("blk.0.attn_q.bias", "blk.0.", "bias")."""
         for name in list(self):
             block, found, suffix = name.partition(f".{layer}.")
             if found and suffix in ("weight", "bias"):
@@ -28,7 +28,7 @@ class StoredWeights(dict[str, Tensor]):
         return [name for name in self if name.endswith(endings)]
 
     def dense(self, name: str) -> Tensor:
-        """A weight's values in float32."""
+        """Return a weight's values in float32."""
         return dequantize_tensor(self[name], torch.float32)
 
     def scale(self, name: str, factor: float) -> None:
@@ -78,5 +78,5 @@ class StoredWeights(dict[str, Tensor]):
         self[name] = torch.stack(dense, axis)
 
     def rename(self, new_names: Mapping[str, str]) -> None:
-        """All at once, so that two weights can exchange their names."""
+        """Rename weights all at once, so that two can exchange their names."""
         self.update({new: self.pop(old) for old, new in new_names.items()})

@@ -26,7 +26,7 @@ ROPE_FREQS = "rope_freqs.weight"
 def read_text_encoder(
     encoder: IdentifiedFile, tower: StateDict | None, pack: bool = False
 ) -> StateDict:
-    """All that ComfyUI loads from one file: the language model, its tower and its tokenizer.
+    """Read all that ComfyUI loads from a file: the language model, its tower and its tokenizer.
 
     With `pack`, matrices of floats are packed weights too, and so none of them is copied.
     """
@@ -45,7 +45,7 @@ def read_text_encoder(
 
 
 def read_tower(mmproj: Mmproj | None, pack: bool = False) -> StateDict | None:
-    """None too for a faulty projector that the user did not ask for."""
+    """Read a projector's weights. A faulty one that the user did not ask for gives None."""
     if mmproj is None:
         return None
     try:
@@ -63,7 +63,7 @@ def read_language_model(family: Family, file: GGUFFile, pack: bool = False) -> S
 
 
 def read_with_rope_freqs(family: Family, file: GGUFFile) -> StateDict:
-    """The packed language model, and the one tensor of it that ComfyUI has no use for."""
+    """Read the packed language model, with the one tensor of it that ComfyUI has no use for."""
     state_dict = read_language_model(family, file, pack=True)
     if ROPE_FREQS in file.tensors:
         state_dict[ROPE_FREQS] = map_tensors(file)[ROPE_FREQS]
@@ -81,7 +81,7 @@ def _packed_and_checked(weights: StateDict, pack: bool) -> StateDict:
 
 
 def _undo_conversion(schema: Schema, file: GGUFFile, pack: bool) -> StateDict:
-    """A file's weights as they were before llama.cpp's converter, under ComfyUI's names."""
+    """Return a file's weights as they were before llama.cpp's converter, under ComfyUI's names."""
     stored = map_tensors(file)
     used = {name: stored[name] for name in names.used_tensors(schema, file)}
     if integers := [name for name, weight in used.items() if not weight.is_floating_point()]:
@@ -113,7 +113,7 @@ def _undo_conversion(schema: Schema, file: GGUFFile, pack: bool) -> StateDict:
 
 
 def _read_original_names(encoder: IdentifiedFile, pack: bool) -> StateDict:
-    """A file that did not go through llama.cpp's converter has nothing to undo."""
+    """Read a file that did not go through llama.cpp's converter, and so has nothing to undo."""
     stored = map_tensors(encoder.file)
     prefix = encoder.original.prefix if encoder.original else ""
     keys = original_names.comfyui_names(stored, prefix)
@@ -125,7 +125,7 @@ def _read_original_names(encoder: IdentifiedFile, pack: bool) -> StateDict:
 
 
 def _placeholder(shape: tuple[int, ...]) -> Tensor:
-    """A tensor with a shape and no memory, which only steers ComfyUI's `detect_te_model`."""
+    """Make a tensor with a shape and no memory, which only steers ComfyUI's `detect_te_model`."""
     return torch.zeros(()).expand(shape)
 
 

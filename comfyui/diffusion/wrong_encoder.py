@@ -23,7 +23,7 @@ _WRONG_WIDTH = (
 
 
 def required_files_for(model: Any) -> RequiredFiles | None:
-    """`model` is a `comfy.model_base.BaseModel`."""
+    """Return the encoders and the VAE that go with a `comfy.model_base.BaseModel`, if known."""
     return required_files_of(type(model.model_config).__name__, model.model_config.unet_config)
 
 
@@ -56,6 +56,9 @@ def _sample(path: str, executor: Any, *args: Any, **options: Any) -> Any:
 
 
 def explain_wrong_encoder(patcher: ModelPatcher, path: str) -> None:
-    """It stands around the whole sampling, so it costs no step anything."""
+    """Add the sampling wrapper that explains the error for a wrong encoder.
+
+    The wrapper stands around the whole sampling, so it costs no step anything.
+    """
     wrapper = functools.partial(_sample, path)
     patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "lazygguf", wrapper)

@@ -51,7 +51,10 @@ _CLIP, _BYT5, _MISTRAL = "text_model.", "encoder.block.", "tekken_model"
 
 
 def _weight(patcher: ModelPatcher, key: str) -> Weight:
-    """As in `ModelPatcher.get_key_patches`: whatever is loaded now, the backup is unmerged."""
+    """Return one weight of the model, which loads with its patches merged in.
+
+    As in `ModelPatcher.get_key_patches`: whatever is loaded, the backup is unmerged.
+    """
     weight, _, convert = comfy.model_patcher.get_key_weight(patcher.model, key)
     if key in patcher.backup:
         weight = patcher.backup[key].weight
@@ -103,7 +106,7 @@ def _warn_of_what_is_no_weight(patcher: ModelPatcher) -> None:
 
 
 def _source_metadata(patcher: ModelPatcher) -> dict[str, Any]:
-    """That of the file which the model was loaded from."""
+    """Return the metadata of the file that the model was loaded from."""
     _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
     path = str(arguments[0]) if arguments else ""
     if is_gguf_name(path):
@@ -111,7 +114,7 @@ def _source_metadata(patcher: ModelPatcher) -> dict[str, Any]:
     if path.lower().endswith((".safetensors", ".sft")):
         with safe_open(path, "np") as file:
             return file.metadata() or {}
-    # Older releases do not note the file. LTX's sizes are not all in its weights.
+    # Older releases do not record the file. LTX's sizes are not all in its weights.
     config = patcher.model.model_config.unet_config
     if "ltx" not in config.get("image_model", ""):
         return {}
@@ -136,7 +139,10 @@ def diffusion_model_of(patcher: ModelPatcher) -> Model:
 
 
 def _from_its_gguf(name: str, root: Any, weights: dict[str, Weight]) -> Model:
-    """The file has the metadata, and what ComfyUI's model lacks, such as the output head."""
+    """Return the encoder's GGUF file as a model, with the graph's weights in place of its own.
+
+    The file has the metadata, and what ComfyUI's model lacks, such as the output head.
+    """
     model = open_encoder_to_rewrite(*root.lazygguf_source)
     in_graph = text_encoder.with_comfyui_names(weights)
     in_file = text_encoder.with_comfyui_names({key: key for key in model.weights})
@@ -178,7 +184,10 @@ def _encoder(clip: comfy.sd.CLIP, name: str, path: str) -> Model:
 
 
 def encoders_of(clip: comfy.sd.CLIP) -> list[Model]:
-    """One for each file, as with CLIPSave. Its `path` is ComfyUI's name for it, such as t5xxl."""
+    """Return a model for each encoder of a CLIP, as CLIPSave writes a file for each.
+
+    A model's `path` is ComfyUI's name for the encoder, such as t5xxl.
+    """
     encoders, unsaved = [], set(clip.patcher.patches)
     for path, module in clip.patcher.model.named_modules():
         if hasattr(module, "encode_token_weights") and "transformer" in module._modules:

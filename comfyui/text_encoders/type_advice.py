@@ -23,31 +23,35 @@ _FIXED_SETS = {
     4: (QUADRUPLE_CLIP_LOADER, "CLIP-L, CLIP-G, T5-XXL and Llama 3.1 8B"),
 }
 
-# Any other type is of a model newer than the table, and may well fit the file.
-_KNOWN_TYPES = {"stable_diffusion", "stable_cascade", "sdxl"}.union(*(use.types for use in USES))
+# Any other type is of a model newer than the records, and may well fit the file.
+_KNOWN_TYPES = {"stable_diffusion", "stable_cascade", "sdxl"}.union(
+    *(entry.types for entry in USES)
+)
 
 
 def offered_types(node: str) -> list[str]:
-    """The `type` list of one of our loaders, which is that of ComfyUI's loader of the same name."""
+    """Return a loader's `type` list, which is that of ComfyUI's loader of the same name."""
     return getattr(comfy_nodes, node.removesuffix("GGUF")).INPUT_TYPES()["required"]["type"][0]
 
 
-def as_offered(use: ClipTypeEntry) -> ClipTypeEntry | None:
-    """With only the types that this ComfyUI has. None if it has none of them."""
-    types = tuple(name for name in use.types if name in offered_types(use.node))
-    return use._replace(types=types) if types or not use.types else None
+def as_offered(entry: ClipTypeEntry) -> ClipTypeEntry | None:
+    """Return the entry with only the types that this ComfyUI has, or None if it has none."""
+    types = tuple(name for name in entry.types if name in offered_types(entry.node))
+    return entry._replace(types=types) if types or not entry.types else None
 
 
 def setting_name(state_dicts: StateDicts, type_name: str) -> str:
-    """What the user chose for these files: a type, or a loader that has none."""
+    """Name what the user chose for these files: a type, or a loader that has none."""
     if len(state_dicts) in _FIXED_SETS:
         return TITLES[_FIXED_SETS[len(state_dicts)][0]]
     return f"the type {type_name}"
 
 
 def has_other_types(state_dict: EncoderStateDict, type_name: str) -> bool:
-    uses = state_dict.uses
-    return bool(uses) and all(use.types and type_name not in use.types + use.also for use in uses)
+    entries = state_dict.uses
+    return bool(entries) and all(
+        entry.types and type_name not in entry.types + entry.also for entry in entries
+    )
 
 
 def is_known_to_fit(state_dict: EncoderStateDict, type_name: str) -> bool:
@@ -59,9 +63,9 @@ def size_remedy(state_dict: EncoderStateDict) -> str:
     return f"{known} If the model is new, update ComfyUI."
 
 
-def _choice(use: ClipTypeEntry) -> str:
-    loader = "" if use.node == CLIP_LOADER else f" in {TITLES[use.node]}"
-    return f"{' or '.join(use.types)}{loader} for {use.models}"
+def _choice(entry: ClipTypeEntry) -> str:
+    loader = "" if entry.node == CLIP_LOADER else f" in {TITLES[entry.node]}"
+    return f"{' or '.join(entry.types)}{loader} for {entry.models}"
 
 
 def remedy(state_dicts: StateDicts, type_name: str) -> str:
@@ -75,21 +79,24 @@ def remedy(state_dicts: StateDicts, type_name: str) -> str:
             sentences.append(
                 f"For {name}, set type to {choices}." if choices else "Update ComfyUI."
             )
-    if uses := [use for use in USES if type_name in use.types]:
-        sentences.append(f"The type {type_name} needs {' or '.join(_encoders(uses, state_dicts))}.")
+    if entries := [entry for entry in USES if type_name in entry.types]:
+        sentences.append(
+            f"The type {type_name} needs {' or '.join(_encoders(entries, state_dicts))}."
+        )
     return " ".join(sentences) or "Give each file to Inspect GGUF, which says what it goes with."
 
 
-def _encoders(uses: list[ClipTypeEntry], state_dicts: StateDicts) -> list[str]:
-    """For two files, what stands beside the encoder is named too."""
-    pairs = [use.files for use in uses if use.beside]
-    return pairs if pairs and len(state_dicts) > 1 else encoder_names(uses)
+def _encoders(entries: list[ClipTypeEntry], state_dicts: StateDicts) -> list[str]:
+    """Name the entries' encoders. For two files, what stands beside the encoder is named too."""
+    pairs = [entry.files for entry in entries if entry.beside]
+    return pairs if pairs and len(state_dicts) > 1 else encoder_names(entries)
 
 
 def warn_of_type(state_dicts: StateDicts, type_name: str, generates_text: bool) -> None:
-    """ComfyUI goes by the weights where it can, so a wrong type loads, and KSampler then fails.
+    """Warn if the loader's `type` does not fit the files.
 
-    It is no error, because saved workflows have such types where they make no difference.
+    ComfyUI goes by the weights where it can, so a wrong type loads, and KSampler then fails. It is
+    no error, because saved workflows have such types where they make no difference.
     """
     if len(state_dicts) in _FIXED_SETS or type_name not in _KNOWN_TYPES:
         return

@@ -81,14 +81,17 @@ def _as_diffusion_model(report: Report, identified: IdentifiedFile) -> Rows:
     return rows | {"Encoder": encoder, "Type": known.type, "VAE": known.vae}
 
 
-def _try_each_use(report: Report, path: str, uses: list[ClipTypeEntry]) -> list[_Trial]:
-    """Leaves in the report the uses that work. One of two files is tried alone."""
+def _try_each_entry(report: Report, path: str, entries: list[ClipTypeEntry]) -> list[_Trial]:
+    """Load the file under each CLIP type entry, and leave in the report those that work.
+
+    One of a dual loader's two files is tried alone.
+    """
     working, trials = [], []
-    for use in uses:
-        offered = as_offered(use)
+    for entry in entries:
+        offered = as_offered(entry)
         trial = offered and _try_encoder(path, (*offered.types, _ANY_TYPE)[0])
         if offered is None or trial is None or trial.only_generates_text:
-            report.notes.append(f"To use it for {use.models}, update ComfyUI.")
+            report.notes.append(f"To use it for {entry.models}, update ComfyUI.")
             continue
         trials.append(trial)
         working += [] if trial.refusal else [offered]
@@ -98,11 +101,11 @@ def _try_each_use(report: Report, path: str, uses: list[ClipTypeEntry]) -> list[
 
 def _as_encoder(report: Report, encoder: IdentifiedFile) -> Rows:
     path, family = encoder.file.path, encoder.family
-    trials = _try_each_use(report, path, uses_of(family, encoder.file) if family else [])
+    trials = _try_each_entry(report, path, uses_of(family, encoder.file) if family else [])
     if not trials:
-        # A newer ComfyUI may have more sizes than the table. Only UMT5 needs a type of its own.
-        uses = filter(None, map(as_offered, uses_at_any_size(family))) if family else ()
-        for type_name in (_ANY_TYPE, *(type_names(uses)[:2] if family else ["wan"])):
+        # A newer ComfyUI may have more sizes than the records. Only UMT5 needs a type of its own.
+        entries = filter(None, map(as_offered, uses_at_any_size(family))) if family else ()
+        for type_name in (_ANY_TYPE, *(type_names(entries)[:2] if family else ["wan"])):
             trials.append(_try_encoder(path, type_name))
             if trials[-1].refusal is None:
                 break
@@ -115,7 +118,7 @@ def _as_encoder(report: Report, encoder: IdentifiedFile) -> Rows:
 
 
 def _is_only_a_second_file(encoder: IdentifiedFile) -> bool:
-    """ComfyUI builds nothing from LTX-2's projection or ByT5 alone."""
+    """Tell whether a file is LTX-2's projection or ByT5, which ComfyUI cannot load alone."""
     try:
         (state_dict,) = read_state_dicts([encoder.file.path])
     except GGUFError:
@@ -125,7 +128,7 @@ def _is_only_a_second_file(encoder: IdentifiedFile) -> bool:
 
 
 def _ask_the_loaders(report: Report, identified: IdentifiedFile) -> Rows:
-    """Corrects the report, and returns the rows that only ComfyUI can fill."""
+    """Correct the report by a trial load, and return the rows that only ComfyUI can fill."""
     path, kind = identified.file.path, identified.kind
     if identified.family:
         return _as_encoder(report, identified)
@@ -149,13 +152,16 @@ def _ask_the_loaders(report: Report, identified: IdentifiedFile) -> Rows:
 
 
 def report_on_file(path: str, found_in: list[str]) -> str:
-    """`found_in` has the folders through which ComfyUI reaches the file, as models/vae."""
+    """Return the text that Inspect GGUF shows for a file.
+
+    `found_in` has the folders through which ComfyUI reaches the file, as models/vae.
+    """
     identified = identify(read_gguf(path))
     report = describe_file(identified)
     checked = _ask_the_loaders(report, identified)
     report.node = TITLES.get(report.node or "")
-    for use in report.uses:
-        use.node = TITLES[use.node]
+    for entry in report.uses:
+        entry.node = TITLES[entry.node]
     rows = report_text.rows_of(report) | checked
     rows["File"] = f"{rows['File']}, in {found_in[0]}"
     if report.folder and report.folder not in found_in:
