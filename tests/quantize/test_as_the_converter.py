@@ -8,10 +8,14 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
-from lazygguf.container import read_gguf
+from fixtures.llama_cpp import QUANTIZED, quantizable_llama
+from lazygguf.container import GGUFFile, read_gguf
 from lazygguf.families import FAMILIES, names
 from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
+from lazygguf.quantize.config_sources import ConfigSources
+from lazygguf.quantize.sources import open_model
 from lazygguf.vocab import load_tokenizer
+from support import marks
 from support.files import Model, assert_same
 from support.originals import (
     FIXTURES,
@@ -65,7 +69,10 @@ def test_from_a_config_of_transformers_4(name, quantized, tmp_path):
     assert_as_the_converter(quantized(folder), name)
 
 
-@pytest.mark.parametrize("name", [*WRITTEN, "qwen3-vl", "ministral"])
+@pytest.mark.parametrize(
+    "name",
+    marks.everyday([*WRITTEN, "qwen3-vl", "ministral"], ["t5-v1.0", "llama", "gemma3", "qwen3-vl"]),
+)
 @pytest.mark.parametrize("like", ["gguf", "folder"])
 def test_from_comfyuis_file_with_like(name, like, quantized, refusal, tmp_path):
     source = comfyui_file(name, tmp_path / "encoder.safetensors")
@@ -128,7 +135,7 @@ def test_the_tokenizer_inside_comfyuis_file(name, vocabulary, quantized, tmp_pat
     assert ("vision tower is left out" in caplog.text) == (name == "gemma3")
 
 
-def with_table(name, key, rows):
+def with_embedding(name, key, rows):
     weights = comfy_weights(name)
     return weights | {key: seeded(key, (rows, weights[key].shape[1]))}
 
@@ -138,7 +145,7 @@ def test_t5s_tokenizer_is_taken_from_comfyui(quantized, refusal, tmp_path):
     from tokenizers import Tokenizer
 
     source = tmp_path / "t5xxl_fp16.safetensors"
-    save_file(with_table("t5", "shared.weight", 32128), source)
+    save_file(with_embedding("t5", "shared.weight", 32128), source)
     assert "no tokenizer" in (message := refusal(source)) and "--comfyui" in message
     ours = load_tokenizer(read_gguf(quantized(source, "Q8_0", "--comfyui", COMFYUI)))
     theirs = Tokenizer.from_file(str(COMFYUI / "comfy/text_encoders/t5_tokenizer/tokenizer.json"))
@@ -146,7 +153,8 @@ def test_t5s_tokenizer_is_taken_from_comfyui(quantized, refusal, tmp_path):
 
 
 @needs_comfyui
-def test_a_language_models_config_is_taken_from_comfyui(quantized, refusal, tmp_path):
+@pytest.mark.parametrize("how", marks.everyday(["opened", "written"], ["opened"], marks.full_size))
+def test_a_language_models_config_is_taken_from_comfyui(how, quantized, refusal, tmp_path):
     """Qwen3 0.6B's sizes, in a file whose weights are a hole."""
     import transformers
 
@@ -173,7 +181,10 @@ def test_a_language_models_config_is_taken_from_comfyui(quantized, refusal, tmp_
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(file.tell() + end)
     assert "no config" in refusal(source)
-    file = read_gguf(quantized(source, "Q4_0", "--comfyui", COMFYUI))
+    if how == "written":
+        file = read_gguf(quantized(source, "Q4_0", "--comfyui", COMFYUI))
+    else:
+        file = GGUFFile("m.gguf", open_model(source, ConfigSources(comfyui=COMFYUI)).metadata, {})
     keys = (
         "attention.head_count",
         "attention.head_count_kv",
@@ -239,6 +250,14 @@ def test_mt5_is_not_given_t5s_tokenizer(refusal, tmp_path):
     folder = write_original("t5", tmp_path / "mt5")
     edit_json(folder / "config.json", lambda config: config.update(model_type="mt5"))
     assert "nor ComfyUI has its tokenizer" in refusal(folder, "--comfyui", COMFYUI)
+
+
+def test_q4_k_m_has_the_types_of_llama_quantizes_file(quantized, tmp_path):
+    ours = quantized(quantizable_llama().write(tmp_path / "source.gguf"), "Q4_K_M")
+    found, expected = (
+        {n: t.qtype for n, t in read_gguf(p).tensors.items()} for p in (ours, QUANTIZED)
+    )
+    assert found == expected
 
 
 def test_stored_name_inverts_every_table():

@@ -14,9 +14,11 @@ from lazygguf.quantize.compare import conditioning_error
 from lazygguf.quantize.llama_cpp_weights import stored_weights
 from lazygguf.quantize.running import built_in_prompts
 from lazygguf.quantize.sources import open_model
-from support import llama_cpp
+from support import llama_cpp, marks
 from support.files import Model, sizes
 from support.sources import read_back, smollm2, t5_base
+
+pytestmark = marks.other_programs
 
 PROMPT = "A red fox asleep on a mossy stone"
 

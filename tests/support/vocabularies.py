@@ -31,7 +31,7 @@ def from_unigram(path):
     )
 
 
-def from_tokenizer(tokenizer, split_rules):
+def from_tokenizer(tokenizer, pre_tokenizer):
     document = json.loads(tokenizer.to_str())
     added = {
         t["id"]: TokenType.CONTROL if t["special"] else TokenType.USER_DEFINED
@@ -41,7 +41,7 @@ def from_tokenizer(tokenizer, split_rules):
     merges = [" ".join(pair) for pair in document["model"]["merges"]]
     types = [added.get(i, TokenType.NORMAL) for i in ids]
     return vocabulary(
-        "gpt2", list(map(tokenizer.id_to_token, ids)), types, merges=merges, pre=split_rules
+        "gpt2", list(map(tokenizer.id_to_token, ids)), types, merges=merges, pre=pre_tokenizer
     )
 
 

@@ -18,6 +18,7 @@ from lazygguf.loader import gguf_clip_loader
 from lazygguf.vocab import load_tokenizer
 from lazygguf.vocab.pre_tokenizers import RULES
 from lazygguf.vocab.tokenizer_files import SPIECE_MODEL, TEKKEN_MODEL, TOKENIZER_JSON
+from support import marks
 from support.files import Model
 from support.originals import FIXTURES
 from support.places import COMFYUI, VOCABULARIES, from_hub
@@ -32,6 +33,8 @@ RECORDED = [
 RECORDED = sorted(
     p.with_suffix("") for p in RECORDED if p.with_suffix("").exists() and "bert" not in p.name
 )
+# One name for each pre-tokenizer.
+DISTINCT = list({each: name for name, each in reversed(RULES.items())}.values())
 NONE_RECORDED = pytest.param(
     None, marks=pytest.mark.skip(reason=f"no vocabularies in {VOCABULARIES}")
 )
@@ -62,6 +65,7 @@ def test_recorded_ids(path):
 
 
 @pytest.mark.skipif(COMFYUI is None, reason="needs ComfyUI, for Qwen's real vocabulary")
+@marks.full_size
 def test_the_text_of_each_of_qwens_tokens(built):
     from transformers import Qwen2Tokenizer
 
@@ -72,6 +76,13 @@ def test_the_text_of_each_of_qwens_tokens(built):
     assert tokenizer.texts(ids) == [original.decode([token]) for token in ids]
 
 
+def test_the_text_of_a_token_that_is_part_of_a_character():
+    tokenizer = of_fixture("qwen3")
+    texts = tokenizer.texts(tokenizer.encode("狐 fox<|im_end|>"))
+    assert "".join(texts) == "<0xE7><0x8B><0x90> fox<|im_end|>"
+
+
+@marks.full_size
 def test_t5s_own_model(built, tmp_path):
     path = from_hub("google-t5/t5-base", "spiece.model") / "spiece.model"
     original, tokenizer = SentencePieceProcessor(model_file=str(path)), built(from_unigram(path))
@@ -88,6 +99,7 @@ def test_t5s_own_model(built, tmp_path):
     assert rebuilt.piece_size() == original.piece_size()
 
 
+@marks.full_size
 def test_smollm2s_own_tokenizer(built):
     folder = from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
     original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -99,7 +111,11 @@ def test_smollm2s_own_tokenizer(built):
 
 @pytest.mark.skipif(COMFYUI is None, reason="takes Qwen's vocabulary from ComfyUI")
 @pytest.mark.parametrize(
-    ("rules", "class_name"), [("qwen2", "Qwen2Tokenizer"), ("qwen35", "Qwen3_5Tokenizer")]
+    ("rules", "class_name"),
+    [
+        ("qwen2", "Qwen2Tokenizer"),
+        pytest.param("qwen35", "Qwen3_5Tokenizer", marks=marks.full_size),
+    ],
 )
 def test_qwens_own_tokenizers(rules, class_name, built):
     tokenizer_class = getattr(pytest.importorskip("transformers", minversion="5"), class_name)
@@ -116,20 +132,21 @@ def test_qwens_own_tokenizers(rules, class_name, built):
     ]
 
 
-def test_gpt_4os_split_rule_is_tiktokens(monkeypatch):
+def test_gpt_4os_pre_tokenizer_is_tiktokens(monkeypatch):
     published = pytest.importorskip("tiktoken_ext.openai_public")
     # This gives the rule without the download.
     monkeypatch.setattr(published, "load_tiktoken_bpe", lambda *_, **__: {})
     assert RULES["gpt-4o"].patterns == (published.o200k_base()["pat_str"],)
 
 
-def test_rwkvs_own_tokenizer(built):
+@pytest.mark.parametrize("count", marks.everyday([4000, 65529], [4000], marks.full_size))
+def test_rwkvs_own_tokenizer(count, built, tmp_path):
     spec = importlib.util.find_spec("rwkv") or pytest.skip("needs the rwkv package")
     from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
-    original = TRIE_TOKENIZER(
-        str(Path(spec.submodule_search_locations[0], "rwkv_vocab_v20230424.txt"))
-    )
+    whole = Path(spec.submodule_search_locations[0], "rwkv_vocab_v20230424.txt").read_bytes()
+    (tmp_path / "vocab.txt").write_bytes(b"".join(whole.splitlines(keepends=True)[:count]))
+    original = TRIE_TOKENIZER(str(tmp_path / "vocab.txt"))
     tokens = [repr(original.idx2token[i])[2:-1] for i in range(1, max(original.idx2token) + 1)]
     types = [TokenType.CONTROL, *[TokenType.NORMAL] * len(tokens), TokenType.UNUSED]
     tokenizer = built(vocabulary("rwkv", ["<s>", *tokens, "[PAD]"], types))
@@ -160,6 +177,7 @@ def test_the_spiece_model_that_went_into_the_converter(name, model):
         assert getattr(rebuilt, number)() == getattr(original, number)()
 
 
+@marks.other_programs
 def test_it_loads_after_transformers_has_registered_the_schema():
     script = (
         "import sys, transformers.utils.sentencepiece_model_pb2_new\n"
@@ -211,8 +229,8 @@ def test_decoding_inverts_encoding(name):
     }
 
 
-@pytest.mark.parametrize("rules", RULES)
-def test_no_split_rule_loses_text(rules, built):
+@pytest.mark.parametrize("rules", marks.everyday(RULES, DISTINCT))
+def test_no_pre_tokenizer_loses_text(rules, built):
     model = Model.fixture("qwen2")
     model.metadata["tokenizer.ggml.pre"] = rules
     tokenizer, normal = (
@@ -223,7 +241,10 @@ def test_no_split_rule_loses_text(rules, built):
         assert tokenizer.decode(tokenizer.encode(text)) == normal(text)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "pile-t5", "gemma4", *RULES, *RECORDED], ids=str)
+@pytest.mark.parametrize(
+    "name",
+    ["gemma2", "pile-t5", "gemma4", *marks.everyday([*RULES, *RECORDED], DISTINCT, ids=str)],
+)
 def test_cutting_a_long_text_changes_no_id(name, built, monkeypatch):
     if name in RULES:
         model = Model.fixture("qwen2")
@@ -254,7 +275,7 @@ def test_control_tokens_are_dropped_unless_asked_for():
     assert tokenizer.decode(ids, special=True) == "<bos><start_of_turn><b>🦙"
 
 
-def test_absent_split_rules_warn_and_unknown_ones_are_refused(built, caplog):
+def test_an_absent_pre_tokenizer_warns_and_an_unknown_one_is_refused(built, caplog):
     model = Model.fixture("qwen2").without("ggml.pre")
     with caplog.at_level(logging.WARNING):
         assert built(model).encode("a cat") == of_fixture("qwen2").encode("a cat")

@@ -15,6 +15,7 @@ from lazygguf.errors import GGUFError
 from lazygguf.families import FAMILIES, names, validate
 from lazygguf.families.detect import identify
 from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
+from support import marks
 from support.files import Model, assert_same, densified, error, sizes
 from support.originals import FIXTURES, comfy_weights, projector_of
 
@@ -63,7 +64,9 @@ def test_only_umt5_of_the_t5s_brings_a_tokenizer(name, expected):
     assert ("spiece_model" in gguf_clip_loader(FIXTURES / f"{name}.gguf")) == expected
 
 
-@pytest.mark.parametrize("qtype", [Type.Q8_0, Type.MXFP4], ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize(
+    "qtype", marks.everyday([Type.Q8_0, Type.MXFP4], [Type.MXFP4], ids=lambda qtype: qtype.name)
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_packed_weights_stay_packed_and_move_as_dense_ones_do(name, qtype, tmp_path):
     packed = Model.fixture(name).quantized(qtype)
