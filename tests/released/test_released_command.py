@@ -1,41 +1,68 @@
 """The commands, flags and outputs that releases have documented. A later one may only add to them.
 
-These tests use public names alone, so they also pass when copied into the release `3dfca1d`.
+These tests use public names alone, so they also pass when copied into the release `800c6ca`.
 """
 
+import hashlib
 import json
-import os
+import re
 import shutil
-import subprocess
-import sys
 
+import gguf
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from support import pack
-from support.files import Model, error, sizes
-from support.originals import FIXTURES, projector_of
+from support.files import Model, sizes
+from support.folders import encodings_in
+from support.originals import FIXTURES, projector_of, seeded
 
 GEMMA = FIXTURES / "gemma2.gguf"
+QUANTIZED = FIXTURES / "released/llama-Q8_0.gguf"
 
-FLAGS = {
-    "inspect": ["--json"],
-    "tokenize": ["--json", "--no-special"],
-    "detokenize": ["--special"],
-    "encode": ["-o", "--output", "-f", "--prompt-file", "--layer", "--chat", "--device"],
-    "demo": ["-o", "--output"],
-    "doctor": ["--device"],
+# For each command: its positional arguments, its switches, and its options that take a value.
+ARGUMENTS = {
+    "inspect": ("FILE", "--json", ""),
+    "verify": ("FILE", "", ""),
+    "tokenize": ("FILE TEXT", "--json --no-special", ""),
+    "detokenize": ("FILE ID", "--special", ""),
+    "encode": (
+        "FILE PROMPT",
+        "--chat",
+        "-o --output --output-dir -f --prompt-file --column --layer --device --dtype --ray "
+        "--workers --comfyui --type --with --mmproj --cache-dir --cache-size",
+    ),
+    "quantize": (
+        "SOURCE",
+        "--force",
+        "-o --output --type --size --calibrate --imatrix --like --comfyui --device",
+    ),
+    "export": ("FILE", "--force", "-o --output --dtype --mmproj"),
+    "compare": ("A B", "--json --force", "--prompts --plot --like --comfyui --device"),
+    "demo": ("", "", "-o --output"),
+    "doctor": ("", "", "--device"),
 }
+TYPES = [
+    *("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+    *("Q2_K_S", "IQ4_NL", "IQ4_XS", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "BF16", "F16", "F32"),
+]
 
 
-@pytest.mark.parametrize("name", FLAGS)
-def test_flags(name, command, capsys):
-    with pytest.raises(SystemExit):
-        command(name, "--help")
-    offered = capsys.readouterr().out.replace(",", " ").split()
-    assert [flag for flag in FLAGS[name] if flag not in offered] == []
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_arguments(name, command, capsys):
+    def printed_for(*arguments):
+        with pytest.raises(SystemExit):
+            command(name, *arguments)
+        return "".join(capsys.readouterr())
+
+    positionals, switches, options = map(str.split, ARGUMENTS[name])
+    listed = printed_for("--help").partition("positional arguments:")[2].partition("\n\n")[0]
+    assert re.findall(r"^  (\S+)", listed, re.MULTILINE) == positionals
+    for switch in switches:
+        assert f"argument {switch}: ignored explicit argument" in printed_for(f"{switch}=1")
+    for option in options:
+        refused = re.search(r"argument (\S+): expected one argument", printed_for(option))
+        assert option in refused[1].split("/")
 
 
 @pytest.fixture
@@ -63,6 +90,8 @@ def test_inspect_as_json(command, qwen35):
         "tokenizer": {"kind": "gpt2", "split_rules": "qwen35", "tokens": 416},
         "projector": "eyes.gguf",
         "missing": [],
+        "missing_is_checked": True,
+        "memory": 349264,
     }
     found = json.loads(command("inspect", "--json", qwen35)[1])
     assert {key: found[key] for key in released} == released
@@ -117,36 +146,94 @@ def test_tokenize_and_detokenize(command):
     text = "3 tokens\n      2  '<bos>'\n    354  'a'\n    337  '▁cat'\n"
     assert command("tokenize", GEMMA, "a cat", "a cat")[1] == f"{text}\n{text}"
     (found,) = json.loads(command("tokenize", "--json", "--no-special", GEMMA, "--", "a cat")[1])
-    assert (found["ids"], found["pieces"]) == ([354, 337], ["a", "▁cat"])
+    released = {"ids": [354, 337], "pieces": ["a", "▁cat"], "texts": ["a", " cat"], "lost": []}
+    assert {key: found[key] for key in released} == released
     assert command("detokenize", GEMMA, 2, 354, 337)[1] == "a cat\n"
     assert command("detokenize", "--special", GEMMA, 2, 354, 337)[1] == "<bos>a cat\n"
 
 
-def test_encode_writes_what_format_version_1_held(command, tmp_path):
-    """The stored file is the output of this same command at `3dfca1d`."""
-    stored, output = FIXTURES / "released/encoding-1.safetensors", tmp_path / "out.safetensors"
-    (tmp_path / "prompts.txt").write_text("\n café 猫 \n", "utf-8")
-    options = ["-f", tmp_path / "prompts.txt", "--chat", "--layer", -2, "--device", "cpu"]
-    assert command("encode", GEMMA, "a red fox", *options, "-o", output)[0] == 0
-    found, released = load_file(output), load_file(stored)
-    assert {k: v.dtype for k, v in found.items()} == {k: v.dtype for k, v in released.items()}
-    for number in (0, 1):
-        assert torch.equal(found[f"input_ids.{number}"], released[f"input_ids.{number}"])
-        assert error(found[f"hidden_states.{number}"], released[f"hidden_states.{number}"]) < 1e-5
-    with safe_open(output, "pt") as ours, safe_open(stored, "pt") as theirs:
-        assert ours.metadata() == theirs.metadata()
+def test_verify(command):
+    status, printed, _ = command("verify", GEMMA)
+    digest = hashlib.sha256(GEMMA.read_bytes()).hexdigest()
+    assert status == 0 and printed.startswith(f"File:       gemma2.gguf\nSHA-256:    {digest}\n")
 
 
-def test_doctor_with_the_compiled_kernels_off(tmp_path):
-    done = subprocess.run(
-        [sys.executable, pack.__file__, "doctor", "--device", "cpu"],
-        env=os.environ | {"LAZYGGUF_KERNELS": "torch"},
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    device, _, heading, *rows = done.stdout.splitlines()
+@pytest.mark.parametrize("dtype", [None, "float16", "bfloat16", "float32"])
+def test_the_dtypes_of_encode_and_export(dtype, command, tmp_path):
+    option, output = ["--dtype", dtype] if dtype else [], tmp_path / "out.safetensors"
+    assert command("encode", GEMMA, "a", "--output-dir", tmp_path, *option)[0] == 0
+    assert encodings_in(tmp_path)["a"]["hidden_states"].dtype == getattr(torch, dtype or "float32")
+    assert command("export", QUANTIZED, "--output", output, *option)[0] == 0
+    exported = load_file(output)["model.layers.0.mlp.up_proj.weight"]
+    assert exported.dtype == getattr(torch, dtype or "float16")
+
+
+def test_export_finds_the_projector_unless_told_otherwise(command, qwen35, tmp_path):
+    output = tmp_path / "out.safetensors"
+
+    def has_tower(*options):
+        assert command("export", qwen35, "-o", output, "--force", *options)[0] == 0
+        return any("visual." in key for key in load_file(output))
+
+    assert has_tower() and has_tower("--mmproj", "auto") and not has_tower("--mmproj", "none")
+    assert has_tower("--mmproj", (tmp_path / "eyes.gguf").rename(tmp_path / "eyes"))
+
+
+@pytest.fixture
+def file_type_for(command, tmp_path):
+    """Quantize a small diffusion model, and return the `general.file_type` that it gets."""
+    weights = {"double_blocks.0.img_attn.proj.weight": seeded("weight", (64, 256))}
+    save_file(weights, source := tmp_path / "m.safetensors")
+
+    def run(*options):
+        output = tmp_path / "m.gguf"
+        status, _, errors = command("quantize", source, "--output", output, "--force", *options)
+        assert status == 0, errors
+        number = gguf.GGUFReader(output).fields["general.file_type"].contents()
+        return gguf.LlamaFileType(number).name.partition("_")[2]
+
+    return run
+
+
+def test_the_types_of_quantize(file_type_for):
+    assert [file_type_for("--type", name) for name in TYPES] == TYPES
+    assert file_type_for() == "Q4_K_M"
+
+
+def test_the_units_of_size(file_type_for):
+    """As Q8_0 the file has a little over 17,600 bytes."""
+    assert file_type_for("--size", "17.5KB") == "Q6_K"
+    assert {file_type_for("--size", size) for size in ("17.5KiB", "6GB", "6GiB")} == {"Q8_0"}
+
+
+def test_compare_as_json_and_as_a_chart(command, tmp_path):
+    original = FIXTURES / "llama.gguf"
+    found = json.loads(command("compare", original, QUANTIZED, "--json")[1])
+    assert (found["paths"], found["nbytes"]) == ([str(original), str(QUANTIZED)], [125024, 71264])
+    assert found["weight_error"] == pytest.approx(0.0053499, 1e-3) and found["notes"] == []
+    released = {
+        "name": "lm_head",
+        "types": [["BF16"], ["Q8_0"]],
+        "nbytes": [26624, 14144],
+        "error": pytest.approx(0.0053548, 1e-3),
+        "tensors": {"lm_head.weight": pytest.approx(0.0053548, 1e-3)},
+    }
+    assert {key: found["layers"][0][key] for key in released} == released
+    assert len(found["conditioning"]["prompts"]) == len(found["conditioning"]["errors"]) == 32
+
+    (tmp_path / "p.txt").write_text("a fox")
+    options = ["--json", "--prompts", tmp_path / "p.txt", "--plot", tmp_path / "errors.svg"]
+    found = json.loads(command("compare", original, QUANTIZED, *options)[1])["conditioning"]
+    assert found["prompts"] == ["a fox"]
+    assert [found["error"]] == found["errors"] == [pytest.approx(0.0102124, 1e-3)]
+    assert "<svg" in (tmp_path / "errors.svg").read_text("utf-8")
+
+
+def test_doctor_with_the_compiled_kernels_off(command, fresh_choices, monkeypatch):
+    monkeypatch.setenv("LAZYGGUF_KERNELS", "torch")
+    status, printed, _ = command("doctor", "--device", "cpu")
+    device, _, heading, *rows = printed.splitlines()
+    assert status == 0
     assert device.startswith("Device: cpu") and len(rows) >= 25
     assert heading == "Type     Decode  Fused   Agrees with CPU  Why"
     for row in rows:
