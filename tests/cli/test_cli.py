@@ -11,7 +11,7 @@ import torch
 from lazygguf import cli
 from lazygguf.quant import dispatch
 from lazygguf.quant.formats import FORMATS
-from support import pack
+from support import marks, pack
 from support.files import Model, sizes
 from support.originals import FIXTURES, projector_of
 
@@ -188,7 +188,11 @@ def test_a_copy_of_the_source_runs_as_the_command(name, how, tmp_path):
     assert printed == f"lazygguf {cli.VERSION} (the copy)\n"
 
 
-def test_doctor_lists_every_type_and_catches_a_wrong_one(command, monkeypatch):
+@pytest.mark.parametrize("kernels", marks.everyday(["torch", "llvm"], ["torch"], marks.compilers))
+def test_doctor_lists_every_type_and_catches_a_wrong_one(
+    kernels, command, fresh_choices, monkeypatch
+):
+    monkeypatch.setenv("LAZYGGUF_KERNELS", kernels)
     status, output, _ = command("doctor", "--device", "cpu")
     rows = {line.split()[0]: line.split()[3] for line in output.splitlines()[3:]}
     assert status == 0 and rows == {fmt.name: "yes" for fmt in FORMATS.values()}

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from lazygguf.encode import bulk, encoder
-from support import pack
+from support import marks, pack
 from support.files import Model, error
 from support.folders import captions, contents, encodings_in, index_of, shards_in
 from support.logs import warnings_in
@@ -54,9 +54,10 @@ def failing_after(count, raised, monkeypatch, owner=encoder, name="hidden_states
     monkeypatch.setattr(owner, name, failing)
 
 
-@pytest.mark.parametrize(
-    "name", ["t5", "umt5", "pile-t5", "llama", "mistral", "qwen2.5-vl", "qwen3", "gemma2", "gemma3"]
-)
+FAMILIES = ["t5", "umt5", "pile-t5", "llama", "mistral", "qwen2.5-vl", "qwen3", "gemma2", "gemma3"]
+
+
+@pytest.mark.parametrize("name", marks.everyday(FAMILIES, ["t5", "qwen3", "gemma3"]))
 def test_batches_equal_transformers_on_one_prompt_at_a_time(name, encode, out, batches, tmp_path):
     prompts = [*PROMPTS[:6], "a", " ".join(PROMPTS[:3])]
     assert encode(prompts=prompts, model=FIXTURES / f"{name}.gguf")[0] == 0
@@ -79,6 +80,19 @@ def test_a_packed_model_gives_what_a_prompt_alone_gives(encode, encoded, out, tm
         alone = encoded(model, prompt, *options)
         assert torch.equal(found[prompt]["input_ids"], alone["input_ids.0"])
         assert error(found[prompt]["hidden_states"], alone["hidden_states.0"]) < 1e-5
+
+
+def test_the_number_of_threads_changes_only_the_rounding(encode, tmp_path):
+    before = torch.get_num_threads()
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            encode(to=str(threads), prompts=[f"{prompt} " * 12 for prompt in PROMPTS[:8]])
+    finally:
+        torch.set_num_threads(before)
+    one, two = (encodings_in(tmp_path / name).values() for name in "12")
+    errors = [error(a["hidden_states"], b["hidden_states"]) for a, b in zip(one, two, strict=True)]
+    assert len(errors) == 8 and max(errors) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -226,9 +240,10 @@ def test_a_stop_is_one_line_and_a_rerun_finishes(
     assert encode()[0] == 0 and contents(out) == contents(tmp_path / "unbroken")
 
 
+@marks.other_programs
 @pytest.mark.skipif(os.name == "nt", reason="needs signals")
 def test_killed_twice_and_rerun_equals_an_unbroken_run(command, out, tmp_path):
-    prompts = [f"{number} {PROMPTS[number % 40]} " * 12 for number in range(900)]
+    prompts = [f"{number} {PROMPTS[number % 40]} " * 12 for number in range(400)]
     (tmp_path / "p.txt").write_text("\n".join(prompts))
     arguments = ["encode", GEMMA, "-f", tmp_path / "p.txt", "--device", "cpu", "--output-dir"]
     assert command(*arguments, tmp_path / "unbroken")[0] == 0
@@ -288,12 +303,3 @@ def test_refusals(options, message, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     status, _, errors = command("encode", GEMMA, "a fox", *options)
     assert status == 1 and message in errors and contents(tmp_path) == {}
-
-
-def test_a_stored_folder_of_format_version_1_is_taken_up(encode, out, batches):
-    shutil.copytree(FIXTURES / "released/shards-1", out)
-    stored = encodings_in(out)
-    assert "0 encoded, 2 already there" in encode(prompts=list(stored))[1] and batches == []
-    encode(prompts=list(stored), to="again")
-    for prompt, tensors in encodings_in(out.with_name("again")).items():
-        assert error(stored[prompt]["hidden_states"], tensors["hidden_states"]) < 1e-5

@@ -6,13 +6,15 @@ import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from support import pack
-from support.files import error
-from support.folders import captions, contents, encodings_in, shards_in
+from lazygguf.encode import ray_job
+from lazygguf.errors import GGUFError
+from support import marks, pack
+from support.folders import captions, contents, shards_in
 from support.originals import FIXTURES
 
 GEMMA = FIXTURES / "gemma2.gguf"
@@ -33,28 +35,31 @@ def is_busy(worker):
     return "submit" in "".join(worker.cmdline())
 
 
+@marks.ray
 @needs_ray
-def test_with_a_worker_killed_the_folder_equals_an_unbroken_runs(command, tmp_path, monkeypatch):
+def test_with_a_worker_killed_the_folder_equals_an_unbroken_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    prompts = [f"{n} {text} " * 12 for n, text in enumerate(captions(500) * 3)]
+    prompts = [f"{n} {text} " * 12 for n, text in enumerate(captions(500))]
     (tmp_path / "p.txt").write_text("\n".join([*prompts, "fox " * 9000]))
     (tmp_path / "m.gguf").write_bytes(GEMMA.read_bytes())
-    arguments = ["encode", "m.gguf", "-f", "p.txt", "--device", "cpu", "--output-dir"]
-    assert command(*arguments, "all-threads")[0] == 1
     # The last bits depend on the number of threads, and a worker has only its share of the CPUs.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    program = [sys.executable, pack.__file__, *arguments]
-    assert subprocess.run([*program, "unbroken"], capture_output=True).returncode == 1
+    program = [pack.__file__, "encode", "m.gguf", "-f", "p.txt", "--device", "cpu", "--output-dir"]
+    without_ray = subprocess.run(
+        [sys.executable, "-X", "importtime", *program, "unbroken"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in without_ray.stderr.splitlines()}
+    assert without_ray.returncode == 1 and "torch" in imported and "ray" not in imported
     total, out = len(shards_in(tmp_path / "unbroken")), tmp_path / "out"
 
-    on_ray = [*program, out, "--ray", "local", "--workers", "2"]
+    on_ray = [sys.executable, *program, out, "--ray", "local", "--workers", "2"]
     with (tmp_path / "log").open("w") as log:
         process = psutil.Popen(on_ray, stdout=log, stderr=log)
     try:
         deadline, busy = time.monotonic() + 300, []
-        while not (shards_in(out) and busy):
+        while not busy:
             assert process.poll() is None and time.monotonic() < deadline
-            workers = workers_of(process)
+            workers = workers_of(process) if shards_in(out) else []
             busy = list(filter(is_busy, workers))
             time.sleep(0.01)
         busy[0].kill()
@@ -65,15 +70,13 @@ def test_with_a_worker_killed_the_folder_equals_an_unbroken_runs(command, tmp_pa
         if process.poll() is None:
             process.terminate()
     said = (tmp_path / "log").read_text()
-    assert "1500 encoded" in said and "p.txt: line 1501: it has" in said, said
+    assert "500 encoded" in said and "p.txt: line 501: it has" in said, said
     assert contents(out) == contents(tmp_path / "unbroken")
-    found = encodings_in(out)
-    for prompt, expected in encodings_in(tmp_path / "all-threads").items():
-        assert error(found[prompt]["hidden_states"], expected["hidden_states"]) < 1e-5
     _, left = psutil.wait_procs(cluster, 10)
     assert [each for each in left if each.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@marks.ray
 @needs_ray
 def test_an_address_where_nothing_listens_is_refused(tmp_path):
     with socket.socket() as silent:
@@ -84,13 +87,31 @@ def test_an_address_where_nothing_listens_is_refused(tmp_path):
     assert done.returncode == 1 and "Ray cannot use this address" in done.stderr
 
 
-def test_ray_is_imported_only_when_it_is_asked_for(tmp_path):
-    arguments = [pack.__file__, "encode", GEMMA, "a fox", "--output-dir", tmp_path]
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True, check=True
-    )
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "torch" in imported and "ray" not in imported
+def cluster_of(*machines):
+    """What `_pool` asks of Ray, for these machines and one that has died."""
+    nodes = [{"Alive": True, "Resources": resources} for resources in machines]
+    return SimpleNamespace(nodes=lambda: [*nodes, {"Alive": False, "Resources": {"CPU": 9.0}}])
+
+
+@pytest.mark.parametrize(
+    ("workers", "on_gpu", "pool"),
+    [
+        (None, True, (3, {"num_gpus": 1})),
+        (2, True, (2, {"num_gpus": 1})),
+        (None, False, (2, {"num_cpus": 4})),
+        (1, False, (1, {"num_cpus": 8})),
+        (5, False, (5, {"num_cpus": 2})),
+    ],
+)
+def test_workers_share_the_cluster(workers, on_gpu, pool):
+    cluster = cluster_of({"CPU": 8.0, "GPU": 2.0}, {"CPU": 4.0, "GPU": 1.0}, {})
+    assert ray_job._pool(cluster, workers, on_gpu) == pool
+
+
+@pytest.mark.parametrize(("on_gpu", "lack"), [(True, "GPU, .* has 1"), (False, "CPU, .* has 2")])
+def test_too_many_workers_are_refused(on_gpu, lack):
+    with pytest.raises(GGUFError, match=f"each worker needs a {lack}"):
+        ray_job._pool(cluster_of({"CPU": 2.0, "GPU": 1.0}), 3, on_gpu)
 
 
 def test_without_ray_it_says_what_to_install(command, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import torch
 from lazygguf.comfyui.bulk.batches import run_together
 from lazygguf.nodes import CLIPCacheGGUF
 from lazygguf.ops import GGMLOps
+from support import marks
 from support.encoders import IMAGE, load, load_for_flux
 from support.folders import captions, contents, encodings_in
 from support.logs import warnings_in
@@ -30,6 +31,8 @@ PROMPTS = [*captions(5), "a (red:1.4) fox", ""]
 
 # Padded on the left, with linear attention, or given token ids beside the embeddings.
 ONE_BY_ONE = {"ltx-2", "ltx-2.5", "qwen3.5"}
+
+ENCODE_ALONE = [name for name in CASES if name != "gemma3-12b"]
 
 
 @pytest.fixture
@@ -73,7 +76,7 @@ def assert_hits_that_equal_the_nodes(clip, tmp_path, prompts=PROMPTS):
         assert all(torch.equal(value, in_shards[text][key]) for key, value in tensors.items())
 
 
-@pytest.mark.parametrize("name", SKIPPING_CASES)
+@pytest.mark.parametrize("name", marks.everyday(SKIPPING_CASES, ["t5-base", "gemma2", "qwen3.5"]))
 def test_a_batch_equals_stock(name, encoders, monkeypatch, most_rows):
     ours, stock = with_stock_twin(name, encoders, monkeypatch)
     all_tokens = [fitted(ours.tokenize(p, **SKIPPING_CASES[name].tokenize)) for p in PROMPTS]
@@ -93,7 +96,7 @@ def test_a_batch_equals_stock(name, encoders, monkeypatch, most_rows):
     assert max(most_rows) >= 2 or name in ONE_BY_ONE | {"klein"}
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "gemma3-12b"])
+@pytest.mark.parametrize("name", marks.everyday(ENCODE_ALONE, ["gemma2"]))
 def test_each_family_fills_the_cache(name, encode, encoders, monkeypatch, tmp_path):
     case, prompts = CASES[name], PROMPTS[:3]
     case.install(encoders, monkeypatch)
