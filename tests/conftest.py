@@ -1,3 +1,4 @@
+import gc
 import sys
 import tempfile
 from pathlib import Path
@@ -30,6 +31,10 @@ import_pack()
 
 def pytest_addoption(pluginmanager):
     pluginmanager.register(not_run)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Many tests collect garbage, and need not search all that has been imported.
 
 
 def pytest_report_header():

@@ -1,5 +1,6 @@
 """Fixtures for the tests that run in ComfyUI, on the CPU or on the simulated device."""
 
+import functools
 import gc
 from pathlib import Path
 
@@ -7,14 +8,35 @@ import comfy.model_management
 import folder_paths
 import pytest
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from .diffusion import MODELS, accept_small_models
+from .places import COMFYUI
 from .twins import Subject
+
+_from_pretrained = PreTrainedTokenizerBase.from_pretrained.__func__
+
+
+@functools.cache
+def _shipped_tokenizer(cls, path, **options):
+    return _from_pretrained(cls, path, **options)
+
+
+def _tokenizer_read_once(cls, path, **options):
+    """Each CLIP reads ComfyUI's tokenizers again, which takes longer than most tests.
+
+    ComfyUI never changes one, so the CLIPs of all tests can share it.
+    """
+    is_shipped = Path(path).is_relative_to(COMFYUI)
+    return (_shipped_tokenizer if is_shipped else _from_pretrained)(cls, path, **options)
 
 
 @pytest.fixture(autouse=True)
 def as_in_a_workflow(monkeypatch):
     accept_small_models(monkeypatch)
+    monkeypatch.setattr(
+        PreTrainedTokenizerBase, "from_pretrained", classmethod(_tokenizer_read_once)
+    )
     with torch.inference_mode():
         yield
         comfy.model_management.unload_all_models()
