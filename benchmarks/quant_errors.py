@@ -51,7 +51,7 @@ class Subject:
 
     def padded_error(self, path: Path) -> float | None:
         """As Flux runs T5: padded to 256 tokens, with no mask."""
-        if running.table_key(self.original) != "shared.weight":
+        if running.embedding_key_of(self.original) != "shared.weight":
             return None
         all_ids = running.tokenize(self.original, self.prompts[:8])
         batch = Batch.of([ids + [0] * (256 - len(ids)) for ids in all_ids])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .node_names import CLIP_LOADER, DUAL_CLIP_LOADER
 
@@ -43,8 +43,7 @@ class ClipTypeEntry(NamedTuple):
 
     models: str
     encoder: str
-    family: Any = None  # Only `clip_types.USES` fills this in.
-    width: int | tuple[int, ...] = ()
+    width: int | tuple[int, ...]
     types: tuple[str, ...] = ()
     beside: str = ""
     uses_mmproj: bool = True

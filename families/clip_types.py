@@ -10,17 +10,13 @@ from .clip_type_entry import ClipTypeEntry
 from .names import embedding_length
 from .schema import Family
 
-USES = tuple(entry._replace(family=family) for family in FAMILIES for entry in family.clip_types)
+CLIP_TYPE_ENTRIES = tuple(entry for family in FAMILIES for entry in family.clip_types)
 
 
-def uses_of(family: Family, file: GGUFFile) -> list[ClipTypeEntry]:
+def clip_types_of(family: Family, file: GGUFFile) -> list[ClipTypeEntry]:
     """Return the family's entries for the size that the file has."""
     width = embedding_length(file)
-    return [entry for entry in uses_at_any_size(family) if width in entry.widths]
-
-
-def uses_at_any_size(family: Family) -> list[ClipTypeEntry]:
-    return [entry for entry in USES if entry.family is family]
+    return [entry for entry in family.clip_types if width in entry.widths]
 
 
 def encoder_names(entries: Iterable[ClipTypeEntry]) -> list[str]:
@@ -33,7 +29,7 @@ def type_names(entries: Iterable[ClipTypeEntry]) -> list[str]:
 
 def size_advice(family: Family) -> str:
     """Return a sentence that names the sizes of the family that ComfyUI's models use."""
-    entries = uses_at_any_size(family)
+    entries = family.clip_types
     # An entry of several sizes names them all.
     sizes = " or ".join(
         encoder_names([each for each in entries if len(each.widths) > 1] or entries)

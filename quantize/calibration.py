@@ -54,7 +54,7 @@ def calibration_batch(model: Model, prompts: Sequence[str]) -> Batch:
     if (count := sum(map(len, used))) < FEW_TOKENS:
         message = "lazygguf: %d tokens are few to calibrate with. Give a hundred prompts or more."
         logger.warning(message, count)
-    if running.table_key(model) == "shared.weight":
+    if running.embedding_key_of(model) == "shared.weight":
         # Flux and SD3 pad T5's prompt without a mask, so most of their conditioning is padding.
         starts = [ids[: len(ids) // 3] + ids[-1:] for ids in used[::_ONE_PADDED_IN]]
         used += [ids + [_T5_PAD] * (length - len(ids)) for ids in starts]

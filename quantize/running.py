@@ -32,7 +32,7 @@ def can_run(model: Model) -> bool:
     return model.family in SUPPORTED_FAMILIES
 
 
-def table_key(model: Model) -> str:
+def embedding_key_of(model: Model) -> str:
     return next(key for key in EMBEDDING_KEYS if key in model.weights)
 
 
@@ -45,7 +45,7 @@ def _is_linear(model: Model, key: str) -> bool:
 def tokenize(model: Model, prompts: Sequence[str]) -> list[list[int]]:
     tokenizer = load_tokenizer(GGUFFile(model.path, model.metadata, {}))
     all_ids = tokenize_prompts(tokenizer, prompts, False, model.path)
-    require_embeddings(tokenizer, all_ids, model.weights[table_key(model)].shape[0])
+    require_embeddings(tokenizer, all_ids, model.weights[embedding_key_of(model)].shape[0])
     return all_ids
 
 
@@ -59,7 +59,7 @@ def last_hidden_states(
     assert model.family
     # The network gets an embedding of only the rows that the prompts use.
     used, ids = batch.ids.unique(return_inverse=True)
-    embedding, mask = table_key(model), batch.mask.to(device)
+    embedding, mask = embedding_key_of(model), batch.mask.to(device)
     state_dict = {
         embedding: model.require_finite(embedding, model.weights[embedding].rows(used, device))
     }

@@ -11,7 +11,7 @@ from itertools import islice
 from ..container import GGUFFile, Strings, TensorInfo, read_gguf
 from ..errors import GGUFError, StrPath
 from ..families import validate
-from ..families.clip_types import ClipTypeEntry, size_advice, type_names, uses_of
+from ..families.clip_types import ClipTypeEntry, clip_types_of, size_advice, type_names
 from ..families.detect import (
     ADVICE,
     DESTINATIONS,
@@ -26,7 +26,7 @@ from ..families.schema import Family, Schema
 
 
 @dataclass
-class ReportedUse:
+class ReportedClipType:
     models: str
     node: str
     types: list[str]
@@ -56,7 +56,7 @@ class Report:
     node: str | None
     folder: str | None
     types: list[str] = field(default_factory=list)
-    uses: list[ReportedUse] = field(default_factory=list)
+    uses: list[ReportedClipType] = field(default_factory=list)
     tensors: int
     parameters: int
     bytes: int
@@ -70,7 +70,9 @@ class Report:
 
     def recommend(self, entries: list[ClipTypeEntry]) -> None:
         self.types = type_names(entries)
-        self.uses = [ReportedUse(entry.models, entry.node, list(entry.types)) for entry in entries]
+        self.uses = [
+            ReportedClipType(entry.models, entry.node, list(entry.types)) for entry in entries
+        ]
         self.node = entries[0].node if entries else self.node
 
 
@@ -159,7 +161,7 @@ def unknown_size_note(family: Family) -> str:
 
 
 def _describe_family(report: Report, encoder: IdentifiedFile, family: Family) -> None:
-    entries = uses_of(family, encoder.file)
+    entries = clip_types_of(family, encoder.file)
     report.family = family.name
     report.recommend(entries)
     report.missing = validate.missing(family, encoder.file)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ..errors import brief, printable, some
 from ..storage.sizes import in_thousands, size_text
-from .report import Report, ReportedTokenizer, ReportedUse
+from .report import Report, ReportedClipType, ReportedTokenizer
 
 # A label and its lines. A label without any is left out.
 Rows = dict[str, str | list[str] | None]
 
 
-def _use_text(use: ReportedUse, usual_node: str | None) -> str:
+def _use_text(use: ReportedClipType, usual_node: str | None) -> str:
     text = f"{', '.join(use.types) or 'any'} for {use.models}"
     return text if use.node == usual_node else f"{text} ({use.node})"
 

@@ -15,9 +15,9 @@ import comfy.sd1_clip
 import torch
 
 from ...errors import GGUFError, printable
+from ...families.encoders.qwen import QWEN3, QWEN3_VL
 from ...families.names import embedding_length
 from ...families.original_names import LTX_PROJECTION
-from ...families.qwen import QWEN3, QWEN3_VL
 from ...families.vision_steps import CLIP_LIMIT_SUFFIXES
 from ...vocab.tokenizer_files import SPIECE_MODEL
 from ...weights import rows

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...container import is_gguf_name, part_paths, read_gguf
 from ...errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory
-from ...families.clip_types import ClipTypeEntry, uses_of
+from ...families.clip_types import ClipTypeEntry, clip_types_of
 from ...families.detect import (
     FileKind,
     IdentifiedFile,
@@ -86,11 +86,11 @@ class EncoderStateDict(dict[str, Tensor]):
         vars(self).pop("te_model", None)
 
     @property
-    def uses(self) -> list[ClipTypeEntry]:
+    def clip_types(self) -> list[ClipTypeEntry]:
         """The CLIP type entries that are known to go with the file."""
         if self.encoder is None or self.family is None:
             return []
-        return uses_of(self.family, self.encoder.file)
+        return clip_types_of(self.family, self.encoder.file)
 
     def require(self, tokenizer: TokenizerFile) -> None:
         if tokenizer.key not in self:

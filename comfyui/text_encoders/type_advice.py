@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import nodes as comfy_nodes
 
 from ...errors import printable
-from ...families.clip_types import USES, ClipTypeEntry, encoder_names, size_advice
+from ...families.clip_types import CLIP_TYPE_ENTRIES, ClipTypeEntry, encoder_names, size_advice
 from ...families.node_names import CLIP_LOADER, QUADRUPLE_CLIP_LOADER, TITLES, TRIPLE_CLIP_LOADER
 from .state_dicts import EncoderStateDict
 
@@ -25,7 +25,7 @@ _FIXED_SETS = {
 
 # Any other type is of a model newer than the records, and may well fit the file.
 _KNOWN_TYPES = {"stable_diffusion", "stable_cascade", "sdxl"}.union(
-    *(entry.types for entry in USES)
+    *(entry.types for entry in CLIP_TYPE_ENTRIES)
 )
 
 
@@ -48,14 +48,14 @@ def setting_name(state_dicts: StateDicts, type_name: str) -> str:
 
 
 def has_other_types(state_dict: EncoderStateDict, type_name: str) -> bool:
-    entries = state_dict.uses
+    entries = state_dict.clip_types
     return bool(entries) and all(
         entry.types and type_name not in entry.types + entry.also for entry in entries
     )
 
 
 def is_known_to_fit(state_dict: EncoderStateDict, type_name: str) -> bool:
-    return bool(state_dict.uses) and not has_other_types(state_dict, type_name)
+    return bool(state_dict.clip_types) and not has_other_types(state_dict, type_name)
 
 
 def size_remedy(state_dict: EncoderStateDict) -> str:
@@ -74,12 +74,12 @@ def remedy(state_dicts: StateDicts, type_name: str) -> str:
     sentences = []
     for each in state_dicts:
         if has_other_types(each, type_name):
-            choices = "; ".join(map(_choice, filter(None, map(as_offered, each.uses))))
+            choices = "; ".join(map(_choice, filter(None, map(as_offered, each.clip_types))))
             name = "this file" if len(state_dicts) == 1 else os.path.basename(each.path)
             sentences.append(
                 f"For {name}, set type to {choices}." if choices else "Update ComfyUI."
             )
-    if entries := [entry for entry in USES if type_name in entry.types]:
+    if entries := [entry for entry in CLIP_TYPE_ENTRIES if type_name in entry.types]:
         sentences.append(
             f"The type {type_name} needs {' or '.join(_encoders(entries, state_dicts))}."
         )

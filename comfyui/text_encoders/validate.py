@@ -66,7 +66,9 @@ def size_is_lacking(state_dict: EncoderStateDict, details: str) -> GGUFError:
     model = "model of this size"
     if state_dict.family and state_dict.encoder:
         # At a width that ComfyUI has, something else differs, which `details` names.
-        width = "" if state_dict.uses else f" ({embedding_length(state_dict.encoder.file)} wide)"
+        width = (
+            "" if state_dict.clip_types else f" ({embedding_length(state_dict.encoder.file)} wide)"
+        )
         model = f"{state_dict.family.name} {model}{width}"
     remedy = type_advice.size_remedy(state_dict)
     return GGUFError(state_dict.path, f"this ComfyUI has no {model}", remedy, details)
@@ -86,7 +88,7 @@ def has_other_shapes(request: BuildRequest, state_dict: EncoderStateDict, why: s
     The type or the choice of files is to blame where that may be. Otherwise it is the size.
     """
     if len(request.state_dicts) > 2:
-        is_choice = bool(state_dict.uses)
+        is_choice = bool(state_dict.clip_types)
     else:
         is_choice = type_advice.has_other_types(state_dict, request.type_name)
     if is_choice or state_dict.family is None:

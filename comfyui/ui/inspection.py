@@ -11,7 +11,7 @@ import comfy.model_management
 
 from ...container import read_gguf
 from ...errors import GGUFError
-from ...families.clip_types import ClipTypeEntry, type_names, uses_at_any_size, uses_of
+from ...families.clip_types import ClipTypeEntry, clip_types_of, type_names
 from ...families.detect import DESTINATIONS, FileKind, IdentifiedFile, identify
 from ...families.node_names import DUAL_CLIP_LOADER, TITLES
 from ...reports import report_text
@@ -101,10 +101,10 @@ def _try_each_entry(report: Report, path: str, entries: list[ClipTypeEntry]) -> 
 
 def _as_encoder(report: Report, encoder: IdentifiedFile) -> Rows:
     path, family = encoder.file.path, encoder.family
-    trials = _try_each_entry(report, path, uses_of(family, encoder.file) if family else [])
+    trials = _try_each_entry(report, path, clip_types_of(family, encoder.file) if family else [])
     if not trials:
         # A newer ComfyUI may have more sizes than the records. Only UMT5 needs a type of its own.
-        entries = filter(None, map(as_offered, uses_at_any_size(family))) if family else ()
+        entries = filter(None, map(as_offered, family.clip_types)) if family else ()
         for type_name in (_ANY_TYPE, *(type_names(entries)[:2] if family else ["wan"])):
             trials.append(_try_encoder(path, type_name))
             if trials[-1].refusal is None:

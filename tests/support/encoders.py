@@ -38,10 +38,8 @@ def listing_its_size(case, path, monkeypatch):
     """As if a model used the shrunken encoder, under the case's type."""
     file = identify(read_gguf(path))
     types = () if case.type in ("stable_diffusion", "ltxv") else (case.type,)
-    use = clip_types.ClipTypeEntry(
-        "a model", "an encoder", file.family, embedding_length(file.file), types
-    )
-    monkeypatch.setattr(clip_types, "USES", (use,))
+    entry = clip_types.ClipTypeEntry("a model", "an encoder", embedding_length(file.file), types)
+    monkeypatch.setitem(vars(file.family), "clip_types", (entry,))
 
 
 def as_if_of_width(width, monkeypatch):

@@ -11,7 +11,7 @@ import torch
 
 from lazygguf.comfyui.text_encoders.type_advice import offered_types
 from lazygguf.errors import GGUFError
-from lazygguf.families import clip_types
+from lazygguf.families.encoders.gemma import GEMMA2
 from lazygguf.families.node_names import QUADRUPLE_CLIP_LOADER
 from lazygguf.families.required_files import REQUIRED_FILES
 from lazygguf.nodes import CLIPLoaderGGUF, InspectGGUF, UnetLoaderGGUF
@@ -82,9 +82,9 @@ def test_of_one_files_uses_only_those_that_work_are_given(encoders, monkeypatch)
 
 def test_a_type_that_this_comfyui_lacks_is_not_recommended(encoders, monkeypatch):
     CASES["gemma2"].install(encoders, monkeypatch)
-    gemma = next(use for use in clip_types.USES if use.encoder == "Gemma 2 2B")._replace(width=32)
+    gemma = GEMMA2.clip_types[0]._replace(width=32)
     uses = gemma._replace(types=("lumina2",)), gemma._replace(models="Next", types=("next",))
-    monkeypatch.setattr(clip_types, "USES", uses)
+    monkeypatch.setitem(vars(GEMMA2), "clip_types", uses)
     rows = inspected()
     assert "next" not in rows["Type"] and "To use it for Next, update ComfyUI" in rows["Note"]
 
