@@ -3,9 +3,11 @@
 import subprocess
 import sys
 
+from support import marks
 from support.pack import ROOT
 
 
+@marks.other_programs
 def test_the_kernels_are_timed_for_a_type_that_gguf_py_lacks():
     command = [
         sys.executable,

@@ -32,7 +32,6 @@ LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 # `lazygguf inspect` and `tokenize` start at once because these load no torch.
 WITHOUT_TORCH = (
     "errors",
-    "quant.blocks",
     "quant.formats",
     "container",
     "vocab",

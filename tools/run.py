@@ -84,8 +84,8 @@ def test(with_slow: bool) -> None:
     }
     older = [path.parents[1] for path in sorted(Path.home().glob("comfy/ComfyUI-*/comfy/sd.py"))]
     for comfyui in older if with_slow else []:
-        for folder in ("tests/comfyui", "tests/simulated"):
-            arguments = [*options, "-m", "oldest", folder]
+        for folder in ("tests/comfyui", "tests/simulated/comfyui"):
+            arguments = [*options, "-m", "oldest or not slow", folder]
             runs[f"{comfyui.name}, {folder}"] = (arguments, {"COMFYUI_PATH": str(comfyui)})
     results = {title: run_pytest(*run) for title, run in runs.items()}
 

@@ -6,10 +6,7 @@ import inspect
 
 import pytest
 
-from support import marks
 from support.versions import COMFYUI_VERSION, TESTED
-
-pytestmark = marks.oldest
 
 # Each name, and the words that its source must still have.
 RELIED_ON = {

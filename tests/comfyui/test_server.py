@@ -21,16 +21,17 @@ from lazygguf.dequant import dequantize_tensor
 from lazygguf.loader import gguf_sd_loader
 from lazygguf.quant.samples import random_rows
 from lazygguf.quantize.demo import write_gguf
+from support import marks
 from support.damage import DAMAGED
 from support.diffusion import BUILD, FLUX, lora_for, weights_of
 from support.files import Model, random_t5_base
 from support.originals import FIXTURES, seeded
 from support.pack import ROOT
-from support.places import COMFYUI, from_hub
+from support.places import COMFYUI
 from support.server import DIFFERENCE, PACK_FOLDER, TEMPLATES, files_of, node, serving, workflow
 from support.sources import t5_base
 
-T5 = "t5-base-Q8_0.gguf"
+T5 = "random-t5-base.gguf"
 
 # A node for the tests alone, which runs out of memory inside a packed layer.
 EXHAUST = """
@@ -81,10 +82,7 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def t5(server):
     path = server.base / "models/text_encoders" / T5
-    write_gguf(
-        from_hub("google-t5/t5-base", "config.json", "tokenizer.json", "model.safetensors"), path
-    )
-    return path
+    return random_t5_base().quantized().write(path)
 
 
 def encoding(name=T5, text="a red fox", strength=None):
@@ -136,24 +134,29 @@ def test_the_nodes_and_templates_are_served(server):
     assert sorted(server.call("/workflow_templates")[PACK_FOLDER]) == sorted(TEMPLATES.values())
 
 
-def test_real_t5_base_from_the_repositorys_workflow(server, t5):
+@marks.full_size
+def test_real_t5_base_from_the_repositorys_workflow(server):
+    path = server.base / "models/text_encoders/t5-base-Q8_0.gguf"
+    path.unlink(missing_ok=True)
+    write_gguf(t5_base(), path)
     assert shown(server.run(workflow("encode_t5")))
     assert re.search(
-        rf"{T5}: T5 v1.0, Q8_0 F32, 116.54 MB, (llvm|torch) kernel on cpu", server.log()
+        rf"{path.name}: T5 v1.0, Q8_0 F32, 116.54 MB, (llvm|torch) kernel on cpu", server.log()
     )
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "docs/api").glob("*.json")))
-def test_the_api_workflows_validate(name, server, t5):
+def test_the_api_workflows_validate(name, server):
     (server.base / "input/example.png").touch()
     for file, folder in files_of(name).items():
-        if file != T5:
-            (server.base / "models" / folder / file).touch()
+        (server.base / "models" / folder / file).touch()
     response = server.call("/prompt", {"prompt": workflow(name)})
     assert response["node_errors"] == {}
     server.finish(response["prompt_id"])
 
 
+@marks.full_size
+@marks.oldest
 def test_a_workflow_written_for_comfyui_gguf(server):
     """At T5-XXL's real size, since a server cannot be given a shrunken config."""
     models = server.base / "models"
@@ -242,7 +245,9 @@ def test_a_file_replaced_under_its_name_is_loaded_anew(server, t5):
     assert shown(server.run(encoding(path.name))) != first
 
 
-@pytest.mark.parametrize("kind", ["encoder", "diffusion model"])
+@pytest.mark.parametrize(
+    "kind", marks.everyday(["encoder", "diffusion model"], ["diffusion model"])
+)
 def test_a_file_whose_name_arrives_over_a_link_is_loaded_anew(kind, server, tmp_path):
     if kind == "encoder":
         folder, model, weight = "text_encoders", random_t5_base(), "enc.output_norm.weight"
@@ -295,6 +300,8 @@ def test_recovery_after_a_refusal_a_cancel_and_a_lack_of_memory(server, t5):
     )
 
 
+@marks.full_size
+@marks.oldest
 def test_save_as_gguf_bakes_a_lora_in_and_can_be_cancelled(server):
     """From real t5-base in the stock loader, so the tokenizer is ComfyUI's."""
     models, output = server.base / "models", server.base / "output"
@@ -350,6 +357,7 @@ def reloads_as_merged(saved, base, lora):
     return (found[f"{key}.weight"] - merged).abs().max() < merged.abs().max() / 200
 
 
+@marks.full_size
 def test_many_cycles_leave_memory_and_open_files_flat(server, t5):
     """Each loads, encodes, applies a LoRA and unloads, beside a bad file."""
     Model.of(weights_of("wan")).quantized().write(

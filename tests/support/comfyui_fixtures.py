@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from . import marks
 from .diffusion import MODELS, accept_small_models
 from .places import COMFYUI
 from .twins import Subject
@@ -65,7 +66,7 @@ def unets(tmp_path, monkeypatch):
     return _folder("diffusion_models", "unet_gguf", tmp_path, monkeypatch)
 
 
-@pytest.fixture(params=[*MODELS, "t5"])
+@pytest.fixture(params=marks.everyday([*MODELS, "t5"], ["flux", "t5"]))
 def subject(request, unets, encoders, monkeypatch):
     if request.param == "t5":
         return Subject.of_t5(encoders, monkeypatch)

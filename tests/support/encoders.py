@@ -13,6 +13,7 @@ from lazygguf.families.names import embedding_length
 from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
 
 from .shrunk import CASES, small_clip
+from .versions import COMFYUI_VERSION, TESTED
 
 IMAGE = torch.rand(1, 64, 64, 3, generator=torch.Generator().manual_seed(0))
 
@@ -21,7 +22,7 @@ def load(type_name, name="model.gguf", **options):
     try:
         return CLIPLoaderGGUF().load_clip(name, type_name, **options)[0]
     except GGUFError as refusal:
-        if "transformers 5.15 or later" in str(refusal):
+        if "transformers 5.15 or later" in str(refusal) and COMFYUI_VERSION < TESTED:
             pytest.skip("this ComfyUI reads no Mistral tokenizer with this transformers")
         raise
 

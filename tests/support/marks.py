@@ -10,7 +10,7 @@ servers = pytest.mark.slow("further servers")
 full_size = pytest.mark.slow("real weights and full sizes")
 matrix = pytest.mark.slow("the full matrix of modes, formats and dtypes")
 
-# The short list that `--all` runs against older releases of ComfyUI too.
+# `--all` runs only the everyday tests against an older ComfyUI, and the slow ones with this mark.
 oldest = pytest.mark.oldest
 
 
@@ -21,3 +21,8 @@ def everyday(values, chosen, mark=matrix, ids=None):
         pytest.param(value, marks=() if value in chosen else mark, id=ids and ids(value))
         for value in values
     ]
+
+
+def everyday_but(values, slow):
+    """Parameters that all run every day, except `slow`. A new one thus runs every day."""
+    return everyday(values, [value for value in values if value not in slow])

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import comfy.clip_model
 import comfy.sd
 import comfy.text_encoders.t5
-import pytest
 import tokenizers
 import torch
 import transformers
@@ -19,6 +18,7 @@ from fixtures.records import gemma4, qwen, t5
 from .files import Model
 from .originals import FIXTURES, projector_of, seeded
 from .places import COMFYUI
+from .versions import comfyui_lacks
 
 TOKENIZERS = COMFYUI / "comfy/text_encoders"
 VOCABULARY = 128  # No fixture has fewer tokens.
@@ -36,7 +36,7 @@ def comfy_encoder(path):
         found = getattr(importlib.import_module(f"comfy.text_encoders.{module}"), name, None)
         if found is not None:
             return found
-    pytest.skip(f"this ComfyUI has no {path}")
+    comfyui_lacks(path)
 
 
 def override(monkeypatch, target, fields):
@@ -92,7 +92,7 @@ class Case:
 
     def shrink_comfyui(self, monkeypatch):
         if self.detected not in comfy.sd.TEModel.__members__:
-            pytest.skip(f"this ComfyUI has no {self.detected}")
+            comfyui_lacks(self.detected)
         for path, fields in self.configs.items():
             override(monkeypatch, comfy_encoder(path), fields)
         # A checkout without large files lacks Qwen3.5's vocabulary. The ids are folded anyway.

@@ -20,6 +20,7 @@ from .encoders import load, parts
 from .files import densified
 from .originals import seeded
 from .shrunk import CASES, LM, VL, VOCABULARY, Case, comfy_encoder, stock_clip, vl_tower, wide
+from .versions import comfyui_lacks
 
 DEEP = dict(num_hidden_layers=36, intermediate_size=32)
 
@@ -70,7 +71,7 @@ SKIPPING_CASES = {name: case for name, case in CASES.items() if name not in _NOT
 
 def _ltx_projection():
     if "projection_in_dim" not in inspect.getsource(comfy_encoder("lt.LTXAVTEModel")):
-        pytest.skip("this ComfyUI's LTX-2 cannot be made small")
+        comfyui_lacks("projection_in_dim, by which LTX-2 is made small")
     key = "text_embedding_projection.aggregate_embed.weight"
     return {key: seeded(key, (3840, 32 * 49))}
 

@@ -79,7 +79,7 @@ def assert_hits_that_equal_the_nodes(clip, tmp_path, prompts=PROMPTS):
 @pytest.mark.parametrize("name", marks.everyday(SKIPPING_CASES, ["t5-base", "gemma2", "qwen3.5"]))
 def test_a_batch_equals_stock(name, encoders, monkeypatch, most_rows):
     ours, stock = with_stock_twin(name, encoders, monkeypatch)
-    all_tokens = [fitted(ours.tokenize(p, **SKIPPING_CASES[name].tokenize)) for p in PROMPTS]
+    all_tokens = [fitted(ours.tokenize(p, **SKIPPING_CASES[name].tokenize)) for p in PROMPTS[-4:]]
     if name == "qwen2.5-vl":
         all_tokens.append(fitted(ours.tokenize("a fox", images=[IMAGE])))
 

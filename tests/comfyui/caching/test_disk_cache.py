@@ -22,6 +22,7 @@ from lazygguf.comfyui.text_encoders.clip_loader import load_clip
 from lazygguf.errors import GGUFError
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPCacheGGUF, CLIPLoaderGGUF
+from support import marks
 from support.diffusion import lora_for
 from support.encoders import IMAGE, load, load_for_flux, parts
 from support.files import Model, densified
@@ -105,7 +106,9 @@ def with_hooks(clip, strengths=(1.0, 0.5), seed=0, scheduled=True, strength=1.0)
     return nodes_hooks.SetClipHooks().apply_hooks(clip, scheduled, True, hooks)[0]
 
 
-@pytest.mark.parametrize("name", SKIPPING_CASES)
+@pytest.mark.parametrize(
+    "name", marks.everyday(SKIPPING_CASES, ["t5-base", "gemma2", "qwen2.5-vl"])
+)
 def test_a_hit_is_identical_also_after_a_new_load(name, encoders, monkeypatch, caplog):
     ours, _ = with_stock_twin(name, encoders, monkeypatch)
     tokens = tokens_of(ours, **SKIPPING_CASES[name].tokenize)
@@ -206,6 +209,7 @@ def test_another_type_is_a_miss(encoders, monkeypatch):
         assert_miss_then_hit(load(type_name), tokens)
 
 
+@marks.matrix
 def test_a_file_with_other_contents_is_a_miss(encoders, monkeypatch):
     attempt(load_for_flux(encoders, monkeypatch))
     load_again = load_for_flux(encoders, monkeypatch).patcher.cached_patcher_init[1]

@@ -7,11 +7,13 @@ import sys
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from support import pack
+from support import marks, pack
 from support.files import random_t5_base
 from support.folders import captions
 from support.places import COMFYUI
 from support.server import DIFFERENCE, node, serving
+
+pytestmark = marks.servers
 
 # A node for these tests alone: a conditioning's bits, and how many layers the server has run.
 OBSERVE = """

@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 from lazygguf.loader import gguf_clip_loader
+from support import marks
 from support.diffusion import BUILD, lora_for, weights_of
 from support.files import Model, densified, error, random_t5_base
 from support.originals import seeded
@@ -23,10 +24,13 @@ PACKS = ("ComfyUI-KJNodes", "ComfyUI-MultiGPU", "ComfyUI-Lora-Manager", "rgthree
 LORAS = {"a.safetensors": 0.8, "b.safetensors": -0.5}
 DISTORCH_RAN = "DisTorch loading completed"
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("comfy.memory_management") is None,
-    reason="today's packs need a newer ComfyUI",
-)
+pytestmark = [
+    marks.other_programs,
+    pytest.mark.skipif(
+        importlib.util.find_spec("comfy.memory_management") is None,
+        reason="today's packs need a newer ComfyUI",
+    ),
+]
 
 # A conditioning for Wan. It also keeps the server offline, since Lora-Manager calls out at start.
 HELPER = """

@@ -10,6 +10,7 @@ import torch
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
 from lazygguf.nodes import UnetLoaderGGUF
+from support import marks
 from support.architectures import ARCHITECTURES, as_ggml_writes
 from support.diffusion import run, stock_model, weights_of
 from support.files import Model, error
@@ -95,6 +96,7 @@ PUBLISHED = dict(
 
 
 @pytest.mark.parametrize(("blocks", "settings"), [(1, {}), (48, PUBLISHED)])
+@marks.full_size
 def test_ltx23_without_its_config_key(blocks, settings, load, monkeypatch, caplog):
     ltx = ltx2_with(monkeypatch, **LTX23)
     fixed = {key: value for key, value in ltx.fixed.items() if key not in LTX23}

@@ -17,7 +17,7 @@ from lazygguf.dequant import is_quantized
 from lazygguf.errors import OutOfMemory
 from lazygguf.nodes import CLIPLoaderGGUF, UnetLoaderGGUF
 from lazygguf.quant.mapped import is_mapped
-from support import pack
+from support import marks, pack
 from support.diffusion import BUILD, FLUX, weights_of
 from support.files import Model
 from support.places import COMFYUI
@@ -46,6 +46,7 @@ print(states.shape[-1], bool(states.isfinite().all() and states.std() > 0))
 
 
 @on_linux
+@marks.full_size
 def test_a_1_7_gb_encoder_loads_and_encodes_in_600_mb(tmp_path):
     spec = importlib.util.spec_from_file_location("models", pack.ROOT / "benchmarks/models.py")
     spec.loader.exec_module(models := importlib.util.module_from_spec(spec))

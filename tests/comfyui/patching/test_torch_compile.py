@@ -10,10 +10,15 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 
 from lazygguf.nodes import UnetLoaderGGUF
+from support import marks
 from support.diffusion import BUILD, forward, lora_for, run, stock_model, weights_of
 from support.files import Model, error
 from support.originals import seeded
 from support.twins import Subject
+
+each_backend = pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=marks.compilers)]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +29,7 @@ def fresh_compiler():
     torch.set_flush_denormal(False)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@each_backend
 def test_one_graph_serves_with_and_without_a_lora(backend, unets):
     flux, x = Subject.of_model("flux", unets, Type.Q4_K), seeded("x", (2, 3, 256))
     ours, stock = (model.model.diffusion_model.double_blocks[0].img_mlp for model in flux.both)
@@ -36,7 +41,7 @@ def test_one_graph_serves_with_and_without_a_lora(backend, unets):
         assert error(compiled(x * 2), stock(x * 2)) < 1e-5
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@each_backend
 def test_f_linear_on_a_packed_weight_compiles(backend, flux):
     ours, stock = (model.model.diffusion_model.img_in.weight for model in flux.both)
     x = seeded("x", (2, 3, 64))
@@ -44,7 +49,7 @@ def test_f_linear_on_a_packed_weight_compiles(backend, flux):
     assert error(compiled(x, ours), x @ stock.T) < 1e-5
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@each_backend
 @pytest.mark.parametrize("product", [functional.linear, lambda x, w: x @ w.T], ids=["linear", "@"])
 def test_compiled_code_that_reads_a_weight_follows_its_patches(product, backend, flux):
     ours, stock = (model.model.diffusion_model.img_in for model in flux.both)
@@ -77,6 +82,7 @@ def graphs_and_results(patcher, weights):
     yield counter.frame_count, result
 
 
+@marks.compilers
 def test_block_by_block_no_patch_makes_more_graphs_than_with_dense_weights(unets):
     shapes = WanModel(dim=128, ffn_dim=256, num_heads=1, num_layers=4, **BUILD).state_dict()
     weights = {key: seeded(key, tuple(value.shape)) for key, value in shapes.items()}

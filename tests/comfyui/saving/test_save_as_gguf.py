@@ -22,6 +22,7 @@ from lazygguf.errors import GGUFError
 from lazygguf.families.detect import identify
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import DualCLIPLoaderGGUF, SaveAsGGUF, UnetLoaderGGUF
+from support import marks
 from support.architectures import ARCHITECTURES
 from support.diffusion import MODELS, lora_for, run, stock_model, weights_of, with_lora
 from support.encoders import load, load_for_flux, parts, through_the_model
@@ -99,7 +100,7 @@ def test_v_prediction_is_kept(unets, save, caplog):
     assert warnings_in(caplog) == []
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", marks.everyday(ARCHITECTURES, ["z-image", "sd3.5"]))
 def test_each_architecture_through_the_node_the_command_and_export(
     name, unets, save, command, monkeypatch, tmp_path, caplog
 ):
@@ -130,6 +131,7 @@ def test_the_sources_metadata_is_kept(unets, save):
 @pytest.mark.skipif("COMFYUI_GGUF_PATH" not in os.environ, reason="needs COMFYUI_GGUF_PATH")
 @pytest.mark.parametrize("mix", ["Q8_0", "Q4_K_M", "IQ4_XS"])
 @pytest.mark.parametrize("name", MODELS)
+@marks.other_programs
 def test_comfyui_gguf_loads_ours(name, mix, unets, command, monkeypatch, tmp_path):
     package = types.ModuleType("peer")
     package.__path__ = [os.environ["COMFYUI_GGUF_PATH"]]
@@ -161,7 +163,7 @@ def encoded(clip):
     return conditioning(clip)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", marks.everyday(CASES, ["t5-base", "gemma2", "qwen3.5"]))
 def test_each_encoder_from_gguf_with_a_lora(name, encoders, monkeypatch, save):
     case = CASES[name]
     source = case.install(encoders, monkeypatch)
@@ -179,7 +181,11 @@ def test_each_encoder_from_gguf_with_a_lora(name, encoders, monkeypatch, save):
 
 
 @pytest.mark.parametrize(
-    "name", ["umt5-base", "gemma2", "gemma3-4b", "qwen2.5", "qwen2.5-vl", "t5-base"]
+    "name",
+    marks.everyday(
+        ["umt5-base", "gemma2", "gemma3-4b", "qwen2.5", "qwen2.5-vl", "t5-base"],
+        ["gemma2", "qwen2.5", "t5-base"],
+    ),
 )
 def test_an_encoder_from_the_stock_loader(name, encoders, monkeypatch, save):
     """Its config and tokenizer come from ComfyUI."""

@@ -13,6 +13,7 @@ from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPLoaderGGUF
 from lazygguf.quant.mapped import is_mapped
 from lazygguf.quant.tensor import is_quantized, packed_bytes
+from support import marks
 from support.encoders import load, through_the_model, with_image
 from support.files import Model, densified, error
 from support.logs import warnings_in
@@ -23,7 +24,9 @@ from support.shrunk import CASES, conditioning, generated, stock_clip
 TEXT = [2, 9, 20, 30]
 
 
-@pytest.mark.parametrize("name", ["gemma3-4b", "qwen2.5-vl", "qwen3-vl-8b", "qwen3.5"])
+@pytest.mark.parametrize(
+    "name", marks.everyday(["gemma3-4b", "qwen2.5-vl", "qwen3-vl-8b", "qwen3.5"], ["gemma3-4b"])
+)
 def test_ollamas_file_sees_as_llama_cpps_two_do(name, encoders, monkeypatch):
     case = CASES[name]
     case.shrink_comfyui(monkeypatch)
@@ -41,7 +44,10 @@ def with_rows(model, count):
 
 
 @pytest.mark.parametrize("qtype", [Type.Q8_0, Type.F32], ids=lambda qtype: qtype.name)
-@pytest.mark.parametrize("name", ["qwen3-0.6b", "qwen3-vl-8b", "gemma2", "t5-base"])
+@pytest.mark.parametrize(
+    "name",
+    marks.everyday(["qwen3-0.6b", "qwen3-vl-8b", "gemma2", "t5-base"], ["gemma2", "t5-base"]),
+)
 @pytest.mark.parametrize("change", [-2, 2])
 def test_a_table_of_another_length(name, qtype, change, encoders, monkeypatch, caplog):
     case = CASES[name]

@@ -7,6 +7,7 @@ import comfy.sd1_clip
 import pytest
 
 from lazygguf.errors import GGUFError
+from support import marks
 from support.encoders import IMAGE, load_for_flux, parts, through_the_model
 from support.files import error
 from support.originals import seeded
@@ -49,7 +50,9 @@ def with_embedding(clip, tokens):
     return tokens
 
 
-@pytest.mark.parametrize("name", SKIPPING_CASES)
+@pytest.mark.parametrize(
+    "name", marks.everyday(SKIPPING_CASES, ["t5-base", "gemma2", "qwen3-4b", "qwen3.5", "ovis"])
+)
 def test_equals_stock(name, twins):
     ours, stock = twins(name)
     tokenized = functools.partial(tokens_of, ours, **SKIPPING_CASES[name].tokenize)
@@ -82,13 +85,13 @@ def test_equals_stock(name, twins):
 @pytest.mark.parametrize(
     ("name", "layers", "padded_to"),
     [
-        ("umt5-xxl", 24, 512),
+        pytest.param("umt5-xxl", 24, 512, marks=marks.matrix),
         ("t5-xxl-old", 24, 512),
         ("t5-base", 2, 128),
-        ("pile-t5", 24, 256),
+        pytest.param("pile-t5", 24, 256, marks=marks.matrix),
         ("ovis", 2, 284),
         ("ltx-2", 48, 1024),
-        ("ltx-2.5", 48, 1024),
+        pytest.param("ltx-2.5", 48, 1024, marks=marks.matrix),
     ],
 )
 def test_padding_is_skipped(name, layers, padded_to, twins):
@@ -104,7 +107,13 @@ def test_padding_is_skipped(name, layers, padded_to, twins):
 
 @pytest.mark.parametrize(
     ("name", "layers"),
-    [("klein", 27), ("qwen3-4b", 2), ("gemma2", 2), ("qwen3.5", 3), ("hunyuan-image", 2)],
+    [
+        pytest.param("klein", 27, marks=marks.matrix),
+        ("qwen3-4b", 2),
+        ("gemma2", 2),
+        ("qwen3.5", 3),
+        ("hunyuan-image", 2),
+    ],
 )
 def test_unread_layers_are_skipped_and_padding_that_is_read_is_not(name, layers, twins):
     ours, _ = twins(name)
@@ -114,6 +123,7 @@ def test_unread_layers_are_skipped_and_padding_that_is_read_is_not(name, layers,
     assert work == {"layers": layers, "positions": len(rows_of(tokens)[0])}
 
 
+@marks.matrix
 def test_fluxs_t5_skips_nothing(encoders, monkeypatch):
     clip = load_for_flux(encoders, monkeypatch)
     with work_done() as work:
@@ -121,16 +131,15 @@ def test_fluxs_t5_skips_nothing(encoders, monkeypatch):
     assert work == {"layers": 24, "positions": 256}
 
 
-@pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize("layers", [[0], [1], [2, 5], [35], [3, 36], [3, -1]], ids=str)
-def test_any_list_of_layers(layers, normed, twins):
+def test_any_list_of_layers(twins):
     """Other packs set these."""
-    results = []
-    for clip in twins("klein"):
-        wrapper = parts(clip)
-        wrapper.layer, wrapper.layer_norm_hidden_state = layers, normed
-        results.append(wrapper([[5, 6, 7]])[0])
-    assert results[0].shape == results[1].shape and error(*results) < 1e-5
+    clip_models = [parts(clip) for clip in twins("klein")]
+    for layers in ([0], [1], [2, 5], [35], [3, 36], [3, -1]):
+        for normed in (False, True):
+            for clip_model in clip_models:
+                clip_model.layer, clip_model.layer_norm_hidden_state = layers, normed
+            ours, stock = (clip_model([[5, 6, 7]])[0] for clip_model in clip_models)
+            assert ours.shape == stock.shape and error(ours, stock) < 1e-5, (layers, normed)
 
 
 def test_the_whole_model_is_there_after_an_encode(twins):
@@ -156,7 +165,7 @@ def interrupt(*args, **options):
 
 
 def test_a_deep_copy_runs_its_own_model(twins):
-    ours, stock = twins("umt5-xxl")
+    ours, stock = twins("t5-base")
     tokens, duplicate = tokens_of(ours), copy.deepcopy(ours.cond_stage_model)
     parts(ours).transformer.encoder.final_layer_norm.weight.data.zero_()
     with work_done() as work:
@@ -164,7 +173,7 @@ def test_a_deep_copy_runs_its_own_model(twins):
     assert error(found, encoded(stock, tokens)["cond"]) < 1e-5 and work["positions"] < 50
 
 
-@pytest.mark.parametrize("name", ["umt5-xxl", "gemma2"])
+@pytest.mark.parametrize("name", ["t5-base", "gemma2"])
 @pytest.mark.parametrize("means", ["hook", "wrapper", "stack"])
 def test_nothing_is_skipped_where_another_pack_may_read_it(name, means, twins, monkeypatch):
     ours, _ = twins(name)
@@ -183,6 +192,7 @@ def test_nothing_is_skipped_where_another_pack_may_read_it(name, means, twins, m
     assert work == {"layers": len(layers), "positions": len(rows_of(tokens)[0])}
 
 
+@marks.matrix
 def test_ltx_with_a_pad_token_in_the_prompt(twins):
     """All after it is masked, and so the positions that ComfyUI keeps are masked ones."""
     ours, stock = twins("ltx-2")
@@ -191,6 +201,7 @@ def test_ltx_with_a_pad_token_in_the_prompt(twins):
     assert_same_conditioning(encoded(ours, tokens), encoded(stock, tokens))
 
 
+@marks.matrix
 def test_ltx_with_an_image(twins):
     ours, stock = twins("ltx-2")
     tokens = tokens_of(ours)
@@ -198,7 +209,7 @@ def test_ltx_with_an_image(twins):
     assert_same_conditioning(encoded(ours, tokens), encoded(stock, tokens))
 
 
-@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("is_masked", marks.everyday([False, True], [False]))
 def test_ltx_if_comfyui_kept_the_padding(is_masked, twins, monkeypatch):
     ours, stock = twins("ltx-2")
 

@@ -15,6 +15,7 @@ from lazygguf.families import FAMILIES, detect
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
 from lazygguf.reports import report
+from support import marks
 from support.encoders import IMAGE, load, parts, through_the_model, with_image
 from support.files import Model, assert_same, densified, error
 from support.originals import FIXTURES, comfy_weights, original_model, projector_of
@@ -77,7 +78,7 @@ def test_every_family_that_comfyui_has_is_a_case():
     ] == []
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", marks.everyday_but(CASES, ["qwen3-vl-32b"]))
 def test_encodes_as_stock_does(name, twins):
     ours, stock = twins(name)
     assert is_quantized(parts(ours).transformer.get_input_embeddings().weight)
@@ -138,7 +139,7 @@ def test_hears_as_stock_does(name, features, twins):
     assert found.shape[1] > 3 and error(found, expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", SEES)
+@pytest.mark.parametrize("name", marks.everyday(SEES, ["gemma3-4b", "qwen2.5-vl"]))
 def test_without_a_projector_text_works_and_an_image_says_what_to_download(
     name, encoders, monkeypatch
 ):
@@ -215,7 +216,7 @@ def test_greedy_generation_gives_the_dense_twins_tokens(name, twins, monkeypatch
     assert expected and generated(ours) == expected
 
 
-@pytest.mark.parametrize("name", GENERATES)
+@pytest.mark.parametrize("name", marks.everyday(GENERATES, ["qwen3-0.6b", "gemma3-4b"]))
 def test_generating_in_bfloat16_as_on_a_gpu_keeps_the_head_packed(name, encoders, monkeypatch):
     comfy_encoder("llama.BaseGenerate")
     CASES[name].install(encoders, monkeypatch)

@@ -7,12 +7,15 @@ import pytest
 
 from lazygguf import NODE_CLASS_MAPPINGS
 from lazygguf.quantize.demo import write_gguf
+from support import marks
 from support.browser import build, run, screenshot, toggle_panel, wait_until_ready
 from support.diffusion import weights_of
 from support.files import Model
 from support.originals import FIXTURES, projector_of
 from support.places import from_hub
 from support.server import node, serving
+
+pytestmark = marks.browser
 
 T5, WAN = "t5-base-Q8_0.gguf", "wan-Q8_0.gguf"
 MARKUP = "<img src=x onerror='window.ran=1'> **bold** [a](https://b)"

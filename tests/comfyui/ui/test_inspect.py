@@ -16,6 +16,7 @@ from lazygguf.families.node_names import QUADRUPLE_CLIP_LOADER
 from lazygguf.families.required_files import REQUIRED_FILES
 from lazygguf.nodes import CLIPLoaderGGUF, InspectGGUF, UnetLoaderGGUF
 from lazygguf.storage.sizes import size_text
+from support import marks
 from support.architectures import ARCHITECTURES, as_ggml_writes
 from support.diffusion import weights_of
 from support.encoders import as_if_of_width, listing_its_size, load
@@ -50,7 +51,7 @@ def test_a_size_that_comfyui_lacks_gets_no_type_and_the_loaders_refusal(path, en
     assert not re.search(r"\btype\b", rows["Loads"].partition("Details")[0])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", marks.everyday(CASES, ["t5-base", "gemma2", "qwen3-vl-4b"]))
 def test_each_type_that_it_recommends_loads(name, encoders, monkeypatch, caplog):
     case = replace(CASES[name], type="krea2") if name == "qwen3-vl-4b" else CASES[name]
     listing_its_size(case, case.install(encoders, monkeypatch), monkeypatch)

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from support import marks
 from support.browser import run, screenshot, toggle_panel
 from support.originals import FIXTURES
 from support.pack import ROOT
 from support.server import PACK_FOLDER, TEMPLATES, files_of, node, serving, workflow
+
+pytestmark = marks.browser
 
 WITH_MODELS = [name for name in TEMPLATES if name != "inspect"]
 

@@ -3,12 +3,14 @@ import gc
 import comfy.model_management
 import pytest
 
+from support import marks
 from support.comfyui_fixtures import as_in_a_workflow, encoders, unets  # noqa: F401
 from support.simulated.machine import MODES, Machine
 
 
-@pytest.fixture(params=MODES)
+@pytest.fixture(params=marks.everyday(MODES, ["partial", "dynamic"]))
 def mode(request):
+    """A test runs in one mode of each patcher every day, unless it names its modes."""
     return request.param
 
 

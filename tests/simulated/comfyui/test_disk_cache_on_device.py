@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from lazygguf.nodes import CLIPCacheGGUF
+from support import marks
 from support.encoders import load
 from support.logs import warnings_in
 from support.shrunk import CASES, fitted
@@ -12,7 +13,7 @@ from support.simulated.device import counting
 from support.skipping import encoder_use, with_lora
 
 
-@pytest.mark.parametrize("name", ["t5-base", "qwen3-4b"])
+@pytest.mark.parametrize("name", marks.everyday(["t5-base", "qwen3-4b"], ["t5-base"]))
 def test_a_cache_from_the_cpu_serves_a_gpu(name, start, encoders, tmp_path, monkeypatch, caplog):
     place = ([str(tmp_path / "cache")], set())
     monkeypatch.setitem(folder_paths.folder_names_and_paths, "lazygguf_cache", place)

@@ -11,6 +11,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from lazygguf.nodes import UnetLoaderGGUF
+from support import marks
 from support.diffusion import step
 from support.files import error
 from support.places import other_pack
@@ -38,6 +39,7 @@ def distorch(monkeypatch):
 
 
 @in_modes("full", "dynamic")
+@marks.other_programs
 def test_a_split_model_with_loras_and_hooks(distorch, start, unets):
     flux = Subject.of_model("flux", unets)
     stacks = [[flux.lora(1)], [flux.lora(2), flux.lora(3)], []]

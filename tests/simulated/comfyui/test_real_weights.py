@@ -6,7 +6,7 @@ from lazygguf.nodes import CLIPLoaderGGUF
 from lazygguf.quantize.demo import PROMPT
 from lazygguf.quantize.sources import open_model
 from lazygguf.quantize.write import Options, quantize
-from support import sources
+from support import marks, sources
 from support.files import error
 from support.shrunk import conditioning
 
@@ -20,6 +20,7 @@ def t5_base(tmp_path_factory):
 
 
 @pytest.mark.parametrize("mode", ["dynamic", "full", "novram"])
+@marks.full_size
 def test_t5_base_as_q4_k_m_equals_the_cpu(t5_base, start, encoders, warm_gpu):
     (encoders / "t5.gguf").symlink_to(t5_base)
 
