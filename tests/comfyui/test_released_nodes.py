@@ -16,9 +16,12 @@ from safetensors import safe_open
 
 import lazygguf
 from lazygguf import nodes
+from support import marks
 from support.files import Model
 from support.pack import ROOT
 from support.shrunk import CASES, conditioning
+
+pytestmark = marks.oldest
 
 # An input is its type and its default. A menu's type is its first choices, and that of a menu
 # which depends on the folders or on ComfyUI is empty.

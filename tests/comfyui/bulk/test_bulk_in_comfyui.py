@@ -76,6 +76,7 @@ def assert_hits_that_equal_the_nodes(clip, tmp_path, prompts=PROMPTS):
         assert all(torch.equal(value, in_shards[text][key]) for key, value in tensors.items())
 
 
+@marks.oldest
 @pytest.mark.parametrize("name", marks.everyday(SKIPPING_CASES, ["t5-base", "gemma2", "qwen3.5"]))
 def test_a_batch_equals_stock(name, encoders, monkeypatch, most_rows):
     ours, stock = with_stock_twin(name, encoders, monkeypatch)
@@ -113,6 +114,7 @@ def test_two_files_and_a_layer(encode, encoders, monkeypatch, tmp_path):
     assert 'type "flux", not "sd3"' in encode("sd3", *options, first="l.safetensors")[2]
 
 
+@marks.oldest
 def test_a_rerun_refills_the_cache_from_the_shards(encode, encoders, monkeypatch, tmp_path):
     CASES["t5-base"].install(encoders, monkeypatch)
     encode("stable_audio")
