@@ -48,6 +48,8 @@ def gguf_sd_loader(
     If some names begin with `handle_prefix`, only those tensors are given, without it.
     Arrays of numbers come as lists. Arrays of strings come as lazy sequences.
     Nothing is undone or scaled, and damage is a warning, so that any file can be looked into.
+    A pack that finds us as ComfyUI-GGUF gets another function of this name, from
+    `comfyui/compat/as_comfyui_gguf.py`. That one strips a prefix by default and applies scales.
 
     >>> state_dict, extra = gguf_sd_loader("flux1-dev-Q4_K_S.gguf")
     >>> extra["arch_str"]

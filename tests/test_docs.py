@@ -9,6 +9,7 @@ import pytest
 
 from lazygguf import cli
 from lazygguf.container import limits
+from support import marks
 from support.manual import PAGES, anchors, local_links, read, rows
 from support.pack import ROOT
 
@@ -21,6 +22,7 @@ PAGE_OF_COMMAND = {
 }
 
 
+@marks.other_programs
 def test_the_chart_is_drawn_from_its_table(tmp_path):
     subprocess.run([sys.executable, ROOT / "benchmarks/chart.py", tmp_path], check=True)
     drawn = {path.name: path.read_text("utf-8") for path in tmp_path.iterdir()}

@@ -106,6 +106,7 @@ def test_each_family_fills_the_cache(name, encode, encoders, monkeypatch, tmp_pa
     assert_hits_that_equal_the_nodes(clip, tmp_path, prompts)
 
 
+@marks.matrix
 def test_two_files_and_a_layer(encode, encoders, monkeypatch, tmp_path):
     clip = with_last_layer(load_for_flux(encoders, monkeypatch), -2)
     options = ["--with", encoders / "model.gguf", "--layer", -2]

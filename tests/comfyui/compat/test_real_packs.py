@@ -4,7 +4,6 @@ They need COMFYUI_PACKS_PATH, and their own requirements installed.
 """
 
 import contextlib
-import importlib.util
 import shutil
 
 import pytest
@@ -19,6 +18,7 @@ from support.files import Model, densified, error, random_t5_base
 from support.originals import seeded
 from support.places import other_pack
 from support.server import DIFFERENCE, PACK_FOLDER, node, serving
+from support.versions import COMFYUI_VERSION, TESTED
 
 PACKS = ("ComfyUI-KJNodes", "ComfyUI-MultiGPU", "ComfyUI-Lora-Manager", "rgthree-comfy")
 LORAS = {"a.safetensors": 0.8, "b.safetensors": -0.5}
@@ -27,7 +27,7 @@ DISTORCH_RAN = "DisTorch loading completed"
 pytestmark = [
     marks.other_programs,
     pytest.mark.skipif(
-        importlib.util.find_spec("comfy.memory_management") is None,
+        COMFYUI_VERSION < TESTED,
         reason="today's packs need a newer ComfyUI",
     ),
 ]

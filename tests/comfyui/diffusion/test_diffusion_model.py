@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
 from lazygguf.nodes import UnetLoaderGGUF, UnetLoaderGGUFAdvanced
+from support import marks
 from support.diffusion import BUILD, MODELS, run, stock_model, weights_of
 from support.files import Model, assert_same, error
 from support.originals import FIXTURES, comfy_weights, seeded
@@ -32,7 +33,12 @@ def quantized(name, tag="flux", qtype=Type.Q8_0):
 
 
 @pytest.mark.parametrize(
-    "qtype", [Type.Q8_0, Type.Q4_K, Type.BF16, Type.F16], ids=lambda qtype: qtype.name
+    "qtype",
+    marks.everyday(
+        [Type.Q8_0, Type.Q4_K, Type.BF16, Type.F16],
+        [Type.Q4_K, Type.BF16],
+    ),
+    ids=lambda qtype: qtype.name,
 )
 @pytest.mark.parametrize("name", MODELS)
 def test_equals_its_dense_twin(name, qtype, load):

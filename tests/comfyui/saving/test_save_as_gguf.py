@@ -53,7 +53,7 @@ def reloaded(name):
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["from gguf", "from stock"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", marks.everyday(MODELS, ["flux"]))
 def test_a_model_with_a_lora(name, which, unets, save):
     base = Subject.of_model(name, unets)
     tuned, other = base.patched(base.lora(1), 1.0), base.patched(base.lora(2), 1.0)
@@ -216,6 +216,7 @@ def test_a_stock_encoder_whose_names_comfyui_changed_is_refused(encoders, monkey
         save(encoders, clip=clip)
 
 
+@marks.matrix
 def test_each_of_two_encoders_gets_a_file(encoders, monkeypatch, save):
     clip = tuned(load_for_flux(encoders, monkeypatch))
     files = save(encoders, clip=clip)
@@ -266,7 +267,12 @@ def test_another_packs_weights_are_refused(unets, save):
         save(unets, model=model)
 
 
-@pytest.mark.parametrize("name", ["ministral", "qwen3-vl-4b", "qwen3.5", "gemma4-e2b", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name",
+    marks.everyday(
+        ["ministral", "qwen3-vl-4b", "qwen3.5", "gemma4-e2b", "gpt-oss"], ["ministral", "gpt-oss"]
+    ),
+)
 def test_comfyuis_file_of_another_family_keeps_its_names(
     name, encoders, monkeypatch, command, tmp_path
 ):

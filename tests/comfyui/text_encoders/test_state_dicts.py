@@ -21,6 +21,7 @@ from lazygguf.nodes import (
     TripleCLIPLoaderGGUF,
     UnetLoaderGGUF,
 )
+from support import marks
 from support.damage import DAMAGED
 from support.files import Model, densified, error, sizes
 from support.originals import FIXTURES, comfy_weights, projector_of
@@ -91,6 +92,7 @@ def test_scaled_fp8_alone_is_what_the_stock_loader_gives(name, style, encoders, 
 
 
 @pytest.mark.parametrize("style", ["scaled_fp8", "comfy_quant"])
+@marks.matrix
 def test_scaled_fp8_beside_a_gguf(style, encoders, monkeypatch):
     case, clip_l = CASES["t5-xxl"], Model.of(small_clip(monkeypatch, 3)).quantized()
     case.shrink_comfyui(monkeypatch)

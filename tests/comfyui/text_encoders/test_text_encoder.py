@@ -58,6 +58,11 @@ GENERATES = [
 ]
 
 
+# Each of these has a smaller case of the same family.
+LARGER_SIZES = ["umt5-xxl", "t5-xxl-old", "mistral", "qwen3-vl-4b", "qwen3-vl-32b", "gemma3-12b"]
+LARGER_SIZES += ["gemma4-12b"]
+
+
 @pytest.fixture
 def twins(encoders, monkeypatch):
     def make(name):
@@ -78,7 +83,7 @@ def test_every_family_that_comfyui_has_is_a_case():
     ] == []
 
 
-@pytest.mark.parametrize("name", marks.everyday_but(CASES, ["qwen3-vl-32b"]))
+@pytest.mark.parametrize("name", marks.everyday_but(CASES, LARGER_SIZES))
 def test_encodes_as_stock_does(name, twins):
     ours, stock = twins(name)
     assert is_quantized(parts(ours).transformer.get_input_embeddings().weight)
@@ -111,7 +116,7 @@ def test_the_converters_own_file_against_the_original_weights(name, encoders, mo
     assert error(conditioning(ours, tokens[0]), conditioning(stock, tokens[1])) < 1e-5
 
 
-@pytest.mark.parametrize("name", SEES)
+@pytest.mark.parametrize("name", marks.everyday_but(SEES, LARGER_SIZES))
 def test_sees_as_stock_does(name, twins):
     ours, stock = twins(name)
     image = (
@@ -198,14 +203,14 @@ def test_each_file_is_identified_once(mmproj, encoders, monkeypatch):
     CASES["qwen2.5-vl"].install(encoders, monkeypatch)
     # ComfyUI asks this first. It looks into the files only when one of them has changed.
     CLIPLoaderGGUF.IS_CHANGED(clip_name="model.gguf", mmproj=mmproj)
-    spy = Mock(wraps=detect._find_family)
-    monkeypatch.setattr(detect, "_find_family", spy)
+    spy = Mock(wraps=detect.families_of_file)
+    monkeypatch.setattr(detect, "families_of_file", spy)
     load("qwen_image", mmproj=mmproj)
     identified = sorted(call.args[0].path for call in spy.call_args_list)
     assert identified == [str(encoders / "mmproj.gguf"), str(encoders / "model.gguf")]
 
 
-@pytest.mark.parametrize("name", GENERATES)
+@pytest.mark.parametrize("name", marks.everyday(GENERATES, ["qwen3-0.6b", "gemma3-4b", "qwen3.5"]))
 def test_greedy_generation_gives_the_dense_twins_tokens(name, twins, monkeypatch):
     ours, stock = twins(name)
     if not hasattr(stock, "generate"):

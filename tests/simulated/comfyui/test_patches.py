@@ -16,6 +16,7 @@ import torch
 from lazygguf.dequant import is_quantized
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import CLIPLoaderGGUF, UnetLoaderGGUFAdvanced
+from support import marks
 from support.diffusion import forward, lora_for, prompt, sample, step, weights_of
 from support.files import densified, error
 from support.originals import seeded
@@ -75,7 +76,7 @@ def test_clones_that_share_the_model_take_turns(cases, start):
 
 
 @pytest.mark.parametrize("share", [0.4, 1e9], ids=["a part", "all"])
-@pytest.mark.parametrize("name", ["one", "other kinds"])
+@pytest.mark.parametrize("name", marks.everyday(["one", "other kinds"], ["other kinds"]))
 def test_eviction_keeps_the_patches(name, share, cases, start):
     machine, (loras, expected) = start(), cases[name]
     base = machine.fit(load())
@@ -103,7 +104,7 @@ def test_another_pack_calls_patch_weight_to_device(flux, lora, start):
     assert torch.equal(step(base, "flux"), first)
 
 
-@pytest.mark.parametrize("loader", ["ours", "another pack's"])
+@pytest.mark.parametrize("loader", marks.everyday(["ours", "another pack's"], ["ours"]))
 def test_hooks_on_a_model(loader, flux, start, unets):
     lora = flux.lora(1)
     expected = flux.patched(lora, 1.0).with_hooks(1, SCHEDULE)
@@ -150,7 +151,7 @@ def test_saving(flux, start, tmp_path, monkeypatch):
 
 
 @in_modes(*RESIDENT_MODES)
-@pytest.mark.parametrize("patch_on_device", [False, True])
+@pytest.mark.parametrize("patch_on_device", marks.everyday([False, True], [False]))
 def test_a_resident_lora_is_sent_once_counted_and_freed(patch_on_device, flux, lora, start):
     machine = start()
     base = load("default", "default", patch_on_device)

@@ -6,12 +6,13 @@ import folder_paths
 import pytest
 
 from lazygguf.nodes import SaveAsGGUF, UnetLoaderGGUF
+from support import marks
 from support.diffusion import step, stock_model, weights_of, with_lora
 from support.files import Model, error
 from support.logs import warnings_in
 
 
-@pytest.mark.parametrize("loader", ["gguf", "stock"])
+@pytest.mark.parametrize("loader", marks.everyday(["gguf", "stock"], ["gguf"]))
 def test_a_model_that_is_loaded_with_another_lora(
     loader, start, unets, tmp_path, monkeypatch, caplog
 ):

@@ -5,6 +5,7 @@ import pytest
 from lazygguf.dequant import is_quantized
 from lazygguf.quant import mapped
 from lazygguf.quant.tensor import packed_bytes
+from support import marks
 from support.encoders import load, parts
 from support.files import error
 from support.shrunk import PROMPT, comfy_encoder, fitted, generated
@@ -44,7 +45,11 @@ def packed_size(module):
 
 # With highvram, ComfyUI moves the whole model as it builds it.
 @in_modes("full", "partial", "novram", "dynamic", "dynamic-evicted")
-@pytest.mark.parametrize("change", [lambda clip: clip, with_lora], ids=["plain", "lora"])
+@pytest.mark.parametrize(
+    "change",
+    [pytest.param(lambda clip: clip, marks=marks.matrix), with_lora],
+    ids=["plain", "lora"],
+)
 def test_an_unread_layer_is_neither_sent_nor_pinned(change, clips):
     ours, expected, machine = clips(lambda stock: encoded(change(stock)))
     model, counts, ours = parts(ours).transformer.model, counting(), change(ours)
