@@ -18,7 +18,7 @@ from ..vaes import FLUX_VAE, NO_VAE, WAN_VAE
 
 _ATTENTION = "encoder.block.0.layer.0.SelfAttention."
 _MLP = "encoder.block.0.layer.1.DenseReluDense."
-_PILE_T5_WIDTH, _BYT5_TOKENS = 2048, 1510
+_PILE_T5_WIDTH, _T5_TOKENS, _BYT5_TOKENS = 2048, 32128, 1510
 
 
 class T5Mapping(ConfigMapping):
@@ -92,6 +92,11 @@ def _has_t5s_keys(shapes: Shapes, mlp_input: str) -> bool:
     return f"{_MLP}{mlp_input}.weight" in shapes and _position_biases(shapes) <= 1 and not is_byt5
 
 
+def _has_a_known_tokenizer(shapes: Shapes) -> bool:
+    """Tell whether T5's tokenizer, or one among the weights, serves. mT5 has its own."""
+    return SPIECE_MODEL.key in shapes or shapes.get("shared.weight", ())[:1] <= (_T5_TOKENS,)
+
+
 def _has_umt5s_keys(shapes: Shapes) -> bool:
     return _MLP + "wi_0.weight" in shapes and _position_biases(shapes) > 1
 
@@ -112,7 +117,7 @@ T5 = Family(
     hf_class="T5EncoderModel",
     hf_model_types=("t5", "mt5"),
     hf_config=T5Mapping(),
-    matches_keys=lambda shapes: _has_t5s_keys(shapes, "wi_0"),
+    matches_keys=lambda shapes: _has_t5s_keys(shapes, "wi_0") and _has_a_known_tokenizer(shapes),
     unused_keys=r"decoder\..*|lm_head\.weight",
     te_model_prefixes=("T5_XXL", "T5_BASE", "BYT5"),
     comfyui_tokenizer="t5_tokenizer",

@@ -92,6 +92,8 @@ def test_keys_that_change_nothing_and_keys_that_do(name):
         ("llama", (131072, 5120), False),  # Mistral Small, without its tokenizer
         ("llama", (49152, 576), False),  # SmolLM2
         ("t5", (1510, 1472), False),  # ByT5
+        ("t5", (32128, 4096), True),  # T5-XXL v1.1
+        ("t5", (250112, 4096), False),  # mT5
     ],
 )
 def test_the_embedding_tells_models_with_the_same_keys_apart(name, embedding, is_known):
