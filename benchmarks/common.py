@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def import_folder(name: str, folder: Path, run: bool = True) -> ModuleType:
-    """A node pack as a package. Without `run`, its modules can be imported without ComfyUI."""
+    """Import a node pack as a package. Without `run`, its modules need no ComfyUI."""
     spec = importlib.util.spec_from_file_location(name, Path(folder, "__init__.py"))
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -35,7 +35,7 @@ def start_comfyui(folder: Path, device: str) -> None:
 
 
 def backends_on(device: Any) -> dict[str, Any]:
-    """The backends that work on a torch device, by name and best first."""
+    """Return the backends that work on a torch device, by name and best first."""
     import torch
     from gguf import GGMLQuantizationType as Type
 
@@ -53,7 +53,7 @@ def backends_on(device: Any) -> dict[str, Any]:
 
 
 def forcing(backend: Any, function: Callable[[], object]) -> Callable[[], Any]:
-    """The function on one backend, for the types that it computes in."""
+    """Return the function, held to one backend for the types that it computes in."""
     from lazygguf.quant import dispatch
     from lazygguf.quant.backends import selection
 
@@ -93,14 +93,14 @@ def race(
 
 
 def memory(field: str) -> int:
-    """One of Linux's counts for this process, in bytes. Elsewhere it is 0."""
+    """Read one of Linux's memory counts for this process, in bytes. Elsewhere it is 0."""
     status = Path("/proc/self/status")
     found = status.exists() and re.search(rf"{field}:\s+(\d+)", status.read_text())
     return int(found[1]) * 1024 if found else 0
 
 
 def find_comfyui() -> Path | None:
-    """The one that holds this pack, or else `~/comfy/ComfyUI`."""
+    """Return the ComfyUI that holds this pack, or else `~/comfy/ComfyUI`."""
     places = (ROOT.parent.parent, Path.home() / "comfy/ComfyUI")
     return next((place for place in places if (place / "comfy/sd.py").is_file()), None)
 

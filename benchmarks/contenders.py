@@ -39,7 +39,7 @@ def output_of(command: list[Any]) -> str:
 
 
 def run_worker(name: str, file: Path, loader_type: str) -> Any:
-    """What the script prints last when it runs as this contender."""
+    """Run the script as this contender, and return what it prints last."""
     command = [sys.executable, *sys.argv, "--worker", name, "--file", file, "--type", loader_type]
     return json.loads(output_of(command).splitlines()[-1])
 
@@ -51,7 +51,7 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def _use_the_better_operand_order() -> None:
-    """For each shape. A CPU's BLAS can be twice as fast with the weight first."""
+    """Time both orders for each shape. A CPU's BLAS can be twice as fast with the weight first."""
     import torch
 
     usual, better = torch.nn.functional.linear, {}
@@ -71,7 +71,7 @@ def _use_the_better_operand_order() -> None:
 
 
 def loader(args: argparse.Namespace) -> Callable[[], Any]:
-    """A function that loads the CLIP. Importing and reading the disk are not part of it."""
+    """Return a function that loads the CLIP. Importing and reading the disk are not part of it."""
     if args.worker.endswith("-only"):
         os.environ["LAZYGGUF_KERNELS"] = args.worker.removesuffix("-only")
     with args.file.open("rb") as file:

@@ -32,7 +32,7 @@ NODE_CLASS_MAPPINGS = {"Digest": Digest, "Loaded": Loaded}
 
 
 def timed(server: Any, word: str | None) -> tuple[float, list[Any]]:
-    """A run's seconds by the server's own clock. Without a word, it only loads the encoder."""
+    """Time a run by the server's own clock. Without a word, it only loads the encoder."""
     from support.server import node
 
     graph = {

@@ -64,7 +64,7 @@ def worker(args: argparse.Namespace) -> None:
 
 
 def _llama_bench(args: argparse.Namespace, generates: bool) -> list[Any]:
-    """It makes an untimed run before each test."""
+    """Time llama.cpp with llama-bench, which makes an untimed run before each test."""
     import torch
 
     def seconds(*test: object) -> float:

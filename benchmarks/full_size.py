@@ -104,7 +104,7 @@ def _qtype(name: str, shape: tuple[int, ...], is_tower: bool) -> Type:
 
 
 def _noise(name: str, qtype: Type, shape: tuple[int, ...]) -> np.ndarray:
-    """A few random rows, repeated."""
+    """Return a few random rows, repeated."""
     if qtype == Type.F32:
         values = np.random.default_rng(0).uniform(0.1, 0.5, 4099).astype(np.float32)
         return np.resize(-values if name.endswith(("ssm_a", "_min")) else values, shape)
@@ -136,7 +136,7 @@ def _write(path: Path, fixture: Path, keys: Keys, stored: StoredWeights, is_towe
 
 
 def write_encoder(folder: Path, encoder: Encoder) -> Path:
-    """model.gguf, about as Q4_K_M mixes it, and mmproj.gguf in F16 if the family has a tower."""
+    """Write model.gguf, about as Q4_K_M mixes it, and mmproj.gguf in F16 if there is a tower."""
     fixture, model = _FIXTURES / f"{encoder.fixture}.gguf", _empty_model(encoder)
     small, config = identify(read_gguf(fixture)), getattr(model, "model", model).config
     assert small.family

@@ -32,7 +32,7 @@ def _drop_from_page_cache(path: Path) -> None:
 
 
 def _time_checks(skipped: bool) -> list[float]:
-    """A list that gains each check's seconds. A check reads the file only while it is reported."""
+    """Return a list that gains each check's seconds. A check reads only while it is reported."""
     file_check = sys.modules["lazygguf.damage.checks"].FileCheck
     report, seconds = file_check.report, []
 
@@ -68,7 +68,7 @@ def worker(args: argparse.Namespace) -> list[float]:
 
 
 def _files(wanted: list[str]) -> Iterator[tuple[str, Path, str]]:
-    """Each model's name, file and `type`. Only one is on disk at a time."""
+    """Yield each model's name, file and `type`. Only one is on disk at a time."""
     from full_size import ENCODERS, write_encoder
     from models import MODELS, write_model
 

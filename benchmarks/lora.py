@@ -15,7 +15,7 @@ COLUMNS = ("Pass, no LoRA", "Pass, four LoRAs", "Load with them", "Change their 
 
 
 def build(pack: Any, device: Any) -> Any:
-    """A patcher over a stack of the pack's layers."""
+    """Build a patcher over a sequence of the pack's layers."""
     import comfy.model_patcher
     import torch
     from gguf import GGMLQuantizationType as Type
@@ -47,13 +47,13 @@ def random_lora() -> dict[str, Any]:
 
 
 def contenders(pack: Any, loras: list[Any], x: Any, repeats: int) -> list[Callable[[], object]]:
-    """One for each of the columns."""
+    """Return a contender for each of the columns."""
     from comfy.model_management import load_models_gpu
 
     loaded = []  # ComfyUI unloads a patcher that nothing else holds.
 
     def load(base: Any, strength: float | None) -> Any:
-        """What LoRA loaders and then a sampler do."""
+        """Add the LoRAs and load the model, as LoRA loaders and then a sampler do."""
         patcher = base
         for lora in loras if strength else ():
             patcher = patcher.clone()

@@ -121,7 +121,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, count: int, kind: str) -> None:
 
 
 def write_model(path: Path, shape: Shape, quant: str) -> Path:
-    """`quant` is a type's name, Q4_K_M, or IQ for a mix of six IQ types."""
+    """Write a random model. `quant` is a type's name, Q4_K_M, or IQ for a mix of six IQ types."""
     writer = gguf.GGUFWriter(path, shape.architecture, use_temp_file=True)
     writer.add_block_count(shape.blocks)
     writer.add_context_length(8192)

@@ -29,7 +29,7 @@ def _without_padding(tokens: dict[str, Any]) -> dict[str, Any]:
 
 
 def _prompt_of_length(clip: Any) -> str:
-    """The longest start of PROMPT that has no more than TOKENS, with the model's template."""
+    """Return the longest start of PROMPT that has at most TOKENS, with the model's template."""
 
     def length(text: str) -> int:
         ((row,),) = _without_padding(clip.tokenize(text)).values()

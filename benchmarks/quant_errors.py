@@ -50,7 +50,7 @@ class Subject:
         return 100 * conditioning_error(self.original, open_model(path), self.prompts).error
 
     def padded_error(self, path: Path) -> float | None:
-        """As Flux runs T5: padded to 256 tokens, with no mask."""
+        """Measure the error as Flux runs T5: padded to 256 tokens, with no mask."""
         if running.embedding_key_of(self.original) != "shared.weight":
             return None
         all_ids = running.tokenize(self.original, self.prompts[:8])

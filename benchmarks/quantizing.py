@@ -22,7 +22,7 @@ from common import ROOT, import_folder, table
 
 
 def measure(command: list[object]) -> tuple[float, int]:
-    """Seconds, and bytes."""
+    """Run a command, and return its seconds and its peak of private bytes."""
     start, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)

@@ -2,7 +2,7 @@
 
 python tools/run.py demo              any lazygguf command
 python tools/run.py test              the everyday tests, against ComfyUI too if one is found
-python tools/run.py test --all        the slow ones too, and a short list against older ComfyUIs
+python tools/run.py test --all        the slow ones too, and the everyday ones on older ComfyUIs
 python tools/run.py test ARGUMENTS    one run of pytest, in one process
 python tools/run.py lint              ruff and mypy
 """
@@ -27,7 +27,7 @@ def module(*arguments: object, cwd: Path | None = None) -> None:
 
 
 def comfyui_requirements() -> list[str]:
-    """Those of the ComfyUI that the tests will find, but for its large templates package."""
+    """Return the requirements of the tests' ComfyUI, but for its large templates package."""
     places = [ROOT.parent.parent, Path.home() / "comfy/ComfyUI"]
     if "COMFYUI_PATH" in os.environ:
         places = [Path(path) for path in [os.environ["COMFYUI_PATH"]] if path]
@@ -84,7 +84,7 @@ def test(with_slow: bool) -> None:
     }
     older = [path.parents[1] for path in sorted(Path.home().glob("comfy/ComfyUI-*/comfy/sd.py"))]
     for comfyui in older if with_slow else []:
-        for folder in ("tests/comfyui", "tests/simulated/comfyui"):
+        for folder in ("tests/comfyui", "tests/simulated"):
             arguments = [*options, "-m", "oldest or not slow", folder]
             runs[f"{comfyui.name}, {folder}"] = (arguments, {"COMFYUI_PATH": str(comfyui)})
     results = {title: run_pytest(*run) for title, run in runs.items()}

@@ -136,7 +136,7 @@ def test_flux_2s_encoder_follows_from_its_width(width, encoder, unets, monkeypat
     assert inspected()["Encoder"].startswith(encoder)
 
 
-def test_the_companions_are_of_comfyuis_models_and_types():
+def test_the_required_files_are_of_comfyuis_models_and_types():
     if not hasattr(comfy.supported_models, "MiniMaxH3"):
         comfyui_lacks("MiniMaxH3")
     names = [config.__name__ for config in comfy.supported_models.models]
