@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from fixtures.llama_cpp import grown, types_in
 from lazygguf.container import read_gguf
 from lazygguf.quantize import mixes
 from lazygguf.quantize.compare import conditioning_error
@@ -15,21 +16,11 @@ from lazygguf.quantize.llama_cpp_weights import stored_weights
 from lazygguf.quantize.running import built_in_prompts
 from lazygguf.quantize.sources import open_model
 from support import llama_cpp, marks
-from support.files import Model, sizes
 from support.sources import read_back, smollm2, t5_base
 
 pytestmark = marks.other_programs
 
 PROMPT = "A red fox asleep on a mossy stone"
-
-
-def types_in(path):
-    return {name: info.qtype for name, info in read_gguf(path).tensors.items()}
-
-
-def grown(name, width, blocks):
-    model = Model.fixture(name).resized(sizes(width, mlp=width)).with_blocks(blocks)
-    return model.set(embedding_length=width, feed_forward_length=width)
 
 
 @pytest.mark.parametrize("mix", [mix for mix in mixes.MIXES if mix != "Q2_K_S"])
