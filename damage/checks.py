@@ -19,23 +19,32 @@ _MOST_WARNINGS = 3
 class FileCheck:
     """The damage check of one loaded file.
 
-    With `refuses`, certain damage is an error. Everything else that is found is a warning.
+    With `refuses`, certain damage is an error. Everything else that is found is a warning, and the
+    search then ends with the first that is certain.
     """
 
     def __init__(self, file: GGUFFile, opened: OpenFile, refuses: bool) -> None:
         self.scanner, self._refuses = Scanner(file, opened), refuses
         self._warned: set[Finding] = set()
+        self._is_known_damaged = False
 
     def sample(self) -> None:
         self.report(self.scanner.sample_file())
 
     def report(self, findings: Iterable[Finding]) -> None:
+        """Raise or warn of the findings, which are searched for only as they are taken."""
+        if self._is_known_damaged:
+            return
         for finding in findings:
             if finding.is_certain and self._refuses:
                 raise finding.as_error()
-            if finding not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            has_room = len(self._warned) < _MOST_WARNINGS
+            if finding not in self._warned and (has_room or finding.is_certain):
                 self._warned.add(finding)
                 logger.warning("lazygguf: %s", finding.as_error())
+            if finding.is_certain:
+                self._is_known_damaged = True
+                return
 
 
 class TensorCheck:

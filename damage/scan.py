@@ -65,10 +65,14 @@ class _FileBytes:
 
 
 class Scanner:
-    """A search of one file on disk, which follows zeros for at most `reach` bytes each way."""
+    """A search of one file on disk.
 
-    def __init__(self, file: GGUFFile, opened: OpenFile, reach: int = IMPOSSIBLE_RUN) -> None:
-        self._bytes, self._reach = _FileBytes(opened), reach
+    It ends with a hole of an impossible length, past which there may be many more gigabytes of
+    zeros. From then on, each scan reports that hole and reads nothing.
+    """
+
+    def __init__(self, file: GGUFFile, opened: OpenFile) -> None:
+        self._bytes = _FileBytes(opened)
         self._zeros = ZeroRuns(file, opened.path, self._bytes.read)
         self._last_run: tuple[range, Finding | None] = (range(0), None)
 
@@ -77,15 +81,22 @@ class Scanner:
         """The tensors, in the file's order."""
         return self._zeros.tensors
 
+    @property
+    def _last_word(self) -> Finding | None:
+        run, finding = self._last_run
+        return finding if len(run) >= IMPOSSIBLE_RUN else None
+
     def _judge_zeros(self, places: Iterable[int]) -> Iterator[Finding]:
         for at in places:
             run, finding = self._last_run
-            if at not in run:
-                run = self._zeros.run_around(at, self._reach)
+            if at not in run and not self._last_word:
+                run = self._zeros.run_around(at)
                 finding = self._zeros.judge(run)
                 self._last_run = (run, finding)
             if finding:
                 yield finding
+            if self._last_word:
+                return
 
     def _sample(self, span: range, gap: int) -> Iterator[Finding]:
         """Look for zeros every `gap` bytes of the span, and at both its ends."""
@@ -107,6 +118,9 @@ class Scanner:
         window_bytes, piece_bytes = _WINDOW_BYTES // block * block, _PIECE_BYTES // block * block
         end = info.offset + info.nbytes
         for start in range(info.offset, end, window_bytes):
+            if finding := self._last_word:
+                yield finding
+                return
             count = min(window_bytes, end - start)
             data = (self._bytes.read if count < 1 << 16 else self._bytes.window)(start, count)
             for at in range(0, count, piece_bytes):

@@ -40,9 +40,17 @@ def verify(file: GGUFFile, path: str, progress: Callable[[int], object]) -> Verd
                 digest.update(data)
                 progress(len(data))
 
-        scanner = Scanner(file, _VerifiedFile(path, handle, threading.Lock()), reach=size)
+        scanner = Scanner(file, _VerifiedFile(path, handle, threading.Lock()))
         for info in scanner.tensors:
             hash_up_to(info.offset + info.nbytes)
             findings += scanner.scan_tensor(info)
         hash_up_to(size)
     return Verdict(digest.hexdigest(), list(dict.fromkeys(findings)))
+
+
+def certain_damage(file: GGUFFile) -> Finding | None:
+    """Scan a file of one part, and return the first finding for which a loader would refuse it."""
+    with open(file.path, "rb", buffering=0) as handle:
+        scanner = Scanner(file, _VerifiedFile(file.path, handle, threading.Lock()))
+        findings = (each for info in scanner.tensors for each in scanner.scan_tensor(info))
+        return next((finding for finding in findings if finding.is_certain), None)

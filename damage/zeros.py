@@ -1,7 +1,8 @@
 """Tells a hole in a download from the zeros that real models have.
 
 A model's zeros are whole tensors, such as a layer that was never trained, or whole rows, such as
-padding and unused tokens. A hole knows nothing of rows, and begins or ends in the middle of one.
+padding and unused tokens, or whole columns. A hole knows nothing of those, and begins or ends in
+the middle of a row, where the next row has values.
 """
 
 from __future__ import annotations
@@ -65,6 +66,11 @@ class _ZeroedSpan(NamedTuple):
         return self.info.nbytes // (shape[0] if len(shape) > 3 else math.prod(shape[:-1]))
 
     @property
+    def slack(self) -> int:
+        """The zero bytes that a row of ordinary values may begin or end with."""
+        return min(_SLACK_BYTES, max(self.row_bytes // 8, 4))
+
+    @property
     def rows(self) -> range:
         """The rows that are covered whole."""
         return range(-(-self.start // self.row_bytes), self.stop // self.row_bytes)
@@ -86,10 +92,11 @@ class ZeroRuns:
         types = file.metadata.get("tokenizer.ggml.token_type")
         self._token_types = types if isinstance(types, np.ndarray) else None
 
-    def run_around(self, at: int, reach: int = IMPOSSIBLE_RUN) -> range:
-        """Follow the run that has the zero byte `at`, for at most `reach` bytes each way."""
-        before = self._count_zeros(at, min(reach, at - self.span.start), backwards=True)
-        after = self._count_zeros(at, min(reach, self.span.stop - at), backwards=False)
+    def run_around(self, at: int) -> range:
+        """Follow the run that has the zero byte `at`, until it ends or is impossibly long."""
+        before = self._count_zeros(at, min(IMPOSSIBLE_RUN, at - self.span.start), backwards=True)
+        left = max(IMPOSSIBLE_RUN - before, 1)
+        after = self._count_zeros(at, min(left, self.span.stop - at), backwards=False)
         return range(at - before, at + after)
 
     def _count_zeros(self, at: int, limit: int, backwards: bool) -> int:
@@ -107,6 +114,8 @@ class ZeroRuns:
         if len(run) < SHORTEST_RUN:
             return None
         zeroed_spans = self._zeroed_spans(run)
+        if len(run) < IMPOSSIBLE_RUN and self._is_padding(zeroed_spans, run):
+            return None
         is_large_share = len(run) >= _LONG_SHARE * len(self.span)
         is_long = len(run) >= LONG_RUN or is_large_share
         # Biases do not count, since many are zero.
@@ -123,7 +132,8 @@ class ZeroRuns:
         if not (is_certain or cuts_a_row or is_tail or odd_bytes >= LONG_RUN):
             return None
         names = some(zeroed.info.name for zeroed in zeroed_spans)
-        text = f"{len(run):,} bytes from byte {run.start:,} on are all zeros, in {names}"
+        count = f"{'at least ' if len(run) >= IMPOSSIBLE_RUN else ''}{len(run):,}"
+        text = f"{count} bytes from byte {run.start:,} on are all zeros, in {names}"
         return Finding(self._path, text, is_certain)
 
     def _zeroed_spans(self, run: range) -> list[_ZeroedSpan]:
@@ -137,19 +147,59 @@ class ZeroRuns:
                 zeroed_spans.append(zeroed)
         return zeroed_spans
 
+    def _is_padding(self, zeroed_spans: list[_ZeroedSpan], run: range) -> bool:
+        """Return whether the zeros are the rows that were added to widen a weight.
+
+        Those reach the end of the weight, or go with columns of zeros. A tensor of one axis beside
+        it, such as its bias, may be widened too.
+        """
+        layers = [zeroed for zeroed in zeroed_spans if len(zeroed.info.shape) > 1]
+        if len(layers) != 1 or layers[0].is_whole or is_token_embedding(layers[0].info):
+            return False
+        (zeroed,) = layers
+        # An unfinished download ends in zeros too, so at the file's end the columns must show it.
+        is_appended = zeroed.stop == zeroed.info.nbytes and run.stop < self.span.stop
+        has_columns = (self._starts_in_zero_columns(zeroed) and self._follows_values(run)) or (
+            self._stops_in_zero_columns(zeroed) and self._precedes_values(run)
+        )
+        return (is_appended or has_columns) and not self._cuts_a_row(zeroed, run)
+
+    def _starts_in_zero_columns(self, zeroed: _ZeroedSpan) -> bool:
+        return self._continues_a_column(zeroed, zeroed.start, -zeroed.start % zeroed.row_bytes, -1)
+
+    def _stops_in_zero_columns(self, zeroed: _ZeroedSpan) -> bool:
+        count = zeroed.stop % zeroed.row_bytes
+        return self._continues_a_column(zeroed, zeroed.stop - count, count, 1)
+
+    def _continues_a_column(self, zeroed: _ZeroedSpan, at: int, count: int, step: int) -> bool:
+        """Return whether these bytes of a row are zeros in the row `step` further on too."""
+        at, slack = at + step * zeroed.row_bytes, zeroed.slack
+        if count <= slack or not 0 <= at <= zeroed.info.nbytes - count:
+            return False
+        # The run may take in a few zero bytes of the values beside it.
+        first = zeroed.info.offset + at + (slack if step < 0 else 0)
+        return not self._read(first, count - slack).any()
+
     def _cuts_a_row(self, zeroed: _ZeroedSpan, run: range) -> bool:
         """Return whether the zeros begin or end in the middle of a row of ordinary values."""
         row = zeroed.row_bytes
         if not zeroed.rows or len(run) < 2 * row:
             return False
-        slack = min(_SLACK_BYTES, max(row // 8, 4))
-        outside = []
-        if -zeroed.start % row > slack:
-            outside.append(max(run.start - _SLACK_BYTES, 0))
-        if zeroed.stop % row > slack:
-            outside.append(min(run.stop, self.span.stop - _SLACK_BYTES))
-        # In a tensor that is nearly all zeros, runs end wherever a stray value lies.
-        return any(np.count_nonzero(self._read(at, _SLACK_BYTES)) > 64 for at in outside)
+        cuts_first = -zeroed.start % row > zeroed.slack and not self._starts_in_zero_columns(zeroed)
+        cuts_last = zeroed.stop % row > zeroed.slack and not self._stops_in_zero_columns(zeroed)
+        return (cuts_first and self._follows_values(run)) or (
+            cuts_last and self._precedes_values(run)
+        )
+
+    def _follows_values(self, run: range) -> bool:
+        return self._has_values(max(run.start - _SLACK_BYTES, 0))
+
+    def _precedes_values(self, run: range) -> bool:
+        return self._has_values(min(run.stop, self.span.stop - _SLACK_BYTES))
+
+    def _has_values(self, at: int) -> bool:
+        """Tell ordinary values from the stray ones of a tensor that is nearly all zeros."""
+        return bool(np.count_nonzero(self._read(at, _SLACK_BYTES)) > 64)
 
     def _are_unused_tokens(self, zeroed: _ZeroedSpan) -> bool:
         """Return whether these rows are an embedding's padding, or reserved and control tokens."""

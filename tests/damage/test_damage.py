@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
 from lazygguf.container import TensorInfo, read_gguf
-from lazygguf.damage import scan
+from lazygguf.damage import scan, zeros
 from lazygguf.damage.scales import judge_values
 from lazygguf.damage.verify import verify
 from lazygguf.errors import GGUFError
@@ -27,6 +27,7 @@ from support.ggml import reference_values
 from support.holes import overwrite, put_nan, zero_tail
 from support.logs import warnings_in
 from support.originals import FIXTURES
+from support.sparse import write_sparse
 
 MIB = 1 << 20
 TABLE = "token_embd.weight"
@@ -230,3 +231,46 @@ def test_encode_refuses_an_output_that_is_not_finite(tmp_path, command):
     status, _, said = command("encode", path, "a cat", "-o", out)
     assert status == 1 and "m.gguf: the text encoder gave values that are NaN" in said
     assert not out.exists()
+
+
+@pytest.mark.parametrize("qtype", [Type.F16, Type.Q8_0], ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("blk.1.up.weight", np.s_[:500]),
+        ("blk.1.up.weight", np.s_[:500, :600]),
+        ("blk.1.up.weight", np.s_[2000:, 300:]),
+        ("blk.1.up.weight", np.s_[1100:1400, 256:768]),
+        ("blk.3.up.weight", np.s_[:500, :768]),
+    ],
+)
+def test_a_weight_that_was_widened_with_zeros_is_sound(name, kept, qtype, tmp_path, caplog):
+    edited = model()
+    values = edited.tensors[name][kept].copy()
+    edited.tensors[name][:] = 0
+    edited.tensors[name][kept] = values
+    path = edited.quantized(qtype, only=name).write(tmp_path / "m.gguf")
+    assert messages(path, caplog) == [] and findings(path) == []
+
+
+def test_a_hole_in_a_widened_weight_is_still_found(tmp_path, caplog):
+    edited = model()
+    edited.tensors["blk.1.up.weight"][:, 768:] = 0
+    edited.tensors["blk.1.up.weight"].reshape(-1)[500 * 1024 + 300 :] = 0
+    (message,) = messages(edited.write(tmp_path / "m.gguf"), caplog)
+    assert message.startswith("refused")
+
+
+@pytest.mark.parametrize("read", [gguf_sd_loader, findings], ids=["gguf_sd_loader", "verify"])
+def test_zeros_are_counted_only_until_the_verdict_is_certain(read, tmp_path, monkeypatch, caplog):
+    for module in (scan, zeros):
+        monkeypatch.setattr(module, "IMPOSSIBLE_RUN", MIB)
+    tensors = {f"{number}.weight": ((512, 512), Type.F16) for number in range(100)}
+    path, counts = write_sparse(tmp_path / "m.gguf", "test", tensors), []
+    for name in ("read", "window"):
+        original = getattr(scan._FileBytes, name)
+        counting = lambda self, at, count, f=original: counts.append(count) or f(self, at, count)  # noqa: E731
+        monkeypatch.setattr(scan._FileBytes, name, counting)
+    found = read(path)
+    (text,) = warnings_in(caplog) or [finding.text for finding in found]
+    assert "at least 1,048,576 bytes" in text and sum(counts) < 2 * MIB
