@@ -7,9 +7,7 @@ to, or pinned in place, must first be given memory of its own.
 
 from __future__ import annotations
 
-import logging
 import mmap
-import os
 import threading
 import warnings
 import weakref
@@ -19,9 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import is_out_of_memory, printable
-
-logger = logging.getLogger("lazygguf")
+from ..errors import naming_lack_of_memory
 
 # The attribute that holds an `Extent`. On a storage it says "this is that part of the map", and on
 # a tensor "this is a copy of it".
@@ -122,17 +118,7 @@ def _copy_on_write(group: dict[str, Extent], weights: dict[str, Tensor]) -> dict
     length = max(extent.offset + extent.nbytes for extent in group.values()) - start
     if length < _COPY_BYTES:
         return {key: weights[key].clone() for key in group}
-    try:
-        private = mmap.mmap(file.handle.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
-    except OSError as error:
-        if not is_out_of_memory(error):
-            raise
-        logger.warning(
-            "lazygguf: there is too little memory to make the float tensors of %s writable. "
-            "They are read-only, and writing to one would crash.",
-            printable(os.path.basename(file.path)),
-        )
-        return {}
+    private = mmap.mmap(file.handle.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
     return {
         key: torch.frombuffer(private, dtype=torch.uint8, count=nbytes, offset=offset - start)
         .view(weights[key].dtype)
@@ -145,10 +131,12 @@ def writable(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return a state dict whose plain tensors may be written to, for code that we do not know.
 
     Only those are charged as memory, and the file never changes. Packed tensors guard themselves.
+    Without the memory for that, this raises `OutOfMemory`.
     """
     mapped = {key: w for key, w in weights.items() if type(w) is Tensor and is_mapped(w)}
     extents = {key: extent for key, w in mapped.items() if (extent := extent_of(w))}
     replaced = {key: weight.clone() for key, weight in mapped.items() if key not in extents}
     for group in _adjacent_groups(extents):
-        replaced |= _copy_on_write(group, weights)
+        with naming_lack_of_memory(next(iter(group.values())).file.path):
+            replaced |= _copy_on_write(group, weights)
     return weights | replaced

@@ -12,6 +12,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from lazygguf.container import read_gguf
 from lazygguf.damage.checks import FileCheck
 from lazygguf.dequant import dequantize_tensor
 from lazygguf.errors import GGUFError, OutOfMemory, is_out_of_memory
@@ -19,6 +20,7 @@ from lazygguf.loader import gguf_clip_loader, gguf_sd_loader
 from lazygguf.quant.mapped import extent_of, is_mapped, record_source
 from lazygguf.quant.tensor import packed_bytes
 from lazygguf.weights import rows
+from lazygguf.weights.read import map_tensors
 from support.files import Model
 from support.originals import FIXTURES, seeded
 from support.sparse import write_sparse
@@ -27,15 +29,17 @@ from support.sparse import write_sparse
 @pytest.mark.skipif(sys.platform == "win32", reason="NTFS would fill the file")
 @pytest.mark.parametrize("qtype", [Type.Q4_K, Type.F16], ids=lambda qtype: qtype.name)
 def test_a_file_larger_than_ram_and_swap_opens(qtype, tmp_path, monkeypatch):
-    # To the damage check the file is one hole, and it would read all of it.
+    # To the damage check the file is one hole.
     monkeypatch.setattr(FileCheck, "report", lambda self, findings: None)
     memory = psutil.virtual_memory().total + psutil.swap_memory().total
     count = 2 * memory // gguf.quant_shape_to_byte_shape((4096,), qtype)[0]
     path = write_sparse(tmp_path / "m.gguf", "flux", {"w": ((count, 4096), qtype)})
-    weight = gguf_sd_loader(path)[0]["w"]
+    weight = map_tensors(read_gguf(path))["w"]
     assert path.stat().st_size > memory and weight.shape == (count, 4096)
     last_row = dequantize_tensor(rows.take(weight, slice(-1, None)), torch.float32)
     assert torch.equal(last_row, torch.zeros(1, 4096))
+    if qtype != Type.F16:  # Floats must be writable, which takes memory.
+        assert gguf_sd_loader(path)[0]["w"].shape == weight.shape
     path.unlink()
 
 
@@ -148,3 +152,16 @@ def test_the_command_says_it_in_one_line(command, monkeypatch):
     monkeypatch.setattr("lazygguf.quant.diagnose._matches_reference", fail)
     status, _, errors = command("doctor", "--device", "cpu")
     assert status == 1 and errors.startswith("lazygguf: Out of memory") and errors.count("\n") == 1
+
+
+def test_without_memory_to_make_tensors_writable_none_is_handed_out(mixed, monkeypatch):
+    real_map = mmap.mmap
+
+    def short_of_memory(*arguments, access, **options):
+        if access == mmap.ACCESS_COPY:
+            raise OSError(errno.ENOMEM, "Cannot allocate memory")
+        return real_map(*arguments, access=access, **options)
+
+    monkeypatch.setattr(mmap, "mmap", short_of_memory)
+    with pytest.raises(OutOfMemory, match=r"m\.gguf"):
+        gguf_sd_loader(mixed[1])
