@@ -13,6 +13,8 @@ import copy
 import dataclasses
 import functools
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -38,6 +40,13 @@ StateDict = dict[str, Tensor]
 aten = torch.ops.aten
 
 _SPELLINGS_OF_TO = (aten.to.device, aten.to.dtype_layout, aten._to_copy.default)
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+
+# The attribute of a layer's weight that holds a weak reference to the layer's `AssignmentHook`.
+_ASSIGNMENT_HOOK = "_lazygguf_assignment_hook"
+
+# Given a weight as it was before `weight.data = new`.
+AssignmentHook = Callable[[Tensor], None]
 
 # The shapes of the packed weights that torch.compile has seen an operation on.
 _TRACED_SHAPES: set[tuple[int, ...]] = set()
@@ -89,12 +98,19 @@ def damage_check_of(plain: Tensor) -> DamageCheck | None:
     return getattr(plain.untyped_storage(), _DAMAGE_CHECK, None)
 
 
+def set_assignment_hook(weight: Tensor, method: AssignmentHook) -> None:
+    setattr(weight, _ASSIGNMENT_HOOK, weakref.WeakMethod(method))
+
+
 class GGMLTensor(QuantizedTensor):
     """A weight that stays in its GGUF blocks.
 
     `shape` and `dtype` are those of the weight, and `nbytes` is the packed size. The dtype is only
     a label: it says what an operation without a packed form gives.
     """
+
+    _qdata: Tensor
+    _params: GGMLParams
 
     @classmethod
     def pack(
@@ -166,6 +182,28 @@ class GGMLTensor(QuantizedTensor):
     def _dense(self) -> Tensor:
         return with_params(self, orig_dtype=torch.float32).dequantize().to(self.dtype)
 
+    def _assign(self, new: Tensor) -> None:
+        """Do `self.data = new`, for which torch would change only this wrapper, and not its bytes.
+
+        Dense values become a packed matrix of floats, so the weight keeps its class.
+        """
+        with torch.inference_mode(self.is_inference()), torch._C.DisableTorchFunctionSubclass():
+            before, dtype = self._copy_with(), new.dtype
+            if is_quantized(new) and params_of(new).patches in (None, params_of(self).patches):
+                value = with_params(new)
+            else:
+                new = new.dequantize() if isinstance(new, QuantizedTensor) else new.detach()
+                qtypes = {each: qtype for qtype, each in PLAIN_DTYPES.items()}
+                if new.dtype not in qtypes:
+                    new = new.float()
+                data = new.contiguous().view(torch.uint8)
+                value = GGMLTensor.pack(data, qtypes[new.dtype], new.shape, dtype)
+            _SET_DATA(self, value)
+            self._qdata, self._params = packed_bytes(value), params_of(value)
+        self.__dict__.pop("_dense", None)
+        if (reference := vars(self).get(_ASSIGNMENT_HOOK)) and (hook := reference()):
+            hook(before)
+
     def share_memory_(self) -> GGMLTensor:
         mapped.give_own_memory(self._qdata)
         self._qdata.share_memory_()
@@ -200,6 +238,8 @@ class GGMLTensor(QuantizedTensor):
             if is_quantized(given["weight"]):
                 operands = (given["input"], given["weight"], given.get("bias"))
                 return cls.__torch_dispatch__(aten.linear.default, types, operands)
+        if func == _SET_DATA and isinstance(args[0], GGMLTensor):
+            return args[0]._assign(args[1])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 

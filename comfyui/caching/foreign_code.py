@@ -14,6 +14,7 @@ import comfy.sd
 from torch.nn.modules import module as torch_module
 
 from ...errors import brief
+from ..patching.patched_layer import PatchedLayer
 from .build_record import BuildRecord, NotCacheable, classes_of
 
 _OUR_PACKAGE = __name__.removesuffix(".comfyui.caching.foreign_code")
@@ -82,6 +83,9 @@ def refuse_foreign_code(clip: comfy.sd.CLIP, record: BuildRecord) -> None:
         raise NotCacheable("a bypass LoRA or another pack has put code into the text encoder")
     if classes_of(clip.cond_stage_model) != record.classes:
         raise NotCacheable("another node has replaced a part of the text encoder")
+    layers = (each for each in clip.cond_stage_model.modules() if isinstance(each, PatchedLayer))
+    if any(layer.was_assigned for layer in layers):
+        raise NotCacheable("another node has replaced a weight of the text encoder")
     for value in _all_code(clip):
         if file := _foreign_file(value):
             raise NotCacheable(f"the text encoder runs another pack's code ({brief(file, 300)})")

@@ -94,7 +94,7 @@ def _plain_lora(patch: Patch, shape: Sequence[int]) -> PlainLoRA | None:
     rank = len(down)
     if (len(up), up.numel(), down.numel()) != (rows, rows * rank, rank * width):
         return None
-    scale = strength * (1.0 if alpha is None else alpha / rank)
+    scale = strength * (1.0 if alpha is None or not rank else alpha / rank)
     return PlainLoRA(up, down, float(scale), tuple(offset) if offset else None)
 
 
@@ -124,7 +124,8 @@ class WeightPatches:
         self._handle = custom_ops.handle_for(self)
         self.loras_by_offset: dict[Offset, list[PlainLoRA]] = {}
         for lora in filter(None, loras):
-            self.loras_by_offset.setdefault(lora.offset, []).append(lora)
+            if len(lora.down):  # One of rank 0 adds nothing.
+                self.loras_by_offset.setdefault(lora.offset, []).append(lora)
 
     def merge_into(self, weight: Tensor) -> Tensor:
         """Patch a freshly dequantized weight."""
@@ -140,10 +141,11 @@ class WeightPatches:
             for strength, value, *rest in self.patches
         ]
         # A model that is hooked as a LoRA adds its difference from the unpatched weight.
+        # As in ComfyUI, nothing else passes that argument, which other packs' wrappers may lack.
         needs_base = any(_kind(patch[1]) == "model_as_lora" for patch in patches)
-        base = {self.key: [(weight.clone(), None)]} if needs_base else None
+        base = {"original_weights": {self.key: [(weight.clone(), None)]}} if needs_base else {}
         return comfy.lora.calculate_weight(
-            patches, weight.to(dtype), self.key, intermediate_dtype=dtype, original_weights=base
+            patches, weight.to(dtype), self.key, intermediate_dtype=dtype, **base
         ).to(weight.dtype)
 
     def _factors(

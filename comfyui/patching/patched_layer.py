@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ...dequant import DtypeOption, dequantize_tensor, option_dtype
-from ...quant.tensor import is_quantized, params_of, with_params
+from ...quant.tensor import is_quantized, params_of, set_assignment_hook, with_params
 from .lora import Patch, WeightPatches, tensors_of
 from .patch_copies import PatchCopies
 
@@ -29,12 +29,17 @@ class PatchedLayer(torch.nn.Module):
     # A layer that is not expected to run keeps its packed weight on the CPU when the model moves.
     # If it does run, the weight is sent for that call, like an offloaded one.
     is_held_back: bool = False
+    # Whether a node has set `weight.data`, and whether dynamic VRAM had the old weight by then.
+    was_assigned: bool = False
+    _has_stale_copies: bool = False
 
     def _init_patches(self) -> None:
         self.patch_copies = PatchCopies()
         self._loaded_patches: Sequence[Patch] = ()
         self._hook_patches: Sequence[Patch] = ()
         self._patches: WeightPatches | None = None
+        # The unpatched weight, if another was assigned while patches were in force.
+        self._backup: list[Tensor] = []
 
     def set_patches(self, patches: Sequence[Patch], of_all_hooks: Sequence[Patch] = ()) -> None:
         """Replace the layer's patches, apart from those of the hooks in force.
@@ -45,6 +50,7 @@ class PatchedLayer(torch.nn.Module):
         if patches or self._loaded_patches:
             self._loaded_patches = tuple(patches)
             self._combine_patches()
+        self._leave_dynamic_vram_if_stale()
         self._move_patches_to_weight()
 
     def set_hook_patches(self, patches: Sequence[Patch]) -> None:
@@ -54,6 +60,8 @@ class PatchedLayer(torch.nn.Module):
             self._combine_patches()
 
     def _combine_patches(self) -> None:
+        if self._backup:
+            self.weight = Parameter(self._backup.pop().to(self.weight.device), requires_grad=False)
         patches = (*self._loaded_patches, *self._hook_patches)
         dtype = option_dtype(self.patch_dtype)
         self._patches = (
@@ -74,7 +82,25 @@ class PatchedLayer(torch.nn.Module):
                 param = Parameter(with_params(param, patches=self._patches), requires_grad=False)
         super().register_parameter(name, param)
         if is_packed_weight:
+            set_assignment_hook(param, self._weight_was_assigned)
             self._move_patches_to_weight()
+
+    def _weight_was_assigned(self, before: Tensor) -> None:
+        """Follow `weight.data = new`, as a layer of ComfyUI's does.
+
+        There the new values replace the merged weight, until the next patches restore its backup.
+        """
+        if self._patches is not None and params_of(self.weight).patches is None:
+            self._patches, self._backup = None, [with_params(before.cpu(), patches=None)]
+        self.was_assigned = True
+        self._has_stale_copies |= "_v" in vars(self)
+        self._leave_dynamic_vram_if_stale()
+
+    def _leave_dynamic_vram_if_stale(self) -> None:
+        """Have the weight sent for each call, since dynamic VRAM has copies of the old one."""
+        if self._has_stale_copies:
+            for name in ("_v", "_v_weight", "_v_bias"):
+                vars(self).pop(name, None)
 
     def _move_patches_to_weight(self) -> None:
         # With dynamic VRAM, whether the weight is resident is known only as the layer runs.

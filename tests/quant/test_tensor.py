@@ -169,3 +169,13 @@ def test_bfloat16_is_viewed_in_place():
     dense = DENSE.bfloat16()
     assert packed_bytes(pack_halves(dense)).data_ptr() == dense.data_ptr()
     assert torch.equal(dequant.dequantize_tensor(pack_halves(dense), torch.float32), dense.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_assigning_data_changes_the_values_the_shape_and_the_dtype(dtype):
+    packed = GGMLTensor.pack(torch.from_numpy(random_rows(Type.Q8_0, 4, 32)), Type.Q8_0, (4, 32))
+    weight, new = torch.nn.Parameter(packed, requires_grad=False), torch.arange(21).view(7, 3) / 4
+    weight.data = new.to(dtype)
+    assert (weight.shape, weight.dtype, packed.shape) == ((7, 3), dtype, (4, 32))
+    assert torch.equal(weight.dequantize(), new.to(dtype))
+    assert torch.equal(torch.nn.functional.linear(torch.eye(3), weight), new.T)

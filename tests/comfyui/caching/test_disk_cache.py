@@ -406,3 +406,11 @@ def test_a_folder_that_cannot_be_written_costs_no_result(t5, folder, caplog):
     folder.write_text("a file")
     assert_identical(attempt(t5)[0], t5.encode_from_tokens_scheduled(tokens_of(t5)))
     assert "cannot be written" in warnings_in(caplog)[0]
+
+
+def test_an_assigned_weight_gets_no_stale_hit(t5, folder, caplog):
+    before = with_cache(t5).encode_from_tokens(tokens_of(t5))
+    weight = next(w for name, w in t5.cond_stage_model.named_parameters() if ".v.weight" in name)
+    weight.data = weight.data * 2
+    assert not torch.equal(with_cache(t5).encode_from_tokens(tokens_of(t5)), before)
+    assert "has replaced a weight" in warnings_in(caplog)[-1]

@@ -289,3 +289,21 @@ def test_multigpu_loads_a_dual_encoder_to_no_device(start, encoders, monkeypatch
     ours = Subject("t5", [CLIPLoaderGGUF().load_clip("model.gguf", "stable_audio")[0]])
     ours.patcher.load(force_patch_weights=True)
     assert error(ours.run(), expected) < 1e-5
+
+
+@pytest.mark.parametrize("has_run", [False, True], ids=["before its first run", "after it"])
+def test_assigning_a_weights_data(has_run, flux, lora, start):
+    def assign(model):
+        weight = model.model.diffusion_model.double_blocks[0].img_attn.proj.weight
+        weight.data = seeded("new", weight.shape).to(weight.device)
+
+    assign(flux.both[1])
+    expected = [step(model, "flux") for model in (flux.both[1], patched(flux.both[1], lora))]
+    ours = start().fit(load())
+    if has_run:
+        step(ours, "flux")
+    assign(ours)
+    for model, wanted in zip(
+        (ours, patched(ours, lora), ours), [*expected, expected[0]], strict=True
+    ):
+        assert error(step(model, "flux"), wanted) < 1e-5
