@@ -20,7 +20,10 @@ Config = dict[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
 
 _BLOCK = "model.layers.0."
-EMBEDDING = "model.embed_tokens.weight"
+EMBEDDING, OUTPUT_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+# llama.cpp takes any file without an output head to be tied. Ours say so where that is wrong.
+TIED_KEY = "{arch}.tie_word_embeddings"
 
 
 class ConfigMapping(ABC):

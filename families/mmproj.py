@@ -35,6 +35,9 @@ _NOT_THE_MODEL = re.compile(
     r"mmproj|\(\d+\)|(?<![a-z0-9])(i1|ud|b?fp?(16|32)|[it]?q\d(_[a-z0-9]{1,3})*)(?![a-z0-9])"
 )
 
+# Nor do these words of a title: a folder's usual name, a publisher, a snapshot's hash.
+_NOT_IN_A_MODELS_NAME = re.compile(r"models?|hf|gguf|google|unsloth|[0-9a-f]{32,}")
+
 
 class Mmproj(NamedTuple):
     """A projector's file that has been found to fit its encoder.
@@ -57,7 +60,7 @@ def choose_mmproj(
     if wanted is None or wanted == NONE:
         return None
     if wanted == AUTO:
-        found = _tower_inside(encoder) or _best(encoder.file, _fitting_neighbours(encoder))
+        found = _tower_inside(encoder) or _best_neighbour(encoder)
         return found._replace(is_automatic=True) if found else None
     given = wanted if isinstance(wanted, IdentifiedFile) else read_projector(wanted)
     return _pair(encoder.family, encoder.file, given) if encoder.family else None
@@ -129,6 +132,45 @@ def _fitting_neighbours(encoder: IdentifiedFile) -> list[Mmproj]:
             with contextlib.suppress(GGUFError):
                 fitting.append(_pair(encoder.family, encoder.file, read_projector(path)))
     return fitting
+
+
+def _model_in_title(title: str) -> str:
+    """Return what a title says of the model, which may be nothing."""
+    words = re.findall(r"[^\W_]+", _NOT_THE_MODEL.sub(" ", title.lower()))
+    words = [word for word in words if not _NOT_IN_A_MODELS_NAME.fullmatch(word)]
+    # The converter takes the title from a folder, such as Qwen_Qwen3-VL-4B.
+    has_publisher = len(words) > 1 and words[1].startswith(words[0])
+    return "".join(words[1:] if has_publisher else words)
+
+
+def _titles_differ(encoder: GGUFFile, projector: GGUFFile) -> tuple[str, str] | None:
+    """Return what the two files' metadata calls them, if it says that they are other models."""
+    for key in ("general.name", "general.finetune"):
+        titles = str(encoder.metadata.get(key, "")), str(projector.metadata.get(key, ""))
+        ours, theirs = map(_model_in_title, titles)
+        if ours and theirs:
+            return titles if ours != theirs else None
+    return None
+
+
+def _best_neighbour(encoder: IdentifiedFile) -> Mmproj | None:
+    """Choose among the fitting projectors in the folder, but not one of another fine-tune."""
+    own, others = [], []
+    for mmproj in _fitting_neighbours(encoder):
+        if titles := _titles_differ(encoder.file, mmproj.file):
+            others.append((mmproj.file.path, *map(brief, titles)))
+        else:
+            own.append(mmproj)
+    if others and not own:
+        path, ours, theirs = others[0]
+        logger.warning(
+            "lazygguf: %s is left out, so only text works: it is of '%s', and the encoder is '%s'. "
+            "If they share one vision tower, choose it as the mmproj.",
+            printable(path),
+            theirs,
+            ours,
+        )
+    return _best(encoder.file, own)
 
 
 def _model_in_file_name(file: GGUFFile) -> str:

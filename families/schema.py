@@ -81,6 +81,7 @@ class Family(Schema):
 
     In ComfyUI:
     te_model_prefixes: how the names of this family's members of `comfy.sd.TEModel` begin.
+    untied_te_models: those of the members whose output head is not their embedding.
     clip_types: the models that use it.
     tokenizer: what ComfyUI wants in the state dict. None if it ships the tokenizer itself.
     comfyui_tokenizer: the folder in `comfy/text_encoders` with the tokenizer that it ships. That
@@ -106,6 +107,7 @@ class Family(Schema):
     ollama: OllamaLayout = field(default_factory=OllamaLayout)
 
     te_model_prefixes: tuple[str, ...]
+    untied_te_models: tuple[str, ...] = ()
     clip_types: tuple[ClipTypeEntry, ...] = ()
     tokenizer: TokenizerFile | None = None
     comfyui_tokenizer: str | None = None

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -39,18 +42,31 @@ def set_outside_module_tree(root: Module, path: str, value: object) -> None:
     object.__setattr__(owner, name, value)
 
 
+def around_each_generation(
+    root: Any, context: Callable[[Tensor], contextlib.AbstractContextManager[None]]
+) -> None:
+    """Run a language model's `generate` inside `context`, which gets the prompt's embeddings."""
+    # A cycle would keep the model alive after ComfyUI has dropped it.
+    weak_root, method, inner = weakref.ref(root), type(root).generate, vars(root).get("generate")
+
+    def generate(embeds: Tensor, *args: object, **kwargs: object) -> object:
+        with context(embeds):
+            return (inner or functools.partial(method, weak_root()))(embeds, *args, **kwargs)
+
+    root.generate = generate
+
+
 def move_only_to_generate(root: Any, head: GGMLLayer) -> None:
     """Hide `head` from the patcher, and send it to the device for the length of each generation."""
     set_outside_module_tree(root, "model.lm_head", head)
-    # A cycle would keep the model alive after ComfyUI has dropped it.
-    weak_root, unwrapped = weakref.ref(root), type(root).generate
 
-    def generate(embeds: Tensor, *args: object, **kwargs: object) -> object:
+    @contextlib.contextmanager
+    def on_the_device(embeds: Tensor) -> Iterator[None]:
         stored = head.weight
         head.weight = Parameter(stored.to(embeds.device), requires_grad=False)
         try:
-            return unwrapped(weak_root(), embeds, *args, **kwargs)
+            yield
         finally:
             head.weight = stored
 
-    root.generate = generate
+    around_each_generation(root, on_the_device)

@@ -23,13 +23,13 @@ from ..loading.load_hooks import LoadRecord, ShapeMismatch, record_loads
 from ..loading.patcher_choice import dynamic_option
 from ..loading.reporting import error_summary, log_load, wrap_errors
 from ..patching.patcher import as_packed_patcher
-from . import common_fixes, model_fixes, skipping, type_advice, validate
+from . import common_fixes, model_fixes, skipping, type_advice, validate, z_image
 from .clip import CLIP
 from .fix_registry import BuildRequest
 from .state_dicts import EncoderStateDict, paths_of, read_encoder, read_state_dicts, titles_of
 
-_FIXES_BEFORE_BUILD = [*common_fixes.FIXES.before, *model_fixes.FIXES.before]
-_FIXES_AFTER_BUILD = [*common_fixes.FIXES.after, *model_fixes.FIXES.after]
+_FIXES_BEFORE_BUILD = [*common_fixes.FIXES.before, *model_fixes.FIXES.before, *z_image.FIXES.before]
+_FIXES_AFTER_BUILD = [*common_fixes.FIXES.after, *model_fixes.FIXES.after, *z_image.FIXES.after]
 
 
 def _clip_type(type_name: str, path: str) -> comfy.sd.CLIPType:

@@ -5,7 +5,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import re
+from collections.abc import Iterator
 
 import comfy.model_management
 import comfy.sd
@@ -13,9 +16,9 @@ import torch
 from torch.nn import Parameter
 
 from ...errors import printable
-from ...quant.tensor import is_quantized, with_params
+from ...quant.tensor import is_quantized, pack_floats, with_params
 from ..layers import GGMLOps, is_near_vocab_size
-from ..loading.stubs import Stub, move_only_to_generate
+from ..loading.stubs import Stub, around_each_generation, move_only_to_generate
 from ..patching.memory import is_dynamic
 from .fix_registry import BuiltEncoder, Fixes
 from .state_dicts import EncoderStateDict
@@ -27,6 +30,8 @@ FIXES = Fixes()
 
 # Every language model.
 
+_OF_THE_HEAD = re.compile(r"(model\.)?lm_head\.(.+)")
+
 
 @FIXES.after_build
 def add_output_head(built: BuiltEncoder) -> None:
@@ -37,12 +42,12 @@ def add_output_head(built: BuiltEncoder) -> None:
     head with the model.
     """
     built.ignore(r"(model\.)?lm_head\.")
-    root, weight = built.root, built.state_dict.get("lm_head.weight")
-    if not generates_text(root) or not built.state_dict.family:
-        return
-    if weight is not None and not hasattr(root.model, "lm_head"):
-        head = GGMLOps.Linear(weight.shape[1], len(weight), bias=False, dtype=torch.float32)
-        head.load_state_dict({"weight": weight}, assign=True)
+    root, matches = built.root, filter(None, map(_OF_THE_HEAD.fullmatch, built.state_dict))
+    stored = {match[2]: built.state_dict[match[0]] for match in matches}
+    if generates_text(root) and "weight" in stored and not hasattr(root.model, "lm_head"):
+        rows, width = len(stored["weight"]), root.model.embed_tokens.embedding_dim
+        head = GGMLOps.Linear(width, rows, bias=False, dtype=torch.float32)
+        head.load_state_dict(stored | {"weight": pack_floats(stored["weight"])}, assign=True)
         root.model.config.lm_head = True
         if is_dynamic(built.clip.patcher):
             root.model.lm_head = head
@@ -69,11 +74,42 @@ def give_embeddings_the_generation_dtype(built: BuiltEncoder) -> None:
 
 @FIXES.after_build
 def stub_missing_output_head(built: BuiltEncoder) -> None:
-    """Stub an output head that ComfyUI builds and the file lacks. Encoding does not need one."""
-    if "model.lm_head.weight" in built.missing:
+    """Stub an output head that the model has and the file lacks. Encoding does not need one.
+
+    Where ComfyUI builds no head, it would generate with the embedding, which only a tied model may.
+    """
+    root = built.root
+    is_headless = generates_text(root) and not hasattr(root.model, "lm_head")
+    if "model.lm_head.weight" in built.missing or (is_headless and built.state_dict.is_untied):
+        root.model.config.lm_head = True
         found = "generating text needs the output head, which this file does not have"
         stub = Stub(built.state_dict.path, found, "Use a GGUF of the whole model.")
         built.leave_out("model.lm_head", stub)
+
+
+@FIXES.after_build
+def generate_with_the_files_rope(built: BuiltEncoder) -> None:
+    """Generate text with the file's RoPE base, where ComfyUI's config has a relative's.
+
+    Encoding keeps ComfyUI's, so that the conditioning is that of the same weights in safetensors.
+    """
+    encoder = built.state_dict.encoder
+    if encoder is None or not encoder.family or not generates_text(built.root):
+        return
+    config = built.root.model.config
+    stored = encoder.file.metadata.get(f"{encoder.file.architecture}.rope.freq_base")
+    if not isinstance(stored, float) or not isinstance(config.rope_theta, int | float):
+        return
+
+    @contextlib.contextmanager
+    def own_rope(embeds: torch.Tensor) -> Iterator[None]:
+        for_encoding, config.rope_theta = config.rope_theta, stored
+        try:
+            yield
+        finally:
+            config.rope_theta = for_encoding
+
+    around_each_generation(built.root, own_rope)
 
 
 @FIXES.after_build
@@ -118,7 +154,7 @@ def stub_empty_towers(built: BuiltEncoder) -> None:
         towers = [name for name in names if name in built.root._modules]
         if any(_got_no_weights(built, name) for name in towers):
             for name in towers:
-                built.leave_out(name, _tower_stub(built.state_dict, medium))
+                built.leave_out(name, tower_stub(built.state_dict, medium))
 
 
 @FIXES.after_build
@@ -142,7 +178,7 @@ def refuse_images_without_a_tower(built: BuiltEncoder) -> None:
     family, root = built.state_dict.family, built.root
     has_projectors = family is not None and bool(family.projectors)
     if has_projectors and hasattr(root, "generate") and not hasattr(root, "preprocess_embed"):
-        root.preprocess_embed = _tower_stub(built.state_dict, "an image")
+        root.preprocess_embed = tower_stub(built.state_dict, "an image")
 
 
 def _got_no_weights(built: BuiltEncoder, name: str) -> bool:
@@ -150,7 +186,7 @@ def _got_no_weights(built: BuiltEncoder, name: str) -> bool:
     return declared <= built.missing and any(key.startswith(name + ".") for key in built.missing)
 
 
-def _tower_stub(state_dict: EncoderStateDict, medium: str) -> Stub:
+def tower_stub(state_dict: EncoderStateDict, medium: str) -> Stub:
     if state_dict.mmproj and not state_dict.mmproj.projector.in_comfyui:
         found = f"{medium} needs a {state_dict.mmproj.projector.name} tower, which ComfyUI lacks"
         return Stub(state_dict.path, found, "Use the encoder that your model's page names.")
@@ -158,5 +194,5 @@ def _tower_stub(state_dict: EncoderStateDict, medium: str) -> Stub:
         state_dict.path,
         f"{medium} needs this encoder's projector (mmproj), and none with that was loaded",
         "Download the mmproj file from the encoder's download page, such as mmproj-F16.gguf, "
-        "put it in the same folder, and set the loader's mmproj input to auto.",
+        "put it in the same folder, and set the loader's mmproj input to auto or to that file.",
     )

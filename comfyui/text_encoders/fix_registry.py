@@ -2,7 +2,7 @@
 
 A fix is one function that runs before or after ComfyUI builds the encoder. It changes the instance,
 never ComfyUI's class. It first looks for its cause, so it does nothing on a ComfyUI without that.
-`clip_loader.py` runs those of `common_fixes.py` and then those of `model_fixes.py`.
+`clip_loader.py` runs those of `common_fixes.py`, then of `model_fixes.py`, then of `z_image.py`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The fixes that one particular text encoder of ComfyUI's needs, grouped by model.
 
-`fix_registry.py` says how fixes work.
+`fix_registry.py` says how fixes work. Z-Image's are in `z_image.py`.
 """
 
 from __future__ import annotations
@@ -14,14 +14,13 @@ import comfy.sd
 import comfy.sd1_clip
 import torch
 
+from ...dequant import dequantize_tensor
 from ...errors import GGUFError, printable
-from ...families.encoders.qwen import QWEN3, QWEN3_VL
-from ...families.names import embedding_length
+from ...families.encoders.qwen import QWEN3_VL
 from ...families.original_names import LTX_PROJECTION
 from ...families.vision_steps import CLIP_LIMIT_SUFFIXES
 from ...vocab.tokenizer_files import SPIECE_MODEL
 from ...weights import rows
-from ...weights.text_encoder import is_placeholder
 from . import captioning, type_advice
 from .common_fixes import generates_text
 from .fix_registry import BuildRequest, BuiltEncoder, Fixes
@@ -125,25 +124,6 @@ def mistral_advice(error: Exception) -> str | None:
 
 # Qwen.
 
-_QWEN3_4B_WIDTH = 2560
-
-
-@FIXES.before_build
-def z_image_take_qwen3_vl_for_qwen3(request: BuildRequest) -> None:
-    """Have ComfyUI take Qwen3-VL 4B without a projector for Qwen3, under Z-Image's type lumina2.
-
-    Z-Image's users give it the text part of that model. With a tower, ComfyUI sets the same file up
-    to generate text, and so workflows do that too.
-    """
-    for state_dict in request.state_dicts:
-        encoder = state_dict.encoder
-        if request.type_name != "lumina2" or not encoder or state_dict.family is not QWEN3_VL:
-            continue
-        if not state_dict.mmproj and embedding_length(encoder.file) == _QWEN3_4B_WIDTH:
-            for key in [key for key, weight in state_dict.items() if is_placeholder(weight)]:
-                del state_dict[key]
-            state_dict.take_for(QWEN3)
-
 
 def only_generates_text(clip: comfy.sd.CLIP) -> bool:
     """Say whether `clip` is Qwen3-VL as ComfyUI builds it under a type that has no use for it."""
@@ -159,7 +139,7 @@ def qwen3_vl_warn_of_type(built: BuiltEncoder) -> None:
     if built.state_dict.family is QWEN3_VL and only_generates_text(built.clip):
         logger.warning(
             "lazygguf: under the type %s, %s is set up to generate text. For Z-Image, choose "
-            "lumina2 and set mmproj to none. For Flux.2 Klein, choose flux2.",
+            "lumina2. For Flux.2 Klein, choose flux2.",
             built.request.type_name,
             printable(built.state_dict.path),
         )
@@ -214,6 +194,8 @@ def is_ltx_projection(state_dict: EncoderStateDict, type_name: str) -> bool:
 
 # Gemma 4.
 
+_STANDARDIZATION = ("std_bias", "std_scale")
+
 
 @FIXES.before_build
 def gemma4_31b_repeat_k_as_v(request: BuildRequest) -> None:
@@ -257,13 +239,24 @@ def gemma4_allow_no_clip_limits(built: BuiltEncoder) -> None:
     built.missing = {key for key in built.missing if not key.endswith(CLIP_LIMIT_SUFFIXES)}
 
 
-@FIXES.after_build
-def gemma4_warn_of_standardization(built: BuiltEncoder) -> None:
-    """Warn that the `std_bias` and `std_scale` of Gemma 4's tower are not applied.
+def _standardize(tower: torch.nn.Module, inputs: object, features: torch.Tensor) -> torch.Tensor:
+    """Shift and scale a tower's output, as transformers' `Gemma4VisionModel` does last of all."""
+    bias, scale = (getattr(tower, name).to(features.device).float() for name in _STANDARDIZATION)
+    return ((features.float() - bias) * scale).to(features.dtype)
 
-    ComfyUI's tower has no place for them, for safetensors files either.
-    """
-    if any("vision_model.std_" in key for key in built.unexpected):
-        built.ignore(r"(model\.)?vision_model\.std_")
-        message = "lazygguf: ComfyUI does not apply the std_bias and std_scale of %s's projector."
-        logger.warning(message + " Images may be misread.", printable(built.state_dict.path))
+
+@FIXES.after_build
+def gemma4_standardize_images(built: BuiltEncoder) -> None:
+    """Apply the `std_bias` and `std_scale` of Gemma 4's tower, for which ComfyUI has no place."""
+    if not any("vision_model.std_" in key for key in built.unexpected):
+        return
+    built.ignore(r"(model\.)?vision_model\.std_")
+    if (tower := built.root._modules.get("vision_model")) is None:
+        return
+    for name in _STANDARDIZATION:
+        keys = [key for key in built.state_dict if key.endswith(f"vision_model.{name}")]
+        if not keys or built.state_dict[keys[0]].shape != (tower.hidden_size,):
+            found = f"its vision tower has no {name} of {tower.hidden_size} values"
+            raise GGUFError(built.state_dict.path, found)
+        setattr(tower, name, dequantize_tensor(built.state_dict[keys[0]], torch.float32).clone())
+    tower.register_forward_hook(_standardize)

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from ...container import is_gguf_name, part_paths, read_gguf
 from ...errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory
+from ...families import FAMILIES
 from ...families.clip_types import ClipTypeEntry, clip_types_of
+from ...families.configs import TIED_KEY
 from ...families.detect import (
     FileKind,
     IdentifiedFile,
@@ -91,6 +93,13 @@ class EncoderStateDict(dict[str, Tensor]):
         if self.encoder is None or self.family is None:
             return []
         return clip_types_of(self.family, self.encoder.file)
+
+    @property
+    def is_untied(self) -> bool:
+        """Whether the model has an output head of its own, be it in the file or not."""
+        if any(self.te_model in family.untied_te_models for family in FAMILIES):
+            return True
+        return self.encoder is not None and not self.encoder.file.get(TIED_KEY, True)
 
     def require(self, tokenizer: TokenizerFile) -> None:
         if tokenizer.key not in self:

@@ -141,7 +141,7 @@ def check_keys(built: BuiltEncoder) -> None:
 def warn_of_other_hyperparameters(built: BuiltEncoder) -> None:
     """Warn where the file's metadata disagrees with the config that ComfyUI runs it with.
 
-    Where the shapes agree, ComfyUI runs a file with the config of the model that it knows.
+    Where the shapes agree, ComfyUI encodes with the config of the model that it knows.
     """
     encoder = built.state_dict.encoder
     if encoder is None or encoder.family is None:

@@ -32,6 +32,7 @@ GPT_OSS = Family(
     converter_steps=(SplitGateUpExperts(),),
     read_fixups=(split_fused_qkv,),
     te_model_prefixes=("GPT_OSS",),
+    untied_te_models=("GPT_OSS_20B",),
     tokenizer=TOKENIZER_JSON,
     clip_types=(
         ClipTypeEntry(

@@ -60,6 +60,7 @@ LLAMA = Family(
     hf_config=LlamaMapping(),
     matches_keys=_has_llama3s_keys,
     te_model_prefixes=("LLAMA3",),
+    untied_te_models=("LLAMA3_8",),
     comfyui_tokenizer="llama_tokenizer",
     clip_types=(
         ClipTypeEntry(
@@ -106,6 +107,7 @@ MISTRAL = Family(
     hf_model_types=("mistral",),
     hf_config=LlamaMapping(),
     te_model_prefixes=("MISTRAL3", "MINISTRAL"),
+    untied_te_models=("MISTRAL3_24B", "MISTRAL3_24B_PRUNED_FLUX2"),
     tokenizer=TEKKEN_MODEL,
     clip_types=(
         ClipTypeEntry(

@@ -147,6 +147,7 @@ QWEN2 = Family(
     hf_config=Qwen2Mapping(qkv_bias=True),
     matches_keys=_has_qwen2s_block,
     te_model_prefixes=("QWEN25",),
+    untied_te_models=("QWEN25_7B",),
     comfyui_tokenizer="qwen25_tokenizer",
     clip_types=(ClipTypeEntry("OmniGen2", "Qwen2.5 3B", width=2048, types=("omnigen2",)),),
 )
@@ -233,6 +234,7 @@ QWEN3 = Family(
     hf_model_types=("qwen3",),
     matches_keys=first_block_has("input_layernorm.weight", "self_attn.q_norm.weight"),
     te_model_prefixes=("QWEN3_",),  # The underscore leaves out QWEN35 and QWEN3VL.
+    untied_te_models=("QWEN3_8B",),
     comfyui_tokenizer="qwen25_tokenizer",
     clip_types=(
         ClipTypeEntry(
@@ -303,6 +305,7 @@ QWEN3_VL = Family(
     ollama=OllamaLayout(tower=TOWER_3),
     hf_class="Qwen3Model",
     te_model_prefixes=("QWEN3VL",),
+    untied_te_models=("QWEN3VL_8B", "QWEN3VL_32B"),
     # ComfyUI tells the 32B model, MiniMax H3's, by its tower having no prefix.
     mmproj_prefix=lambda width: "" if width == _QWEN3_VL_32B_WIDTH else "model.",
     mmproj_placeholders=_tower_placeholders,
@@ -384,6 +387,7 @@ QWEN35 = Family(
     projectors=(TOWER_35,),
     ollama=OllamaLayout(tower=TOWER_35, renames={r"^(blk\.\d+\.ssm_dt)$": r"\1.bias"}),
     te_model_prefixes=("QWEN35",),
+    untied_te_models=("QWEN35_9B", "QWEN35_27B"),
     mmproj_prefix=lambda width: "model.",
     clip_types=(
         ClipTypeEntry(

@@ -4,7 +4,10 @@ import shutil
 import pytest
 import torch
 
+from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
+from lazygguf.families.detect import identify
+from lazygguf.families.mmproj import choose_mmproj
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.weights.text_encoder import is_placeholder
 from support.files import Model, assert_same
@@ -108,3 +111,39 @@ def test_a_chosen_projector_that_lacks_a_weight_is_refused(tmp_path):
     )
     with pytest.raises(GGUFError, match=r"holed\.gguf.*missing the weights v\.blk\.1\.attn_qkv"):
         gguf_clip_loader(FIXTURES / "qwen2.5-vl.gguf", path)
+
+
+def titled(fixture, path, **titles):
+    model = Model.fixture(fixture)
+    model.metadata = {k: v for k, v in model.metadata.items() if k != "general.name"}
+    model.metadata |= {f"general.{key}": title for key, title in titles.items()}
+    return model.write(path)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_taken"),
+    [
+        ({"name": "Qwen2.5 VL 7B Instruct"}, {"name": "Qwen2.5-Vl-7B-Instruct"}, True),
+        ({"name": "Qwen_Qwen2.5 VL 7B"}, {"name": "Qwen2.5 VL 7B mmproj BF16"}, True),
+        ({"name": X}, {}, True),
+        ({"name": X}, {"name": "Hf Model"}, True),
+        ({"name": X}, {"name": "cc594898137f460bfe9f0759e9844b3ce807cfb5"}, True),
+        ({"name": f"{X} Abliterated"}, {"name": X}, False),
+        ({"name": f"Huihui {X}"}, {"name": X}, False),
+        ({"name": "Captioner v1"}, {"name": "Captioner v2"}, False),
+        ({"finetune": "Instruct"}, {"finetune": "Thinking"}, False),
+    ],
+)
+def test_auto_takes_no_other_fine_tunes_tower(ours, theirs, is_taken, tmp_path, caplog):
+    path = titled("qwen2.5-vl", tmp_path / "a.gguf", **ours)
+    tower = titled("mmproj/qwen2.5-vl", tmp_path / "a-mmproj.gguf", **theirs)
+    assert (NORM in gguf_clip_loader(path)) == is_taken
+    assert ("a-mmproj.gguf is left out" in caplog.text) != is_taken
+    assert NORM in gguf_clip_loader(path, tower)
+
+
+def test_the_metadata_outranks_a_closer_file_name(tmp_path, caplog):
+    path = titled("qwen2.5-vl", tmp_path / "a.gguf", name="Tuned")
+    titled("mmproj/qwen2.5-vl", tmp_path / "mmproj-a.gguf", name="Base")
+    own = titled("mmproj/qwen2.5-vl", tmp_path / "eyes.gguf", name="Tuned")
+    assert choose_mmproj(identify(read_gguf(path))).file.path == str(own) and caplog.text == ""

@@ -2,6 +2,7 @@
 
 import os
 
+import comfy.sd
 import numpy as np
 import pytest
 import torch
@@ -14,12 +15,22 @@ from lazygguf.nodes import CLIPLoaderGGUF
 from lazygguf.quant.mapped import is_mapped
 from lazygguf.quant.tensor import is_quantized, packed_bytes
 from support import marks
-from support.encoders import load, through_the_model, with_image
+from support.diffusion import lora_for
+from support.encoders import IMAGE, load, parts, through_the_model, with_image
 from support.files import Model, densified, error
 from support.logs import warnings_in
 from support.ollama import as_ollama
 from support.originals import comfy_weights, projector_of
-from support.shrunk import CASES, conditioning, generated, stock_clip
+from support.shrunk import (
+    CASES,
+    comfy_encoder,
+    conditioning,
+    deeper,
+    fitted,
+    generated,
+    override,
+    stock_clip,
+)
 
 TEXT = [2, 9, 20, 30]
 
@@ -92,9 +103,47 @@ def test_qwen3_vl_under_lumina2_is_z_images_encoder(encoders, monkeypatch, caplo
     assert error(conditioning(load("lumina2")), conditioning(expected)) < 1e-5
 
 
-def test_with_its_tower_it_generates_text_and_says_so(encoders, monkeypatch, caplog):
-    CASES["qwen3-vl-4b"].install(encoders, monkeypatch)
-    assert through_the_model(load("lumina2"), with_image()).shape[1] > 5
+@pytest.fixture
+def qwen3_vl_4b(encoders, monkeypatch):
+    """With its projector, and with the RoPE base of the published model."""
+    case = CASES["qwen3-vl-4b"]
+    case.install(encoders, monkeypatch)
+    deeper(case.model()).set(rope__freq_base=5e6).quantized().write(encoders / "model.gguf")
+    override(monkeypatch, comfy_encoder("llama.Qwen3VL_4BConfig"), {"num_hidden_layers": 3})
+    CASES["qwen3-4b"].shrink_comfyui(monkeypatch)
+
+
+def test_a_projector_in_the_folder_does_not_change_z_images_conditioning(qwen3_vl_4b, encoders):
+    weights = densified(gguf_clip_loader(encoders / "model.gguf", None))
+    stock = stock_clip([{k: w for k, w in weights.items() if "visual" not in k}], "lumina2")
+    lora = lora_for(stock.cond_stage_model.state_dict(), 1, "text_encoders.")
+    ours = load("lumina2")
+    assert ours.tokenize("a fox", images=[IMAGE]) == stock.tokenize("a fox")
+    generated(ours)  # That must leave no trace.
+    for clip in (ours, load("lumina2", mmproj="none")):
+        assert error(conditioning(clip), conditioning(stock)) < 1e-5
+        tuned = [comfy.sd.load_lora_for_models(None, each, lora, 0, 1)[1] for each in (clip, stock)]
+        assert error(*map(conditioning, tuned)) < 1e-5
+
+
+def logits_of_text_generate(clip, image):
+    """Of the first token, for the arguments that the node gives."""
+    tokens = fitted(clip.tokenize("a cat", image=image, skip_template=False, min_length=1))
+    root, seen = parts(clip).transformer, []
+    root.logits = lambda x: seen.append(type(root).logits(root, x)) or seen[-1]
+    clip.generate(tokens, do_sample=False, max_length=1)
+    return seen[0]
+
+
+def test_z_images_encoder_generates_as_qwen3_vl(qwen3_vl_4b, encoders, caplog):
+    stock = stock_clip([densified(gguf_clip_loader(encoders / "model.gguf"))], "lumina2")
+    clip = load("lumina2")
+    for image in (IMAGE, None):
+        assert error(*(logits_of_text_generate(each, image) for each in (clip, stock))) < 1e-5
+    assert "set up to generate" not in caplog.text
+    with pytest.raises(GGUFError, match="an image needs this encoder's projector"):
+        logits_of_text_generate(load("lumina2", mmproj="none"), IMAGE)
+    load("stable_diffusion")
     assert any("For Z-Image, choose lumina2" in warning for warning in warnings_in(caplog))
 
 

@@ -1,13 +1,13 @@
 """Each family through the node, against stock ComfyUI holding the same weights dense."""
 
 import logging
-import shutil
 from unittest.mock import Mock
 
 import comfy.sd
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from safetensors.torch import save_file
 
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
@@ -18,7 +18,7 @@ from lazygguf.reports import report
 from support import marks
 from support.encoders import IMAGE, load, parts, through_the_model, with_image
 from support.files import Model, assert_same, densified, error
-from support.originals import FIXTURES, comfy_weights, original_model, projector_of
+from support.originals import FIXTURES, comfy_weights, original_model, projector_of, seeded
 from support.shrunk import (
     CASES,
     GEMMA4,
@@ -178,7 +178,9 @@ def test_the_node_the_loader_and_inspect_choose_the_same_projector(encoders, mon
     """Qwen2-VL and Qwen2.5-VL share an architecture, and ComfyUI has only the second's tower."""
     path = CASES["qwen2.5-vl"].install(encoders, monkeypatch)
     seeing = through_the_model(load("qwen_image"), with_image())
-    shutil.copy(projector_of("qwen2-vl"), encoders / "model-mmproj.gguf")
+    untitled = Model.fixture("mmproj/qwen2-vl")
+    del untitled.metadata["general.name"]
+    untitled.write(encoders / "model-mmproj.gguf")
 
     def chosen():
         caplog.clear()
@@ -252,11 +254,57 @@ def test_a_separate_head_is_used_even_where_comfyui_declares_none(encoders, monk
     override(monkeypatch, comfy_encoder("llama.Qwen25_7BVLI_Config"), {"hidden_size": 256})
     model = wide(256)(case.model()).quantized(Type.Q6_K)
     x = torch.randn(1, 1, 256, generator=torch.Generator().manual_seed(0))
-    for head in ("output.weight", "token_embd.weight"):
-        model.write(encoders / f"{head}.gguf")
-        logits = parts(load("qwen_image", f"{head}.gguf")).transformer.logits(x)
-        assert error(logits, x @ model.dense()[head].T) < 1e-5
-        model.without(r"^output\.")
+    weights = densified(gguf_clip_loader(model.write(encoders / "model.gguf")))
+    save_file(weights, encoders / "model.safetensors")
+    Model.of(weights).write(encoders / "original.gguf")
+    for name in ("model.gguf", "model.safetensors", "original.gguf"):
+        logits = parts(load("qwen_image", name)).transformer.logits(x)
+        assert error(logits, x @ model.dense()["output.weight"].T) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "is_tied"),
+    [
+        ("qwen2.5-vl", {}, False),
+        ("qwen3-4b", {}, True),
+        ("qwen3-4b", {"tie_word_embeddings": False}, False),
+    ],
+)
+def test_the_embedding_stands_in_only_for_a_tied_head(
+    name, metadata, is_tied, encoders, monkeypatch
+):
+    comfy_encoder("llama.BaseGenerate")
+    CASES[name].shrink_comfyui(monkeypatch)
+    model = CASES[name].model().without(r"^output\.").set(**metadata)
+    model.write(encoders / "model.gguf")
+    clip, embedding = load(CASES[name].type), model.dense()["token_embd.weight"]
+    assert conditioning(clip).isfinite().all()
+    if is_tied:
+        x = embedding[None, :1]
+        assert error(parts(clip).transformer.logits(x), x @ embedding.T) < 1e-5
+    else:
+        with pytest.raises(GGUFError, match="needs the output head"):
+            generated(clip)
+
+
+def test_gemma4_standardizes_an_image_as_transformers_does(encoders, monkeypatch, tmp_path, caplog):
+    CASES["gemma4-e2b"].install(encoders, monkeypatch)
+    tower, original = Model.fixture("mmproj/gemma4"), original_model("gemma4", tmp_path)
+    theirs = original.model.vision_tower
+    theirs.config.standardize = True
+    for name in ("std_bias", "std_scale"):
+        setattr(theirs, name, seeded(name, (16,)) * 30)
+        tower.tensors[f"v.{name}"] = getattr(theirs, name).numpy()
+    tower.write(encoders / "mmproj.gguf")
+    image = torch.rand(1, 3, 48, 48, generator=torch.Generator().manual_seed(0))
+    patches = image.reshape(1, 3, 3, 16, 3, 16).permute(0, 2, 4, 3, 5, 1).reshape(1, 9, -1)
+    positions = torch.tensor([[(x, y) for y in range(3) for x in range(3)]])
+    found = parts(load("stable_diffusion")).transformer.vision_model(image)
+    assert error(found[0], theirs(patches, positions).last_hidden_state) < 1e-4
+    assert "std_" not in caplog.text
+    tower.without("std_scale").write(encoders / "mmproj.gguf")
+    with pytest.raises(GGUFError, match="no std_scale"):
+        load("stable_diffusion", mmproj="mmproj.gguf")
 
 
 def test_a_head_that_comfyui_needs_is_asked_for_only_to_generate(encoders, monkeypatch):
@@ -321,3 +369,14 @@ def test_another_rope_base_than_comfyuis_is_pointed_out(encoders, monkeypatch, c
     CASES["qwen3-4b"].model().set(rope__freq_base=5e6).write(encoders / "model.gguf")
     load("lumina2")
     assert "has rope_theta 5000000.0, but ComfyUI runs it with 1000000.0" in caplog.text
+
+
+def test_text_is_generated_with_the_files_rope_base(encoders, monkeypatch):
+    comfy_encoder("llama.BaseGenerate")
+    CASES["qwen3-4b"].shrink_comfyui(monkeypatch)
+    path = CASES["qwen3-4b"].model().set(rope__freq_base=10.0).write(encoders / "model.gguf")
+    ours, stock = load("lumina2"), stock_clip([densified(gguf_clip_loader(path))], "lumina2")
+    as_comfyui_has_it = generated(stock)
+    assert error(conditioning(ours), conditioning(stock)) < 1e-5
+    parts(stock).transformer.model.config.rope_theta = 10.0
+    assert generated(ours) == generated(stock) != as_comfyui_has_it
