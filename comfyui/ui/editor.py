@@ -22,6 +22,7 @@ from . import folders
 logger = logging.getLogger("lazygguf")
 
 _EVENT, _STARTUP_ROUTE = "lazygguf.warnings", "/lazygguf/startup_warnings"
+_MOST_REMEMBERED = 500
 
 
 class ShownOutputs(tuple[Any, ...], io.NodeOutput):
@@ -104,9 +105,12 @@ def repeat_warnings(fingerprint: str) -> str:
     cached. The editor may have been reloaded since the loader ran.
     """
     if node := _current_node():
-        last, said = _warnings.of_loaders.get(node.settings, (None, []))
+        last, said = _warnings.of_loaders.pop(node.settings, (None, []))
         said = said if last == fingerprint else []
         _warnings.of_loaders[node.settings] = (fingerprint, said)
+        # Each prompt that Tokenize gets is another entry. The one unused for longest is first.
+        if len(_warnings.of_loaders) > _MOST_REMEMBERED:
+            del _warnings.of_loaders[next(iter(_warnings.of_loaders))]
         _send(node, said)
     return fingerprint
 
