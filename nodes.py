@@ -252,7 +252,8 @@ class CLIPCacheGGUF:
             "clip": _input("CLIP", "From one of the GGUF loaders, with or without LoRAs."),
             "max_size_gb": _input(
                 "FLOAT",
-                "Past this size of the folder, the least recently used encodings are removed.",
+                "Past this size of the folder, the least recently used encodings are removed. "
+                "The default keeps a larger size that the folder was given.",
                 default=DEFAULT_LIMIT / 10**9,
                 min=0.01,
                 max=100_000,

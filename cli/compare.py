@@ -8,7 +8,6 @@ import dataclasses
 import json
 
 from ..errors import GGUFError
-from ..storage.new_file import new_file
 from . import arguments
 from .model_options import BUILT_IN, add_model_options, config_sources_from, prompts_from
 from .progress import progress_bar
@@ -30,17 +29,22 @@ def run(args: argparse.Namespace) -> None:
     from ..quantize import comparison_text
     from ..quantize.compare import compare
     from ..quantize.sources import open_model
+    from ..storage.inputs import InputFiles
+    from ..storage.new_file import new_file
     from .devices import default_device, device_named
 
     if args.plot and not args.plot.lower().endswith(".svg"):
         raise GGUFError(args.plot, "the chart is an SVG file", "End its name in .svg.")
-    prompts, device = prompts_from(args.prompts, "comparison"), args.device or default_device()
+    prompts, prompt_files = prompts_from(args, args.prompts, "comparison")
+    device = args.device or default_device()
     a, b = (
         open_model(path, config_sources_from(args), to_compare=True) for path in (args.a, args.b)
     )
-    chart = new_file(args.plot, 0, (), args.force) if args.plot else contextlib.nullcontext()
+    inputs = a.files | b.files | InputFiles.named(prompt_files)
+    chart = new_file(args.plot, 0, inputs, args.force) if args.plot else contextlib.nullcontext()
     with chart as partial, progress_bar("Comparing") as progress:
         result = compare(a, b, prompts, device_named(device), progress)
+        inputs.require_unchanged()
         if partial:
             partial.write_text(comparison_text.as_svg(result), "utf-8")
     if args.json:

@@ -8,6 +8,7 @@ import re
 from ..errors import GGUFError
 from . import arguments
 from .progress import stopping_on_sigterm
+from .table_options import add_table_options
 
 SUMMARY = "run a text encoder, and save its hidden states"
 
@@ -16,11 +17,12 @@ _NEEDS = {
     "dtype": "output_dir",
     "comfyui": "output_dir",
     "ray": "output_dir",
-    "column": "prompt_file",
+    **dict.fromkeys(("column", "delimiter", "heading", "quoting"), "prompt_file"),
     "workers": "ray",
     "type": "comfyui",
     "with": "comfyui",
     "mmproj": "comfyui",
+    "syntax": "comfyui",
     "cache_dir": "comfyui",
     "cache_size": "comfyui",
 }
@@ -45,10 +47,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a text, CSV or JSON Lines file, or a folder of captions",
     )
-    add("--column", metavar="NAME", help="the prompts' heading in CSV, or their key in JSON Lines")
     add("--layer", type=int, help="0 is the embeddings, -1 the final output (default)")
     add("--chat", action="store_true", help="wrap each prompt as a user's turn")
     arguments.add_device(parser, "cpu, or with --output-dir the GPU if there is one")
+    arguments.add_force(parser)
+    add_table_options(parser)
 
     add = parser.add_argument_group("with --output-dir").add_argument
     add("--dtype", choices=arguments.DTYPES, help="what the shards hold (default: float32)")
@@ -61,8 +64,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--type", help="as in the loader node, such as wan or lumina2")
     add("--with", action="append", metavar="FILE", help="the loader's next file, such as CLIP-L")
     add("--mmproj", metavar="FILE", help="a projector, auto (default) or none")
+    add(
+        "--syntax",
+        choices=("literal", "comfyui"),
+        help="whether (word:1.2) is a weight (default: literal for captions and tables)",
+    )
     add("--cache-dir", metavar="DIR", help="the node's cache, if it is not in its usual place")
-    add("--cache-size", type=arguments.size, metavar="SIZE", help="as in the node (default: 10GB)")
+    add("--cache-size", type=arguments.size, metavar="SIZE", help="the limit to store in the cache")
 
 
 def _check_options(args: argparse.Namespace) -> None:
@@ -71,6 +79,8 @@ def _check_options(args: argparse.Namespace) -> None:
         if getattr(args, option) is not None and getattr(args, needed) is None:
             flag, other = (f"--{name.replace('_', '-')}" for name in (option, needed))
             raise GGUFError(flag, f"this option needs {other}", "Give both, or neither.")
+    if args.force and args.output is None:
+        raise GGUFError("--force", "this option is only for -o", "Leave it out.")
     if args.comfyui is not None and args.chat:
         raise GGUFError("--chat", "ComfyUI wraps each prompt in its own template", "Leave it out.")
     if args.comfyui is not None and not args.type:

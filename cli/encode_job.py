@@ -8,6 +8,7 @@ import errno
 import functools
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -17,14 +18,17 @@ from ..comfyui.bulk.library import start_comfyui
 from ..damage.finding import not_finite
 from ..encode.bulk import NOT_FINITE, EncodeJob, Encoder, Run, Shard, encode_here
 from ..encode.encoder import TransformersEncoder
-from ..encode.folder import OutputFolder
-from ..encode.one_file import output_file, refuse_input_or_gguf
-from ..encode.prompt_files import Prompt, bad_prompt_error, read_prompt_file
+from ..encode.folder import output_folder, stored_settings
+from ..encode.one_file import output_file, recorded_settings
+from ..encode.prompts import files_of, is_plain_list, read_prompt_file
+from ..encode.prompts.prompt import Prompt, bad_prompt_error
 from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
 from ..families.mmproj import AUTO, NONE
 from ..storage.atomic import is_stream
-from ..storage.cache import DEFAULT_LIMIT
+from ..storage.cache import EncodingCache
+from ..storage.inputs import InputFiles
 from .devices import default_device, device_named
+from .table_options import table_options_from
 
 
 def _transformers_encoder(args: argparse.Namespace, device_name: str) -> TransformersEncoder:
@@ -38,10 +42,19 @@ def _encoder(args: argparse.Namespace, device_name: str) -> Encoder:
     device = device_named(device_name)
     start_comfyui(args.comfyui, device)
     from ..comfyui.bulk.encoder import ComfyUIEncoder
+    from ..comfyui.caching import default_folder
 
-    paths, limit = [args.file, *(getattr(args, "with") or ())], args.cache_size or DEFAULT_LIMIT
-    mmproj = args.mmproj or AUTO
-    return ComfyUIEncoder(paths, args.type, mmproj, args.layer, device, args.cache_dir, limit)
+    paths, mmproj = [args.file, *(getattr(args, "with") or ())], args.mmproj or AUTO
+    cache = EncodingCache(Path(args.cache_dir or default_folder()), args.cache_size)
+    return ComfyUIEncoder(paths, args.type, mmproj, args.layer, args.syntax, device, cache)
+
+
+def _syntax(args: argparse.Namespace) -> str:
+    """Return how ComfyUI is to read the prompts: as told, as the folder has, or by their kind."""
+    if chosen := args.syntax or (stored_settings(Path(args.output_dir)) or {}).get("syntax"):
+        return str(chosen)
+    is_list = not args.prompt_file or is_plain_list(args.prompt_file, table_options_from(args))
+    return "comfyui" if is_list else "literal"
 
 
 def _encoder_of_a_worker(args: argparse.Namespace, has_gpu: bool) -> Encoder:
@@ -64,14 +77,17 @@ def _on_ray(args: argparse.Namespace, shards: list[Shard], encoder: Encoder) -> 
     return encode_on_ray(args.ray, shards, encoder.settings, make_encoder, args.workers, on_gpu)
 
 
-def _prompts(args: argparse.Namespace) -> list[Prompt]:
+def _prompts(args: argparse.Namespace) -> tuple[list[Prompt], InputFiles]:
+    """Return the prompts of the arguments and of the prompt file, and the files that were read."""
     prompts = [Prompt(text, f"argument {number}") for number, text in enumerate(args.prompt, 1)]
+    files: list[str] = []
     if args.prompt_file:
-        prompts += read_prompt_file(args.prompt_file, args.column)
+        in_file = read_prompt_file(args.prompt_file, table_options_from(args))
+        prompts, files = prompts + in_file, files_of(args.prompt_file, in_file)
     if not prompts:
         path = args.prompt_file or args.file
         raise GGUFError(path, "there is no prompt to encode", "Give one, or --prompt-file.")
-    return prompts
+    return prompts, InputFiles.named(files)
 
 
 def _is_argument(prompt: Prompt) -> bool:
@@ -100,11 +116,13 @@ def _write_one_file(args: argparse.Namespace) -> None:
         path = args.file if _is_argument(prompt) else args.prompt_file
         raise bad_prompt_error(path, prompt)
 
-    prompts = _prompts(args)
+    prompts, prompt_files = _prompts(args)
     encoder = _transformers_encoder(args, args.device or "cpu")
-    refuse_input_or_gguf(args.output, filter(None, [args.file, args.prompt_file]))
+    settings = recorded_settings(args.file, encoder.layer, encoder.chat)
     texts = [prompt.text for prompt in prompts]
-    with output_file(args.output, texts, args.file, encoder.layer, encoder.chat) as writer:
+    with output_file(
+        args.output, texts, settings, encoder.files | prompt_files, args.force
+    ) as writer:
         _run_job(args, EncodeJob(prompts, writer, torch.float32, refuse), encoder)
     noun = "encoding" if len(prompts) == 1 else "encodings"
     where = sys.stderr if is_stream(args.output) else sys.stdout
@@ -121,8 +139,21 @@ def to_one_file(args: argparse.Namespace) -> int:
     return 0
 
 
+def _say_what_the_syntax_changes(job: EncodeJob, encoder: Encoder) -> None:
+    if changed := list(filter(encoder.is_changed_by_syntax, job.by_text)):
+        first = printable(job.by_text[changed[0]][0].source)
+        print(
+            f"lazygguf: ComfyUI's syntax for weights and embeddings changed {len(changed)} of "
+            f"{len(job.by_text)} prompts, first {first}. To encode them as they are written, give "
+            "--syntax literal and a new --output-dir.",
+            file=sys.stderr,
+        )
+
+
 def _write_folder(args: argparse.Namespace) -> int:
-    prompts, left_out = _prompts(args), []
+    (prompts, prompt_files), left_out = _prompts(args), []
+    if args.comfyui is not None:
+        args.syntax = _syntax(args)
 
     def report(prompt: Prompt) -> None:
         left_out.append(prompt)
@@ -133,9 +164,10 @@ def _write_folder(args: argparse.Namespace) -> int:
     encoder = _encoder(args, "cpu" if args.ray else args.device or default_device())
     dtype = args.dtype or "float32"
     settings = {"model": printable(os.path.basename(args.file)), **encoder.settings, "dtype": dtype}
-    writer = OutputFolder(args.output_dir, prompts, settings)
-    job = EncodeJob(prompts, writer, getattr(torch, dtype), report)
-    _run_job(args, job, encoder)
+    with output_folder(args.output_dir, prompts, settings, encoder.files | prompt_files) as writer:
+        job = EncodeJob(prompts, writer, getattr(torch, dtype), report)
+        _say_what_the_syntax_changes(job, encoder)
+        _run_job(args, job, encoder)
     counts = f"{job.encoded} encoded, {len(job.found)} already there, {len(left_out)} left out"
     print(f"{printable(args.output_dir)}: {counts}.")
     return int(bool(left_out))

@@ -9,6 +9,7 @@ from ..errors import printable
 from ..storage.sizes import size_text
 from . import arguments
 from .progress import progress_bar
+from .type_in_name import point_out_another_type, type_in_name
 
 SUMMARY = "turn a GGUF file into a safetensors file"
 
@@ -20,8 +21,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--dtype",
         choices=arguments.DTYPES,
-        default="float16",
-        help="for quantized weights (default: float16)",
+        help="for quantized weights (default: OUT's, or float16)",
     )
     add("--mmproj", default="auto", help="a projector to include, auto (default) or none")
     arguments.add_force(parser)
@@ -31,9 +31,16 @@ def run(args: argparse.Namespace) -> None:
     import torch
 
     from ..quantize.export import export
-    from ..quantize.model import DTYPE_NAMES
+    from ..storage.safetensors_stream import DTYPE_NAMES
 
-    type_name = DTYPE_NAMES[getattr(torch, args.dtype)]
+    spellings = {name: name for name in arguments.DTYPES}
+    dtype = (
+        args.dtype
+        or type_in_name(args.output, spellings, "--dtype", with_quants=False)
+        or "float16"
+    )
+    type_name = DTYPE_NAMES[getattr(torch, dtype)]
     with progress_bar("Exporting") as progress:
         export(args.file, args.output, type_name, args.mmproj, args.force, progress)
+    point_out_another_type(args.output, spellings, dtype, with_quants=False)
     print(f"Wrote {printable(args.output)}: {size_text(os.path.getsize(args.output))}")

@@ -6,9 +6,11 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..encode.prompt_files import read_prompts
+from ..encode.prompts import files_of, read_prompts
+from ..encode.prompts.tables import TableOptions
 from ..errors import GGUFError
 from . import arguments
+from .table_options import add_table_options, table_options_from
 
 if TYPE_CHECKING:
     from ..quantize.config_sources import ConfigSources
@@ -22,6 +24,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--comfyui", metavar="PATH", help="ComfyUI's folder, which has those of most encoders")
     arguments.add_device(parser)
     arguments.add_force(parser)
+    add_table_options(parser)
 
 
 def config_sources_from(args: argparse.Namespace) -> ConfigSources:
@@ -35,11 +38,24 @@ def config_sources_from(args: argparse.Namespace) -> ConfigSources:
     return ConfigSources(like=Path(args.like) if args.like else None, comfyui=comfyui)
 
 
-def prompts_from(argument: str, built_in: str) -> list[str]:
-    """Read the prompt file that an option names, or for "builtin" the set called `built_in`."""
+def prompts_from(
+    args: argparse.Namespace, argument: str | None, built_in: str
+) -> tuple[list[str], list[str]]:
+    """Return the prompts that an option names, and the files that they were read from.
+
+    "builtin" stands for the set called `built_in`, and None for no prompts.
+    """
     from ..quantize.running import built_in_prompts
 
-    prompts = built_in_prompts(built_in) if argument == BUILT_IN else read_prompts(argument)
+    options = table_options_from(args)
+    if not argument or argument == BUILT_IN:
+        if options != TableOptions():
+            name = next(name for name, value in options._asdict().items() if value is not None)
+            raise GGUFError(
+                f"--{name}", "this option needs a prompt file", "Give both, or neither."
+            )
+        return built_in_prompts(built_in) if argument else [], []
+    prompts = read_prompts(argument, options)
     if not prompts:
         raise GGUFError(argument, "there is no prompt in it", "Write one on each line.")
-    return prompts
+    return [prompt.text for prompt in prompts], files_of(argument, prompts)

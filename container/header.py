@@ -112,6 +112,7 @@ class Header:
 
 class _Parser:
     def __init__(self, path: str, data: mmap.mmap) -> None:
+        self.has_weights = True
         self.path, self.data, self.at = path, data, 8
         self.strings_seen = self.arrays_seen = 0
 
@@ -215,7 +216,8 @@ class _Parser:
             if offset % alignment:
                 raise self.damaged(f"the tensor {brief(name)} is not aligned to {alignment} bytes")
             tensors[name] = TensorInfo(name, qtype, shape, self.path, start + offset, nbytes)
-        self.check_extents(tensors, start, alignment)
+        if self.has_weights:
+            self.check_extents(tensors, start, alignment)
         return tensors
 
     def check_extents(self, tensors: dict[str, TensorInfo], end: int, alignment: int) -> None:
@@ -267,8 +269,10 @@ def _parsing(path: str) -> Iterator[_Parser]:
         raise GGUFError(path, found, "Check the path and its permissions.") from error
 
 
-def read_header(path: str) -> Header:
+def read_header(path: str, has_weights: bool = True) -> Header:
+    """Read a file's header. A file that is being written has no weights yet."""
     with _parsing(path) as parser:
+        parser.has_weights = has_weights
         return parser.header()
 
 

@@ -12,8 +12,9 @@ from ..errors import GGUFError, printable
 from ..hf.batches import MAX_TOKENS, by_length
 from ..storage import results
 from ..storage.cache import EncodingCache, checksum
+from ..storage.inputs import InputFiles
 from ..storage.sizes import size_text
-from .prompt_files import Prompt, group_by_text
+from .prompts.prompt import Prompt, group_by_text
 
 logger = logging.getLogger("lazygguf")
 
@@ -42,6 +43,7 @@ class Encoder(Protocol):
     """A text encoder that the job can run. `cache` is the node's, if the results belong in it."""
 
     path: str
+    files: InputFiles
     cache: EncodingCache | None
 
     @property
@@ -50,6 +52,9 @@ class Encoder(Protocol):
 
     def count_tokens(self, prompt: str) -> int:
         """Count the prompt's tokens, or raise a `GGUFError` if the encoder cannot take it."""
+
+    def is_changed_by_syntax(self, prompt: str) -> bool:
+        """Tell whether a part of the prompt is read as a weight or an embedding."""
 
     def cache_key(self, prompt: str) -> str: ...
 
@@ -88,9 +93,18 @@ Finished = tuple[Shard, list[Encoded]]
 Run = Generator[Finished, None, None]
 
 
+def encode_shard(encoder: Encoder, shard: Shard) -> Finished:
+    """Encode a shard, and refuse the results if the model's files have changed."""
+    encoder.files.require_unchanged()
+    try:
+        return shard, encoder.encode(shard)
+    finally:
+        encoder.files.require_unchanged()
+
+
 def encode_here(encoder: Encoder, shards: Iterable[Shard]) -> Run:
     """Encode each shard in this process, when it is asked for."""
-    return ((shard, encoder.encode(shard)) for shard in shards)
+    return (encode_shard(encoder, shard) for shard in shards)
 
 
 def _checked_length(encoder: Encoder, text: str) -> int:

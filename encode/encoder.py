@@ -18,6 +18,7 @@ from ..hf.model import hidden_states_of_batch, load_model
 from ..quant.backends.selection import suggest_llvmlite
 from ..storage.cache import EncodingCache
 from ..storage.fingerprints import file_digest
+from ..storage.inputs import InputFiles
 from ..vocab import load_tokenizer
 from .bulk import Encoded
 
@@ -44,6 +45,7 @@ class TransformersEncoder:
     cache: EncodingCache | None = None
 
     def __init__(self, path: str, layer: int, chat: bool, device: torch.device) -> None:
+        self.files = InputFiles.watching(part_paths(path))
         encoder = identify(read_gguf(path))
         supported_family(encoder)
         self.path, self.layer, self.chat, self.device = path, layer, chat, device
@@ -61,6 +63,9 @@ class TransformersEncoder:
         ids = token_ids(self.tokenizer, prompt, self.chat)
         require_embeddings(self.tokenizer, [ids], len(self.model.get_input_embeddings().weight))
         return len(ids)
+
+    def is_changed_by_syntax(self, prompt: str) -> bool:
+        return False
 
     def cache_key(self, prompt: str) -> str:
         return ""

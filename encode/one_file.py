@@ -8,20 +8,21 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..container import is_gguf_name
-from ..errors import GGUFError, brief, printable
+from ..errors import GGUFError, printable
 from ..storage import results
-from ..storage.atomic import replacing
+from ..storage.inputs import InputFiles
+from ..storage.new_file import new_file
+from ..storage.safetensors_stream import HEADER_BYTES, bytes_of, plan_safetensors
 from .bulk import ShardEntry
 
-FORMAT_VERSION = "1"
+FORMAT, FORMAT_VERSION = "lazygguf.encoding", "1"
 
-# safetensors allows a header of this size. It holds the prompts, and two tensors for each.
-_HEADER_BYTES, _LEAST_BYTES_PER_PROMPT = 100_000_000, 140
+# The header holds the prompts, and two tensors for each.
+_LEAST_BYTES_PER_PROMPT = 140
 
 
 class OutputFile:
@@ -52,43 +53,54 @@ class OutputFile:
                 results.flatten(entry.result, self._tensors, f".{number}")
 
     def finish(self) -> None:
+        planned = {name: (tuple(each.shape), each.dtype) for name, each in self._tensors.items()}
+        header, order, _ = plan_safetensors(planned, self._metadata)
+        _require_room_in_header(self._path, len(header))
         try:
-            save_file(self._tensors, self._partial, self._metadata)
-        except SafetensorError as error:
-            found = f"it could not be written ({brief(error)})"
+            with self._partial.open("wb") as output:
+                output.write(header)
+                output.writelines(bytes_of(self._tensors[name]) for name in order)
+        except OSError as error:
+            found = f"it could not be written ({error.strerror})"
             remedy = "Free some space, or give --output-dir, which keeps what is finished."
             raise GGUFError(self._path, found, remedy) from error
 
 
-def refuse_input_or_gguf(path: str, inputs: Iterable[str]) -> None:
-    is_input = os.path.exists(path) and any(os.path.samefile(path, other) for other in inputs)
-    if is_input or is_gguf_name(path) or is_gguf_name(os.path.realpath(path)):
-        found = "the output would replace an input or a model"
-        raise GGUFError(path, found, "End -o with .safetensors.")
+def _is_an_encoding(path: str) -> bool:
+    """Tell whether `encode -o` wrote this file. A folder's shards have another key."""
+    try:
+        with safe_open(path, "np") as file:
+            return FORMAT in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False
 
 
-def _require_room_in_header(path: str, prompts: Sequence[str]) -> None:
-    in_header = len(json.dumps(json.dumps(prompts))) + _LEAST_BYTES_PER_PROMPT * len(prompts)
-    if in_header > _HEADER_BYTES:
+def _require_room_in_header(path: str, nbytes: int) -> None:
+    if nbytes > HEADER_BYTES:
         found = "these prompts do not fit the 100 MB header of one safetensors file"
         raise GGUFError(path, found, "Give --output-dir in place of -o.")
 
 
 @contextlib.contextmanager
 def output_file(
-    path: str, prompts: Sequence[str], model_path: str, layer: int, chat: bool
+    path: str, prompts: Sequence[str], settings: dict[str, str], inputs: InputFiles, force: bool
 ) -> Iterator[OutputFile]:
     """Yield a writer whose file becomes `path` only if the block completes.
 
-    A path that cannot be written is refused before the block starts.
+    A path that cannot be written is refused before the block starts. An earlier encoding is
+    replaced without `force`.
     """
-    _require_room_in_header(path, prompts)
-    metadata = {
-        "lazygguf.encoding": FORMAT_VERSION,
-        "model": printable(os.path.basename(model_path)),
-        "layer": str(layer),
-        "chat": json.dumps(chat),
-        "prompts": json.dumps(prompts),
-    }
-    with replacing(path) as partial:
+    if is_gguf_name(path) or is_gguf_name(os.path.realpath(path)):
+        found = "the output is a safetensors file, and would replace or pass for a GGUF model"
+        raise GGUFError(path, found, "End -o with .safetensors.")
+    metadata = {FORMAT: FORMAT_VERSION, **settings, "prompts": json.dumps(prompts)}
+    least = len(json.dumps(metadata)) + _LEAST_BYTES_PER_PROMPT * len(prompts)
+    _require_room_in_header(path, least)
+    with new_file(path, least, inputs, force, _is_an_encoding) as partial:
         yield OutputFile(path, partial, prompts, metadata)
+
+
+def recorded_settings(model_path: str, layer: int, chat: bool) -> dict[str, str]:
+    """Return the settings as the file's metadata spells them."""
+    name = printable(os.path.basename(model_path))
+    return {"model": name, "layer": str(layer), "chat": json.dumps(chat)}

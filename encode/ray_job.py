@@ -21,7 +21,7 @@ from typing import Any
 from unittest import mock
 
 from ..errors import GGUFError, brief, is_out_of_memory
-from .bulk import Encoder, Finished, Run, Shard
+from .bulk import Encoder, Finished, Run, Shard, encode_shard
 
 LOCAL = "local"
 
@@ -74,7 +74,7 @@ class _Worker:
                 found = "this file, or the version of ComfyUI, is not the one that the command has"
                 raise GGUFError(encoder.path, found, "Give every machine the same.")
             self.encoder = encoder
-        return shard, self.encoder.encode(shard)
+        return encode_shard(self.encoder, shard)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
         outcome: Finished | Exception

@@ -17,9 +17,10 @@ from ..container.writer import stored_bytes
 from ..errors import GGUFError, some
 from ..families.detect import FileKind
 from ..hf.batches import Batch, by_length
+from ..storage.safetensors_stream import DTYPES
 from ..weights.text_encoder import ROPE_FREQS
 from . import running
-from .model import CPU, DTYPES, Model, Weight
+from .model import CPU, Model, Weight
 from .progress import Progress, counting, no_progress
 from .text_encoder import with_comfyui_names
 
@@ -191,7 +192,7 @@ def compare(
     errors = {key: error for layer in layers for key, error in layer.tensors.items()}
     result = Comparison(
         (a.path, b.path),
-        (sum(map(os.path.getsize, a.files)), sum(map(os.path.getsize, b.files))),
+        (a.files.nbytes, b.files.nbytes),
         sum(errors[key] * a.weights[key].size for key in keys) / max(total, 1),
         layers,
     )

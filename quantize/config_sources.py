@@ -7,21 +7,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..container import part_paths
 from ..errors import GGUFError, brief
 from ..families import Family
 from ..families.configs import Config, DecoderMapping, text_config
 from ..families.names import embedding_key
 from ..families.original_keys import MODEL_TYPES, family_of_keys
+from ..storage.inputs import InputFiles
 from ..vocab.tokenizer_files import SPIECE_MODEL
 from ..vocab.write import USE_LIKE, has_tokenizer, tokenizer_metadata
 from . import from_comfyui
 from .model import Weight
-from .safetensors_files import read_json
+from .shards import read_json
 
 USE_THE_CONVERTER = (
     "Convert it with llama.cpp's convert_hf_to_gguf.py, which needs no compiler, "
     "and quantize that file."
 )
+
+# Of a folder's files that are no weights, and may be read.
+_ENDINGS = (".json", ".model", ".txt", ".py")
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,24 @@ class ConfigSources:
     folder: Path | None = None
     config: Config | None = None
     comfyui: Path | None = None
+
+    def folders(self) -> list[Path]:
+        """Return the Hugging Face folders that may have the config and the tokenizer."""
+        if (folder := self.like or self.folder) is None:
+            return []
+        # A diffusers pipeline has `tokenizer_2` beside `text_encoder_2`.
+        folder = folder.absolute()
+        return [folder, folder.parent / folder.name.replace("text_encoder", "tokenizer")]
+
+    def files(self) -> InputFiles:
+        """Return the files that a config or a tokenizer may be read from."""
+        folders = [
+            *self.folders(),
+            *(from_comfyui.folders_in(self.comfyui) if self.comfyui else ()),
+        ]
+        paths = [path for folder in folders if folder.is_dir() for path in folder.iterdir()]
+        like = part_paths(str(self.like)) if self.like else []
+        return InputFiles.named([*like, *(path for path in paths if path.suffix in _ENDINGS)])
 
 
 def _missing(path: str, what: str, sources: ConfigSources) -> GGUFError:
@@ -79,11 +102,7 @@ def find_tokenizer(
 ) -> dict[str, Any]:
     """Return the `tokenizer.*` keys, from the first source that has a tokenizer."""
     rows, _ = weights[embedding_key(family)].shape
-    folders = []
-    if folder := sources.like or sources.folder:
-        # A diffusers pipeline has `tokenizer_2` beside `text_encoder_2`.
-        folder = folder.absolute()
-        folders += [folder, folder.parent / folder.name.replace("text_encoder", "tokenizer")]
+    folders = sources.folders()
     if SPIECE_MODEL.key in weights and not any(map(has_tokenizer, folders)):
         return tokenizer_metadata(path, rows, weights[SPIECE_MODEL.key].load().numpy().tobytes())
     if shipped := sources.comfyui and from_comfyui.tokenizer_in(

@@ -21,6 +21,7 @@ from .sources import open_model
 from .write import Options, quantize
 
 MODEL = "google-t5/t5-base"
+MIX = "Q8_0"
 PROMPT = "A red fox asleep on a mossy stone, in the first light of morning."
 
 
@@ -38,11 +39,17 @@ def download() -> Path:
         ) from error
 
 
-def write_gguf(folder: Path, path: StrPath, progress: Progress = no_progress) -> None:
-    quantize(open_model(folder), os.fspath(path), Options("Q8_0"), progress)
+def write_gguf(
+    folder: Path,
+    path: StrPath,
+    mix: str = MIX,
+    force: bool = False,
+    progress: Progress = no_progress,
+) -> None:
+    quantize(open_model(folder), os.fspath(path), Options(mix, force=force), progress)
 
 
-def compare_with_original(folder: Path, path: str) -> str:
+def compare_with_original(folder: Path, path: str, mix: str) -> str:
     """Encode one prompt with the GGUF file and with the original in `folder`, and report on it."""
     start, encoder = time.perf_counter(), identify(read_gguf(path))
     ids = load_tokenizer(encoder.file).encode(PROMPT)
@@ -57,7 +64,7 @@ def compare_with_original(folder: Path, path: str) -> str:
     dense_size = size_text(sum(parameter.nbytes for parameter in original.parameters()))
     return (
         f"Prompt:      {PROMPT} ({len(ids)} tokens)\n"
-        f"Size:        {packed_size} as Q8_0, {dense_size} as the original encoder\n"
+        f"Size:        {packed_size} as {mix}, {dense_size} as the original encoder\n"
         f"Time:        {loaded - start:.2f} s to load, {encoded - loaded:.2f} s to encode\n"
         f"Similarity:  {similarity:.5f} (cosine, to the original's hidden states)"
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from ..errors import some
 from ..families.detect import FileKind
 from ..quant.tensor import StateDict
 from ..weights.diffusion import PREDICTION_MARKERS
+from .metadata import notes_on_metadata, of_diffusion_model
 from .model import Model, Weight
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.")
@@ -33,9 +33,6 @@ _ARCHITECTURES = {
 # ComfyUI-GGUF refuses any tag but those. Like lazygguf, it then lets ComfyUI detect the model.
 _ANY_OTHER = "flux"
 
-# These describe the source's own bytes.
-_STALE_METADATA = re.compile(r"format$|_quantization_metadata$|.*hash|general\.|comfy\.gguf\.")
-
 
 def model_prefix(names: Collection[str]) -> str:
     return next((p for p in _PREFIXES if any(name.startswith(p) for name in names)), "")
@@ -57,16 +54,8 @@ def notes_on_the_rest(names: Collection[str]) -> tuple[str, ...]:
     return (f"only the diffusion model is written, without {some(parts, 5)}.",) if parts else ()
 
 
-def carried_over(metadata: Mapping[str, Any]) -> dict[str, str]:
-    """Return the source's strings that a new file keeps. ComfyUI reads LTX's and Wan's `config`."""
-    return {
-        key: value
-        for key, value in metadata.items()
-        if isinstance(value, str) and not _STALE_METADATA.match(key)
-    }
-
-
 def diffusion_model(path: str, weights: dict[str, Weight], metadata: Mapping[str, Any]) -> Model:
     tags = (tag for part, tag in _ARCHITECTURES.items() if any(part in name for name in weights))
-    tagged = {"general.architecture": next(tags, _ANY_OTHER)} | carried_over(metadata)
-    return Model(path, FileKind.DIFFUSION, tagged, weights)
+    tagged = {"general.architecture": next(tags, _ANY_OTHER)} | of_diffusion_model(metadata)
+    notes = notes_on_metadata(metadata, tagged)
+    return Model(path, FileKind.DIFFUSION, tagged, weights, notes=notes)

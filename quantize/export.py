@@ -1,33 +1,30 @@
-"""Streams a GGUF file's weights into a safetensors file that stock ComfyUI loads.
-
-The safetensors library wants every tensor in memory at once, so its header is written here.
-"""
+"""Streams a GGUF file's weights into a safetensors file that stock ComfyUI loads."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
-from ..container import read_gguf
 from ..errors import GGUFError, brief
-from ..families.detect import FileKind, identify
-from ..families.mmproj import AUTO
+from ..families.detect import FileKind
+from ..families.mmproj import AUTO, NONE
+from ..storage.inputs import InputFiles
 from ..storage.new_file import new_file
-from . import diffusion
+from ..storage.safetensors_stream import DTYPES, bytes_of, plan_safetensors
 from .blocks.rows import is_finite
-from .model import CPU, DTYPES, Model
+from .model import CPU, Model
 from .progress import Progress, counting, no_progress
-from .sources import read_diffusion_model, read_whole_encoder
+from .sources import identify_watched, read_diffusion_model, read_whole_encoder
 
 
 def _open(path: str, mmproj: str) -> Model:
-    identified = identify(read_gguf(path))
+    identified, files = identify_watched(path)
+    # A projector that was named is an input even if ComfyUI has no use for it.
+    files |= InputFiles.named([] if mmproj in (AUTO, NONE) else [mmproj])
     if identified.kind in (FileKind.DIFFUSION, FileKind.VACE, FileKind.UNKNOWN):
-        return read_diffusion_model(identified)
-    return read_whole_encoder(identified, mmproj)
+        return read_diffusion_model(identified).also_from(files)
+    return read_whole_encoder(identified, mmproj).also_from(files)
 
 
 def _pieces(model: Model, key: str, type_name: str) -> Iterator[Tensor]:
@@ -62,24 +59,18 @@ def export(
         k: w.type_name if w.type_name in DTYPES and w.scale is None else type_name
         for k, w in model.weights.items()
     }
-    # With the widest first, each tensor is aligned for its type.
-    keys = sorted(types, key=lambda key: -DTYPES[types[key]].itemsize)
-    header: dict[str, object] = {
-        "__metadata__": {"format": "pt"} | diffusion.carried_over(model.metadata)
+    texts = {
+        key: value
+        for key, value in model.metadata.items()
+        if isinstance(value, str) and key != "general.architecture"
     }
-    offset = 0
-    for key in keys:
-        weight = model.weights[key]
-        end = offset + weight.size * DTYPES[types[key]].itemsize
-        header[key] = {"dtype": types[key], "shape": weight.shape, "data_offsets": [offset, end]}
-        offset = end
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    planned = {key: (weight.shape, DTYPES[types[key]]) for key, weight in model.weights.items()}
+    header, order, nbytes = plan_safetensors(planned, {"format": "pt"} | texts)
     advance = counting(progress, model.size)
-    nbytes = 8 + len(text) + offset
     with new_file(path, nbytes, model.files, force) as partial, partial.open("wb") as output:
-        output.write(len(text).to_bytes(8, "little") + text)
-        for key in keys:
+        output.write(header)
+        for key in order:
             for values in _pieces(model, key, types[key]):
-                output.write(values.contiguous().flatten().view(torch.uint8).numpy().data)
+                output.write(bytes_of(values))
                 advance(values.numel())
+            model.files.require_unchanged()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..families import Family
-from ..families.configs import DecoderMapping, Shapes
+from ..families.configs import EMBEDDING, DecoderMapping, Shapes
 
 _ENCODERS = "comfy/text_encoders"
 
@@ -23,6 +23,11 @@ def is_comfyui(folder: Path) -> bool:
 def comfyui_around_the_pack() -> Path | None:
     """Return the ComfyUI in whose `custom_nodes` the pack lies, if it does."""
     return next(filter(is_comfyui, Path(__file__).absolute().parents), None)
+
+
+def folders_in(comfyui: Path) -> list[Path]:
+    """Return the folders that the configs and the tokenizers are read from."""
+    return [comfyui / _ENCODERS, *(comfyui / _ENCODERS).glob("*_tokenizer")]
 
 
 def _config_classes(comfyui: Path) -> list[dict[str, Any]]:
@@ -51,7 +56,10 @@ def config_fields_in(
         "transformer_type": mapping.transformer_type,
         "qkv_bias": mapping.qkv_bias,
     }
-    return next((each for each in _config_classes(comfyui) if wanted.items() <= each.items()), None)
+    fitting = [each for each in _config_classes(comfyui) if wanted.items() <= each.items()]
+    # ACE-Step's language models differ from Qwen3's in the length of their embedding.
+    rows, _ = shapes[EMBEDDING]
+    return max(fitting, key=lambda each: each.get("vocab_size") == rows, default=None)
 
 
 def tokenizer_in(comfyui: Path, family: Family, model_type: str) -> Path | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,27 +19,13 @@ from ..families import Family
 from ..families.detect import FileKind
 from ..ops import embedding
 from ..quant.tensor import has_plain_rows, is_quantized, params_of, with_params
+from ..storage.inputs import InputFiles
+from ..storage.safetensors_stream import DTYPE_NAMES, DTYPES
 from ..weights import rows
 from .blocks.rows import chunk_rows, is_finite
+from .metadata import description, notes_on_metadata
 
 CPU = torch.device("cpu")
-
-# By their names in safetensors files. ggml has the same names for those that it has.
-DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def type_name_of(tensor: Tensor) -> str:
@@ -144,7 +130,7 @@ class Model:
     metadata: dict[str, Any]
     weights: dict[str, Weight]
     family: Family | None = None
-    files: tuple[str, ...] = ()
+    files: InputFiles = field(default_factory=InputFiles)
     notes: tuple[str, ...] = ()
 
     @property
@@ -154,6 +140,17 @@ class Model:
     @property
     def size(self) -> int:
         return sum(weight.size for weight in self.weights.values())
+
+    def also_from(self, files: InputFiles) -> Model:
+        return replace(self, files=self.files | files)
+
+    def with_notes(self, *notes: str) -> Model:
+        return replace(self, notes=(*self.notes, *notes))
+
+    def described_as(self, source: Mapping[str, Any]) -> Model:
+        """Add the name, author and licence that a source's metadata has."""
+        metadata = self.metadata | description(source)
+        return replace(self, metadata=metadata).with_notes(*notes_on_metadata(source, metadata))
 
     def require_finite(self, name: str, values: Tensor) -> Tensor:
         if not is_finite(values):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..container import GGUFFile
-from ..encode.prompt_files import read_prompts
+from ..encode.prompts import read_prompts
 from ..hf.batches import Batch, require_embeddings, tokenize_prompts
 from ..hf.config import SUPPORTED_FAMILIES
 from ..vocab import load_tokenizer
@@ -25,7 +25,8 @@ EMBEDDING_KEYS = ("shared.weight", "model.embed_tokens.weight")
 
 def built_in_prompts(name: str) -> list[str]:
     """Read the `calibration` or the `comparison` prompts. The two have none in common."""
-    return read_prompts(str(resources.files(__package__) / "prompts" / f"{name}.txt"))
+    path = resources.files(__package__) / "prompts" / f"{name}.txt"
+    return [prompt.text for prompt in read_prompts(str(path))]
 
 
 def can_run(model: Model) -> bool:

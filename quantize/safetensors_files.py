@@ -7,26 +7,25 @@ which Windows charges as memory.
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from ..container import GGUFMetadata
-from ..errors import DOWNLOAD_AGAIN, GGUFError, brief, naming_lack_of_memory, some
+from ..errors import GGUFError, brief, naming_lack_of_memory, some
 from ..quant.mapped import Extent, MappedFile
 from ..quant.tensor import StateDict
+from ..storage.inputs import InputFiles
+from ..storage.safetensors_stream import DTYPES
 from ..weights.scales import PART_OF_A_WEIGHT, read_comfy_quant_config, separate_scales
-from .model import DTYPES, Weight
+from .model import Weight
+from .shards import ShardSet, find_shards
 
 _USE_AN_UNQUANTIZED_FILE = "Use the model's bf16, fp16 or fp8 file."
 
-# How transformers and diffusers name a folder's weights, without `.safetensors`.
-_STEMS = ("model", "diffusion_pytorch_model")
-_SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(.*\.safetensors)")
 
 # Weight norm's two halves are ordinary parameters.
 _WEIGHT_NORM = (".weight_g", ".weight_v")
@@ -40,51 +39,12 @@ class Checkpoint(NamedTuple):
 
     tensors: StateDict
     metadata: dict[str, str]
-    files: tuple[str, ...]
+    files: InputFiles
     folder: Path | None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise GGUFError(path, f"this is not JSON ({brief(error)})", DOWNLOAD_AGAIN) from error
-    if not isinstance(document, dict):
-        raise GGUFError(path, "this is not a JSON object", DOWNLOAD_AGAIN)
-    return document
-
-
-def _with_other_shards(path: Path) -> list[Path]:
-    if not (match := _SHARD.fullmatch(path.name)):
-        return [path]
-    stem, count, ending = match.groups()
-    shards = [path.with_name(f"{stem}-{n:05}-of-{count}{ending}") for n in range(1, int(count) + 1)]
-    if missing := [shard.name for shard in shards if not shard.is_file()]:
-        found = f"the shards {some(missing)} are missing"
-        raise GGUFError(path, found, "Download them into the same folder.")
-    return shards or [path]
-
-
-def _weights_file_in(folder: Path) -> Path:
-    """Find a folder's one weights file, or one of its shards."""
-    by_stem = {
-        _SHARD.sub(r"\1\3", path.name).removesuffix(".safetensors"): path
-        for path in sorted(folder.glob("*.safetensors"))
-    }
-    usual = [by_stem[stem] for stem in _STEMS if stem in by_stem]
-    if len(candidates := usual or list(by_stem.values())) == 1:
-        return candidates[0]
-    if candidates:
-        found = f"this folder has several models: {some(path.name for path in candidates)}"
-        raise GGUFError(folder, found, "Name one of the files.")
-    if parts := sorted({path.parent.name for path in folder.glob("*/*.safetensors")}):
-        found = f"this folder has its models in {some(parts, 8)}"
-        raise GGUFError(folder, found, "Name one of those folders.")
-    found = "this folder has no safetensors file"
-    raise GGUFError(folder, found, "Download the model as safetensors: pickles are not read.")
-
-
-def _map_file(path: Path) -> tuple[StateDict, dict[str, str]]:
+def map_file(path: Path) -> tuple[StateDict, dict[str, str]]:
+    """Map one file's tensors, and return them with its metadata."""
     path.stat()  # The library's error for a missing file has no errno.
     try:
         with naming_lack_of_memory(path), safe_open(path, "np"):
@@ -107,18 +67,33 @@ def _map_file(path: Path) -> tuple[StateDict, dict[str, str]]:
     return tensors, metadata
 
 
+def _join(shards: ShardSet) -> tuple[StateDict, dict[str, str]]:
+    """Map the shards' tensors, and refuse shards that are not of one model."""
+    tensors: StateDict = {}
+    metadata: dict[str, str] = {}
+    remedy = "Download all the shards of one version of the model, with their index."
+    for file in shards.files:
+        found, its_metadata = map_file(file)
+        listed = [key for key, place in shards.weight_map.items() if place == file]
+        if absent := [key for key in listed if key not in found]:
+            raise GGUFError(file, f"it lacks {some(absent)}, which its index lists", remedy)
+        own = {key: t for key, t in found.items() if shards.weight_map.get(key, file) == file}
+        if repeated := sorted(own.keys() & tensors.keys()):
+            raise GGUFError(file, f"another shard has its tensors {some(repeated)} too", remedy)
+        tensors |= own
+        metadata |= its_metadata
+    return tensors, metadata
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Map a model's tensors, given its folder, its file or any one of its shards."""
-    first = _weights_file_in(path) if path.is_dir() else path
-    files, tensors, metadata = _with_other_shards(first), {}, {}
-    for file in files:
-        found, its_metadata = _map_file(file)
-        tensors.update(found)
-        metadata.update(its_metadata)
+    """Map a model's tensors, given anything that `find_shards` takes."""
+    shards = find_shards(path)
+    files = InputFiles.watching(shards.files) | InputFiles.named([shards.index])
+    tensors, metadata = _join(shards)
     # ComfyUI's model folders hold many files, and a stray config.json is of none of them.
-    is_its_folder = path.is_dir() or re.split(r"[.-]", first.name)[0] in _STEMS
-    folder = first.parent if is_its_folder and (first.parent / "config.json").is_file() else None
-    return Checkpoint(tensors, metadata, tuple(map(str, files)), folder)
+    folder = path if path.is_dir() else path.parent
+    has_config = (path.is_dir() or shards.has_usual_names) and (folder / "config.json").is_file()
+    return Checkpoint(tensors, metadata, files, folder if has_config else None)
 
 
 def refuse_other_quantization(path: str, keys: Iterable[str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from ..container import GGUFFile, GGUFMetadata, is_gguf_name, read_gguf
+from ..container import GGUFMetadata, is_gguf_name, part_paths, read_gguf
 from ..errors import GGUFError, StrPath, brief
 from ..families import original_names
 from ..families.detect import (
@@ -17,14 +17,17 @@ from ..families.detect import (
 )
 from ..families.mmproj import choose_mmproj
 from ..hf.config import SUPPORTED_FAMILIES
+from ..storage.inputs import InputFiles
 from ..weights.diffusion import read_diffusion_weights
 from ..weights.ltx_config import missing_metadata
 from ..weights.read import check_plain_tensors, map_tensors
 from ..weights.text_encoder import read_text_encoder, read_tower
 from . import diffusion, text_encoder
 from .config_sources import USE_THE_CONVERTER, ConfigSources
+from .metadata import description, notes_on_metadata, of_llama_cpp_file
 from .model import Model, Weight
-from .safetensors_files import read_checkpoint, read_json, with_scales
+from .safetensors_files import read_checkpoint, with_scales
+from .shards import read_json
 
 _MODELS_ONLY = "Choose a text encoder or a diffusion model."
 
@@ -46,6 +49,7 @@ def _refuse_a_transformers_model(folder: Path | None) -> None:
 
 def _open_safetensors(path: Path, sources: ConfigSources, to_compare: bool) -> Model:
     tensors, metadata, files, folder = read_checkpoint(path)
+    sources = replace(sources, folder=folder)
     if not tensors:
         raise GGUFError(path, "it holds no tensors", _MODELS_ONLY)
     prefix, header = diffusion.model_prefix(tensors), GGUFMetadata(str(path), metadata)
@@ -59,22 +63,24 @@ def _open_safetensors(path: Path, sources: ConfigSources, to_compare: bool) -> M
         if kind == FileKind.UNKNOWN:
             _refuse_a_transformers_model(folder)
             notes += ("lazygguf does not know this model, and writes it as a diffusion model.",)
-        return replace(model, files=files, notes=notes)
+        return model.also_from(files | sources.files()).with_notes(*notes)
     # Hugging Face's multimodal models have their language model under a prefix of its own.
     prefix = "" if "language_model" in encoder.prefix else encoder.prefix
     tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
     weights = with_scales(header, tensors, prefix)
     try:
-        model = text_encoder.from_original(str(path), weights, replace(sources, folder=folder))
+        model = text_encoder.from_original(str(path), weights, sources)
     except GGUFError:
         if sources.like or not to_compare:
             raise
         model = text_encoder.with_original_names(str(path), weights)
-    return replace(model, files=files)
+    return model.also_from(files | sources.files()).described_as(metadata)
 
 
-def files_of(file: GGUFFile) -> tuple[str, ...]:
-    return tuple(dict.fromkeys([file.path, *(info.path for info in file.tensors.values())]))
+def identify_watched(path: StrPath) -> tuple[IdentifiedFile, InputFiles]:
+    """Read a GGUF file's header, and record the state that its parts had before that."""
+    files = InputFiles.watching(part_paths(str(path)))
+    return identify(read_gguf(path)), files
 
 
 def read_diffusion_model(identified: IdentifiedFile) -> Model:
@@ -84,7 +90,7 @@ def read_diffusion_model(identified: IdentifiedFile) -> Model:
     weights = with_scales(GGUFMetadata(file.path, {}), tensors)
     metadata = file.metadata | missing_metadata(file, tensors)
     model = diffusion.diffusion_model(file.path, weights, metadata)
-    return replace(model, files=files_of(file), notes=diffusion.notes_on_the_rest(stored))
+    return model.with_notes(*diffusion.notes_on_the_rest(stored))
 
 
 def read_whole_encoder(identified: IdentifiedFile, mmproj: str | None) -> Model:
@@ -92,20 +98,21 @@ def read_whole_encoder(identified: IdentifiedFile, mmproj: str | None) -> Model:
     require_text_encoder(identified)
     chosen = choose_mmproj(identified, mmproj)
     chosen = chosen if chosen and chosen.projector.in_comfyui else None
+    files = InputFiles.watching(part_paths(chosen.file.path) if chosen else ())
     tensors = read_text_encoder(identified, read_tower(chosen, pack=True), pack=True)
     path = identified.file.path
     model = text_encoder.with_original_names(path, with_scales(GGUFMetadata(path, {}), tensors))
     return replace(
-        model, files=files_of(identified.file) + (files_of(chosen.file) if chosen else ())
+        model, metadata=model.metadata | description(identified.file.metadata), files=files
     )
 
 
 def open_encoder_to_rewrite(path: str, mmproj: str | None) -> Model:
     """Open an encoder of any family so that its weights can be replaced by ComfyUI's keys."""
-    identified = identify(read_gguf(path))
+    identified, files = identify_watched(path)
     if identified.family and identified.family in SUPPORTED_FAMILIES:
-        return text_encoder.from_gguf(identified.file, identified.family)
-    return read_whole_encoder(identified, mmproj)
+        return text_encoder.from_gguf(identified.file, identified.family).also_from(files)
+    return read_whole_encoder(identified, mmproj).also_from(files)
 
 
 def _as_stored(identified: IdentifiedFile) -> Model:
@@ -113,11 +120,13 @@ def _as_stored(identified: IdentifiedFile) -> Model:
     file, tensors = identified.file, map_tensors(identified.file)
     check_plain_tensors(tensors)
     weights = {name: Weight.of(tensor) for name, tensor in tensors.items()}
-    return Model(file.path, identified.kind, dict(file.metadata), weights)
+    metadata = of_llama_cpp_file(file.metadata)
+    notes = notes_on_metadata(file.metadata, metadata)
+    return Model(file.path, identified.kind, metadata, weights, notes=notes)
 
 
 def _open_gguf(path: Path, to_compare: bool) -> Model:
-    identified = identify(read_gguf(path))
+    identified, files = identify_watched(path)
     file, kind, family = identified.file, identified.kind, identified.family
     _require_model(path, kind)
     if family and (family in SUPPORTED_FAMILIES or to_compare):
@@ -128,7 +137,7 @@ def _open_gguf(path: Path, to_compare: bool) -> Model:
         model = read_whole_encoder(identified, None)
     else:
         model = read_diffusion_model(identified)
-    return replace(model, files=files_of(file))
+    return model.also_from(files)
 
 
 def open_model(

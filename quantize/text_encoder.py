@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from gguf import GGMLQuantizationType as Type
 
 from ..container import GGUFFile, is_gguf_name, read_gguf
 from ..container.writer import plan_file
 from ..errors import GGUFError, brief, some
 from ..families import Family, names, validate
-from ..families.configs import Config
+from ..families.configs import EMBEDDING, OUTPUT_HEAD, TIED_KEY, Config
 from ..families.detect import FileKind, identify
 from ..families.original_keys import TOWER_KEY, family_of_model_type, is_unused
 from ..hf.config import SUPPORTED_FAMILIES
@@ -23,7 +24,8 @@ from ..vocab.write import USE_LIKE
 from ..weights.text_encoder import ROPE_FREQS, read_with_rope_freqs
 from .config_sources import ConfigSources, find_config, find_tokenizer
 from .llama_cpp_weights import name_in_file
-from .model import Model, Weight
+from .metadata import description, notes_on_metadata, of_llama_cpp_file
+from .model import CPU, Model, Weight
 from .rope_freqs import rope_freqs
 
 T = TypeVar("T")
@@ -35,6 +37,11 @@ _RENAMES = (
     (r"^(language_model|model)\.lm_head\.", "lm_head."),
     (r"^model\.visual\.", "visual."),
     (r"^(?=layers\.|embed_tokens\.|norm\.)", "model."),
+)
+
+_CONFIG_IS_COMFYUIS = (
+    "it has no config, so the file gets the context length and RoPE that ComfyUI runs it with. "
+    "For the original's, which other programs want, give --like."
 )
 
 
@@ -59,6 +66,24 @@ def _language_model(path: str, weights: Weights, family: Family) -> Weights:
     return kept
 
 
+def is_tied(head: Weight, embedding: Weight) -> bool:
+    """Tell by a few rows whether an output head is a copy of the embedding, in any precision."""
+    if head.shape != embedding.shape:
+        return False
+    some_rows = torch.arange(0, head.shape[0], max(head.shape[0] // 64, 1))
+    ours, theirs = (each.rows(some_rows, CPU) for each in (head, embedding))
+    return bool((ours - theirs).norm() < 0.5 * theirs.norm())
+
+
+def marked_if_headless(model: Model, is_untied: bool) -> Model:
+    """Record that a language model lacks a head which its embedding cannot stand in for."""
+    if not is_untied or OUTPUT_HEAD in model.weights or EMBEDDING not in model.weights:
+        return model
+    key = TIED_KEY.format(arch=model.hparams.architecture)
+    note = "it has no output head, so the file encodes but cannot generate text."
+    return replace(model, metadata=model.metadata | {key: False}).with_notes(note)
+
+
 def _from_config(path: str, weights: Weights, config: Config, sources: ConfigSources) -> Model:
     all_shapes = {key: weight.shape for key, weight in weights.items()}
     family = family_of_model_type(config["model_type"], all_shapes)
@@ -78,7 +103,8 @@ def _from_config(path: str, weights: Weights, config: Config, sources: ConfigSou
     architecture = family.architectures[0]
     metadata = {"general.architecture": architecture, "general.type": "model"}
     metadata |= {f"{architecture}.{key}": value for key, value in keys.items()} | tokenizer
-    return Model(path, FileKind.ENCODER, metadata, kept, family)
+    model = Model(path, FileKind.ENCODER, metadata, kept, family)
+    return marked_if_headless(model, config.get("tie_word_embeddings") is False)
 
 
 def without_t5_decoder(file: GGUFFile) -> dict[str, Any]:
@@ -102,18 +128,21 @@ def _like_gguf(path: str, weights: Weights, like: Path) -> Model:
         )
     kept = _language_model(path, weights, other.family)
     theirs = from_gguf(other.file, other.family)
-    if ROPE_FREQS in theirs.weights:
-        kept[ROPE_FREQS] = theirs.weights[ROPE_FREQS]
+    if rope := theirs.weights.get(ROPE_FREQS):
+        kept[ROPE_FREQS] = Weight.of(rope.load().clone())  # The other file may change later.
     # The name, the licence and the source are the other model's.
+    described = description(theirs.metadata)
     metadata = {
         key: value
         for key, value in theirs.metadata.items()
-        if not key.startswith("general.") or key in ("general.architecture", "general.type")
+        if key not in described and not key.startswith("general.sampling.")
     }
     model = with_a_row_for_each_token(Model(path, FileKind.ENCODER, metadata, kept, other.family))
     shapes = [{(key, w.shape) for key, w in each.weights.items()} for each in (model, theirs)]
+    if head := theirs.weights.get(OUTPUT_HEAD):
+        model = marked_if_headless(model, not is_tied(head, theirs.weights[EMBEDDING]))
     # Either may lack the output head.
-    if unlike := sorted({key for key, _ in shapes[0] ^ shapes[1]} - {"lm_head.weight"}):
+    if unlike := sorted({key for key, _ in shapes[0] ^ shapes[1]} - {OUTPUT_HEAD}):
         found = f"it is not the model of {like.name}: they differ in {some(unlike)}"
         raise GGUFError(path, found, USE_LIKE)
     return model
@@ -132,9 +161,11 @@ def with_a_row_for_each_token(model: Model) -> Model:
 
 def from_gguf(file: GGUFFile, family: Family) -> Model:
     weights = {key: Weight.of(w) for key, w in read_with_rope_freqs(family, file).items()}
-    model = Model(file.path, FileKind.ENCODER, without_t5_decoder(file), weights, family)
+    stored = without_t5_decoder(file)
+    model = Model(file.path, FileKind.ENCODER, of_llama_cpp_file(stored), weights, family)
     tower = [f"visual.{name}" for name in file.tensors if names.TOWER.match(name)]
-    return with_a_row_for_each_token(replace(model, notes=notes_on_tower(tower)))
+    notes = (*notes_on_tower(tower), *notes_on_metadata(stored, model.metadata))
+    return with_a_row_for_each_token(model.with_notes(*notes))
 
 
 def _checked(model: Model) -> Model:
@@ -163,9 +194,11 @@ def from_original(path: str, weights: Weights, sources: ConfigSources) -> Model:
         model = _like_gguf(path, renamed, sources.like)
     elif config := find_config(path, renamed, sources):
         model = _checked(_from_config(path, renamed, config, sources))
+        if EMBEDDING in renamed and not (sources.like or sources.folder or sources.config):
+            model = model.with_notes(_CONFIG_IS_COMFYUIS)
     else:
         return with_original_names(path, weights)
-    return replace(model, notes=notes_on_tower(renamed))
+    return model.with_notes(*notes_on_tower(renamed))
 
 
 def notes_on_tower(left_out: Iterable[str]) -> tuple[str, ...]:

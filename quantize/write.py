@@ -15,23 +15,22 @@ from torch import Tensor
 
 from ..container import GGUFFile
 from ..container.types import BLOCK_SIZES
-from ..container.writer import plan_file, planned_size, writing
+from ..container.writer import WriteTensor, plan_file, planned_size, writing
 from ..errors import GGUFError, printable
+from ..storage.inputs import InputFiles
 from ..storage.new_file import new_file
+from ..storage.safetensors_stream import DTYPES
 from ..storage.sizes import size_text
-from . import calibration, mixes
+from . import calibration, mixes, read_back
 from .blocks.packing import QUANTIZERS
 from .blocks.rows import keep_freed_chunks, quantize_rows
 from .devices import working_device
 from .imatrix import read_imatrix
 from .llama_cpp_weights import stored_weights
-from .model import CPU, DTYPES, Model, Weight
+from .model import CPU, Model, Weight
 from .progress import Progress, counting, no_progress
 
 logger = logging.getLogger("lazygguf")
-
-# Keys of a GGUF source that describe its own layout or quantization.
-_STALE_KEYS = ("split.", "quantize.", "general.alignment", "comfy.gguf.")
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def plan(
 ) -> GGUFFile:
     """Return the header of the model's file. `weights` are from `stored_weights`."""
     types = mixes.choose_types(mix, model, weights, has_importance)
-    metadata = {k: v for k, v in model.metadata.items() if not k.startswith(_STALE_KEYS)}
+    metadata = dict(model.metadata)
     metadata["general.file_type"] = mixes.file_type(mix)
     metadata["general.quantization_version"] = GGML_QUANT_VERSION
     # ggml has no tensor without axes.
@@ -136,7 +135,7 @@ def quantize(model: Model, path: str, options: Options, progress: Progress = no_
     batch = calibration.calibration_batch(model, options.prompts) if options.prompts else None
     device = working_device(options.device, set(types.values()), batch is not None)
     advance = counting(progress, model.size)
-    inputs = (*model.files, *filter(None, [options.imatrix]))
+    inputs = model.files | InputFiles.named([options.imatrix])
     for warning in _warnings(model, file, mix):
         logger.warning(printable(f"lazygguf: {Path(model.path).name}: {warning}"))
 
@@ -146,13 +145,9 @@ def quantize(model: Model, path: str, options: Options, progress: Progress = no_
         for data, count in pieces:
             yield data.cpu().numpy()
             advance(count)
+        inputs.require_unchanged()  # Reading a map whose file was cut short ends the process.
 
-    with (
-        new_file(path, planned_size(file), inputs, options.force) as partial,
-        writing(partial, file) as write,
-        torch.inference_mode(),
-    ):
-
+    def write_weights(write: WriteTensor) -> None:
         def write_whole(name: str, packed: Tensor) -> None:
             write(name, counted([(packed, waiting.pop(name).size)]))
 
@@ -161,4 +156,10 @@ def quantize(model: Model, path: str, options: Options, progress: Progress = no_
         for name, weight in waiting.items():
             pieces = _pieces(model, name, weight, types[name], importance.get(name), device)
             write(name, counted(pieces))
+
+    with new_file(path, planned_size(file), inputs, options.force) as partial:
+        with writing(partial, file) as write, torch.inference_mode():
+            written = read_back.check_header(model.path, partial)
+            write_weights(write)
+        read_back.check_weights(model.path, written)
     return mix

@@ -6,10 +6,9 @@ A file appears whole or not at all, and any other process may remove it at any t
 from __future__ import annotations
 
 import contextlib
-import fnmatch
+import json
 import os
 import re
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..errors import is_out_of_memory
+from ..errors import GGUFError, is_out_of_memory
 from . import results
-from .atomic import PARTIAL_FILES, write_whole
+from .atomic import remove_dead_partials, write_whole
 from .fingerprints import fingerprint
 
 FORMAT, FORMAT_VERSION = "lazygguf.cache", 1
@@ -28,7 +27,7 @@ DEFAULT_LIMIT = 10 * 10**9
 
 # Nothing else in the folder is counted or removed, but for what a killed writer has left.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.safetensors")
-_ABANDONED_AFTER_SECONDS = 3600
+_SETTINGS = "lazygguf-cache.json"
 
 
 def checksum(key: str, result: Any) -> str:
@@ -38,10 +37,38 @@ def checksum(key: str, result: Any) -> str:
 
 @dataclass(frozen=True)
 class EncodingCache:
-    """A folder of cached results, and the bytes that they may take together."""
+    """A folder of cached results.
+
+    chosen_limit: the bytes that they may take together, which `trim` stores in the folder. None is
+        for a user who left the default, and so must not undo another's larger choice.
+    """
 
     folder: Path
-    limit: int = DEFAULT_LIMIT
+    chosen_limit: int | None = None
+
+    def _stored_limit(self) -> int | None:
+        path = self.folder / _SETTINGS
+        try:
+            return int(json.loads(path.read_bytes())["limit"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, LookupError, TypeError, OverflowError) as error:
+            found = "the cache's size limit cannot be read from it"
+            raise GGUFError(path, found, "Delete it, and set the size again.") from error
+
+    @property
+    def limit(self) -> int:
+        if self.chosen_limit is not None:
+            return self.chosen_limit
+        return max(DEFAULT_LIMIT, self._stored_limit() or 0)
+
+    def _store_limit(self) -> None:
+        with contextlib.suppress(GGUFError):  # A damaged file is replaced.
+            if self._stored_limit() == self.chosen_limit:
+                return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        settings = {FORMAT: FORMAT_VERSION, "limit": self.chosen_limit}
+        write_whole(self.folder / _SETTINGS, json.dumps(settings).encode() + b"\n")
 
     @property
     def digest_folder(self) -> Path:
@@ -92,19 +119,18 @@ class EncodingCache:
 
     def trim(self) -> None:
         """Remove the least recently used entries, until the others are within the limit."""
+        if self.chosen_limit is not None:
+            self._store_limit()
+        remove_dead_partials(self.folder)
         entries = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as files:
-            for file in files:
+            for file in (file for file in files if _ENTRY.fullmatch(file.name)):
                 with contextlib.suppress(OSError):
                     stat = file.stat()
-                    is_old = time.time() - stat.st_mtime > _ABANDONED_AFTER_SECONDS
-                    if _ENTRY.fullmatch(file.name):
-                        entries.append((stat.st_mtime_ns, stat.st_size, file.path))
-                    elif is_old and fnmatch.fnmatch(file.name, PARTIAL_FILES):
-                        os.remove(file.path)
-        total = 0
+                    entries.append((stat.st_mtime_ns, stat.st_size, file.path))
+        total, limit = 0, self.limit
         for _, size, path in sorted(entries, reverse=True):
             total += size
-            if total > self.limit:
+            if total > limit:
                 with contextlib.suppress(OSError):
                     os.remove(path)

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .atomic import write_whole
+from .atomic import remove_dead_partials, write_whole
 
 Stamps = tuple[tuple[int, int, int, int], ...]
 
@@ -94,6 +94,11 @@ def _samples(path: str) -> str:
     return digest.hexdigest()
 
 
+def file_state(path: str) -> str:
+    """Return a value that changes with a file's contents, without reading all of them."""
+    return fingerprint([os.path.realpath(path), stamps([path]), _samples(path)])
+
+
 def file_digest(
     path: str, digest_folder: Path | None = None, progress: Callable[[int], object] | None = None
 ) -> str:
@@ -102,7 +107,7 @@ def file_digest(
     The file is read once, and its digest is cached in `digest_folder` until it changes.
     `progress` is told of each count of bytes read.
     """
-    state = fingerprint([os.path.realpath(path), stamps([path]), _samples(path)])
+    state = file_state(path)
     cached = digest_folder / f"{state}.sha256" if digest_folder else None
     if cached:
         with contextlib.suppress(OSError, ValueError):
@@ -119,5 +124,6 @@ def file_digest(
     if cached:
         with contextlib.suppress(OSError):  # A cache that cannot be written still gives hits.
             cached.parent.mkdir(parents=True, exist_ok=True)
+            remove_dead_partials(cached.parent)
             write_whole(cached, _digests[state].encode())
     return _digests[state]

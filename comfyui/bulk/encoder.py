@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import comfy.sd
 import comfyui_version
 import torch
 
-from ...encode.bulk import Encoded
+from ...encode.bulk import MAX_CHARACTERS, Encoded
 from ...errors import GGUFError, is_out_of_memory
 from ...storage.cache import EncodingCache
-from .. import caching
+from ...storage.inputs import InputFiles
 from ..caching import keys
 from ..caching.build_record import NotCacheable, build_record_of
 from ..loading.reporting import error_summary, wrap_errors
 from ..text_encoders.clip import arguments_of
 from ..text_encoders.clip_loader import load_clip
+from ..text_encoders.z_image import has_qwen3_vls_tower
 from .batches import run_together
+from .literal import MAY_BE_SYNTAX, without_prompt_syntax
 
 # As CLIP Text Encode calls `encode_from_tokens`, by way of `encode_from_tokens_scheduled`.
 _OPTIONS = {"return_pooled": True, "return_dict": True}
@@ -58,20 +60,24 @@ class ComfyUIEncoder:
         type_name: str,
         mmproj: str,
         layer: int | None,
+        syntax: str,
         device: torch.device,
-        cache_folder: str | None,
-        cache_limit: int,
+        cache: EncodingCache,
     ) -> None:
-        self.path = paths[0]
-        self.cache = EncodingCache(Path(cache_folder or caching.default_folder()), cache_limit)
+        self.path, self.cache, self._is_literal = paths[0], cache, syntax == "literal"
         with torch.inference_mode():
             self.clip = load_clip(
                 paths, type_name, "cpu" if device.type == "cpu" else "default", mmproj
             )
         self.clip.clip_layer(layer)
         try:
+            record = build_record_of(self.clip)
+            # `file_digests` then checks that they are still as they were loaded.
+            self.files = InputFiles.watching(
+                path for each in record.known_files() for path in (*each.encoder, *each.projector)
+            )
             self._key = keys.encoder_key(self.clip, self.cache.digest_folder)
-            files = keys.file_digests(build_record_of(self.clip), self.cache.digest_folder)
+            files = keys.file_digests(record, self.cache.digest_folder)
         except NotCacheable as why:
             raise GGUFError(self.path, str(why), "Run the command again.") from why
         self.settings = {
@@ -79,16 +85,31 @@ class ComfyUIEncoder:
             "comfyui": comfyui_version.__version__,
             "type": type_name,
             "layer": layer,
+            "syntax": syntax,
         }
+        # Version 0.1.0 gave other results for these files, so its folders must not be continued.
+        if has_qwen3_vls_tower(self.clip):
+            self.settings["encodes_as"] = "Z-Image"
 
     def _tokens(self, prompt: str) -> Any:
         try:
-            return self.clip.tokenize(prompt)
+            with without_prompt_syntax() if self._is_literal else contextlib.nullcontext():
+                return self.clip.tokenize(prompt)
         except Exception as error:
             raise GGUFError(self.path, _problem(error)) from error
 
     def count_tokens(self, prompt: str) -> int:
         return max(1, _token_count(self._tokens(prompt)))
+
+    def is_changed_by_syntax(self, prompt: str) -> bool:
+        if self._is_literal or len(prompt) > MAX_CHARACTERS or not MAY_BE_SYNTAX.search(prompt):
+            return False
+        try:
+            with without_prompt_syntax():
+                literal = self.cache_key(prompt)
+            return literal != self.cache_key(prompt)
+        except GGUFError:  # The job reports this prompt.
+            return False
 
     def _cache_key(self, tokens: Any) -> str:
         stock = functools.partial(comfy.sd.CLIP.encode_from_tokens, self.clip)

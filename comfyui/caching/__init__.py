@@ -15,8 +15,8 @@ import comfy.model_management
 import comfy.sd
 import folder_paths
 
-from ...errors import brief, is_out_of_memory
-from ...storage.cache import EncodingCache
+from ...errors import GGUFError, brief, is_out_of_memory
+from ...storage.cache import DEFAULT_LIMIT, EncodingCache
 from ...storage.fingerprints import NotData
 from .build_record import NotCacheable, build_record_of
 from .keys import encoder_key, entry_key
@@ -45,7 +45,8 @@ def with_cache(clip: comfy.sd.CLIP, gigabytes: float) -> comfy.sd.CLIP:
         )
         return clip
     clone = clip.clone()
-    clone.disk_cache = EncodingCache(default_folder(), round(gigabytes * 10**9))
+    limit = round(gigabytes * 10**9)
+    clone.disk_cache = EncodingCache(default_folder(), None if limit == DEFAULT_LIMIT else limit)
     return clone
 
 
@@ -57,6 +58,8 @@ def _store(clip: comfy.sd.CLIP, cache: EncodingCache, key: str, result: Any) -> 
         cache.trim()
     except NotCacheable as why:
         _say_not_cached(why)
+    except GGUFError as error:
+        _say_not_cached(f"{brief(error.path, 300)} is damaged. {error.remedy.rstrip('.')}")
     except NotData as what:
         _say_not_cached(f"it holds {what}")
     except OSError as error:

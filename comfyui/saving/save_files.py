@@ -10,12 +10,12 @@ import comfy.utils
 import folder_paths
 from comfy.model_patcher import ModelPatcher
 
-from ...encode.prompt_files import prompts_in
-from ...errors import GGUFError, brief
+from ...encode.prompts.lines import prompts_in
+from ...errors import GGUFError, brief, some
 from ...quantize import running
 from ...quantize.write import Options, quantize
 from ...storage.sizes import size_text
-from . import merged
+from . import merged, unsaved
 
 # For the GPU's work on one weight, and for calibration's batch and Hessian.
 _WORKING_BYTES, _CALIBRATION_BYTES = 1 << 30, 5 << 30
@@ -48,23 +48,27 @@ def save(
     if device.type != "cpu":
         room = _CALIBRATION_BYTES if prompts else _WORKING_BYTES
         comfy.model_management.free_memory(room, device)
-    parts = [] if model is None else [(mix, merged.diffusion_model_of(model))]
+    parts = []
+    if model is not None:
+        parts.append((mix, merged.diffusion_model_of(model), unsaved.settings_of(model)))
     if clip is not None:
-        parts += [(f"{encoder.path}_{mix}", encoder) for encoder in merged.encoders_of(clip)]
+        settings = unsaved.settings_of(clip.patcher, clip)
+        parts += [(f"{each.path}_{mix}", each, settings) for each in merged.encoders_of(clip)]
     bar, lines = comfy.utils.ProgressBar(_STEPS), []
-    total, done = sum(part.size for _, part in parts), 0
+    total, done = sum(part.size for _, part, _ in parts), 0
 
     def progress(share: float) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
         if (step := int(_STEPS * (done + share * part.size) / total)) > bar.current:
             bar.update_absolute(step)
 
-    for label, part in parts:
+    for label, part, settings in parts:
         path = _next_path(prefix, label)
         used = prompts if running.can_run(part) else []
         quantize(part, path, Options(mix, prompts=used, device=device), progress)
         done += part.size
         name = os.path.relpath(path, folder_paths.get_output_directory())
         how = "" if not prompts else ", calibrated" if used else ", which cannot be calibrated"
+        how += f", without the settings {some(settings, 8)}" if settings else ""
         lines.append(f"{name}, {size_text(os.path.getsize(path))}{how}")
     return "\n".join(lines)

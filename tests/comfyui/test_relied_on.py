@@ -107,6 +107,13 @@ RELIED_ON = {
     "comfy.utils:convert_old_quants": ["comfy_quant"],
     "comfy.samplers:CFGGuider.sample": ["WrappersMP.OUTER_SAMPLE", "self.conds"],
     "comfy.sd1_clip:SDTokenizer": ["inv_vocab", "pad_token", "end_token", "embedding_size"],
+    "comfy.sd1_clip:SDTokenizer.tokenize_with_weights": [
+        "escape_important(text)",
+        "token_weights(text",
+        "self.embedding_identifier",
+    ],
+    "comfy.sd1_clip:SD1ClipModel.__init__": ['"{}_class"'],
+    "comfy.model_patcher:ModelPatcher.patch_model": ["self.object_patches_backup[k] = old"],
     "comfy_api.latest._io:NodeOutput": ["self.args", "self.ui"],
     "comfy_execution.utils:get_executing_context": [],
     "comfy_execution.progress:ProgressRegistry": ["self.dynprompt"],
@@ -114,6 +121,10 @@ RELIED_ON = {
     "comfy_kitchen.tensor.base:BaseLayoutParams": ["_tensor_fields"],
 }
 SINCE_DYNAMIC_VRAM = {
+    "comfy.weight_adapter.bypass:BypassInjectionManager.create_injections": [
+        "for hook in self.hooks",
+        "inject=inject_all",
+    ],
     "comfy.model_patcher:ModelPatcherDynamic.load": [
         "_lowvram_function",
         "ON_LOAD",

@@ -303,3 +303,30 @@ def test_refusals(options, message, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     status, _, errors = command("encode", GEMMA, "a fox", *options)
     assert status == 1 and message in errors and contents(tmp_path) == {}
+
+
+def test_no_damage_to_a_shards_values_is_kept(encode, out, caplog):
+    encode(prompts=PROMPTS[:2])
+    whole, (shard,) = contents(out), shards_in(out)
+    data = whole[shard.name]
+    at_prompt = data.index(b"red red")
+    for at, other in ((len(data) - 64, bytes(64)), (len(data) // 2, b"\xff"), (at_prompt, b"b")):
+        shard.write_bytes(data[:at] + other + data[at + len(other) :])
+        assert "2 encoded" in encode(prompts=PROMPTS[:2])[1] and contents(out) == whole
+    assert len(warnings_in(caplog)) == 3
+
+
+def test_a_second_run_is_refused_while_the_first_lasts(encode, out, monkeypatch):
+    run, seconds = encoder.hidden_states_of_batch, []
+
+    def with_a_second_run(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(encoder, "hidden_states_of_batch", run)
+            seconds.extend([encode("--layer", 1), encode()])
+        return run(*arguments)
+
+    monkeypatch.setattr(encoder, "hidden_states_of_batch", with_a_second_run)
+    assert encode(prompts=PROMPTS[:9])[0] == 0 and len(seconds) == 4
+    assert all(status == 1 and "another run is writing" in errors for status, _, errors in seconds)
+    assert json.loads(contents(out)["settings.json"])["layer"] == -1
+    assert list(encodings_in(out)) == PROMPTS[:9] and not list(out.glob(".*"))

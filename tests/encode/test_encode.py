@@ -124,7 +124,7 @@ def test_refusals_come_before_any_work(arguments, message, command, batches, tmp
 
 
 def test_too_many_prompts_for_one_header_are_refused(command, batches, tmp_path, monkeypatch):
-    monkeypatch.setattr(one_file, "_HEADER_BYTES", 1000)
+    monkeypatch.setattr(one_file, "HEADER_BYTES", 1000)
     status, _, errors = command("encode", GEMMA, *captions(7), "-o", tmp_path / "out")
     assert status == 1 and "Give --output-dir" in errors and batches == []
 
@@ -143,7 +143,7 @@ def test_nan_in_one_prompt_leaves_the_old_file(command, old_file, monkeypatch):
         return [*others, last * torch.nan]
 
     monkeypatch.setattr(encoder, "hidden_states_of_batch", last_is_nan)
-    status, _, errors = command("encode", GEMMA, "a", "a cat", "-o", old_file)
+    status, _, errors = command("encode", GEMMA, "a", "a cat", "-o", old_file, "--force")
     assert status == 1 and "gemma2.gguf: the text encoder gave values that are NaN" in errors
     assert contents(old_file.parent) == {old_file.name: b"old"}
 
@@ -151,7 +151,7 @@ def test_nan_in_one_prompt_leaves_the_old_file(command, old_file, monkeypatch):
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM], ids=lambda sent: sent.name)
 @pytest.mark.parametrize(
     ("module", "step"),
-    [(encoder, "hidden_states_of_batch"), (one_file, "save_file")],
+    [(encoder, "hidden_states_of_batch"), (one_file, "plan_safetensors")],
     ids=["encoding", "writing"],
 )
 def test_a_stop_leaves_the_old_file(sent, module, step, command, old_file, monkeypatch):
@@ -166,7 +166,7 @@ def test_a_stop_leaves_the_old_file(sent, module, step, command, old_file, monke
     # A shell starts a job in the background with SIGINT ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        status, _, errors = command("encode", GEMMA, "a", "-o", old_file)
+        status, _, errors = command("encode", GEMMA, "a", "-o", old_file, "--force")
     finally:
         signal.signal(signal.SIGINT, before)
     assert status == 130 and errors == "lazygguf: Stopped, and nothing was written.\n"
@@ -179,7 +179,7 @@ def test_a_link_or_a_fifo_is_written_through(command, tmp_path):
     plain.write_bytes(b"old")
     plain.chmod(0o604)
     link.symlink_to("plain")
-    assert command("encode", GEMMA, "a", "-o", link)[0] == 0
+    assert command("encode", GEMMA, "a", "-o", link, "--force")[0] == 0
     assert link.is_symlink() and plain.stat().st_mode & 0o777 == 0o604
     os.mkfifo(fifo)
     with ThreadPoolExecutor(1) as reader:

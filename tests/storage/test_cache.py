@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lazygguf.errors import GGUFError
 from lazygguf.storage import fingerprints
 from lazygguf.storage.cache import EncodingCache
 from lazygguf.storage.fingerprints import NotData, file_digest, fingerprint
@@ -76,16 +77,14 @@ def test_the_least_recently_used_go_first(cache):
     for age, key in enumerate(KEYS[:3]):
         small.put(key, result())
         os.utime(cache.folder / f"{key}.safetensors", (1000 + age, 1000 + age))
-    others = [cache.folder / name for name in ("model.safetensors", ".lazygguf-1.partial")]
-    abandoned = cache.folder / ".lazygguf-2.partial"
-    for path in (*others, abandoned):
+    other, abandoned = cache.folder / "model.safetensors", cache.folder / ".lazygguf-2.partial"
+    for path in (other, abandoned):
         path.write_bytes(bytes(9 * size))
-    os.utime(abandoned, (0, 0))
     assert small.get(KEYS[0], CPU)
     small.put(KEYS[3], result())
     small.trim()
     assert list(map(small.holds, KEYS[:4])) == [True, False, True, True]
-    assert all(path.exists() for path in others) and not abandoned.exists()
+    assert other.exists() and not abandoned.exists()
     assert EncodingCache(cache.folder, size - 1).put(KEYS[4], result()) == 0
 
 
@@ -105,7 +104,7 @@ def test_writers_that_share_a_folder_never_see_half_an_entry(cache):
 
     with ThreadPoolExecutor(3) as pool:
         assert min(pool.map(serve, range(3))) > 0
-    assert sum(path.stat().st_size for path in cache.folder.iterdir()) <= limit
+    assert sum(path.stat().st_size for path in cache.folder.glob("*.safetensors")) <= limit
 
 
 def test_unlike_values_have_unlike_fingerprints():
@@ -128,3 +127,21 @@ def test_a_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
         read.clear()
         digest = file_digest(str(path), tmp_path / "notes", read.append)
         assert digest == hashlib.sha256(path.read_bytes()).hexdigest() and len(read) == reads
+
+
+def test_the_default_keeps_a_larger_limit_that_the_folder_was_given(cache, monkeypatch):
+    size = cache.put(KEYS[0], result())
+    monkeypatch.setattr("lazygguf.storage.cache.DEFAULT_LIMIT", 2 * size)
+
+    def held_after(chosen_entries):
+        own = EncodingCache(cache.folder, chosen_entries and chosen_entries * size)
+        for key in KEYS:
+            own.put(key, result())
+        own.trim()
+        return sum(map(own.holds, KEYS))
+
+    assert list(map(held_after, [None, 6, None, 4, None, 1, None])) == [2, 6, 6, 4, 4, 1, 2]
+    (cache.folder / "lazygguf-cache.json").write_text("{")
+    with pytest.raises(GGUFError, match="size limit cannot be read"):
+        cache.trim()
+    assert held_after(5) == held_after(None) == 5

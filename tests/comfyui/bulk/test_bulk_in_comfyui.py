@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import json
+import os
 import shutil
 
 import comfy.sd
@@ -11,14 +13,16 @@ import pytest
 import torch
 
 from lazygguf.comfyui.bulk.batches import run_together
+from lazygguf.comfyui.bulk.literal import without_prompt_syntax
 from lazygguf.nodes import CLIPCacheGGUF
 from lazygguf.ops import GGMLOps
 from support import marks
 from support.encoders import IMAGE, load, load_for_flux
+from support.files import error
 from support.folders import captions, contents, encodings_in
 from support.logs import warnings_in
 from support.places import COMFYUI
-from support.shrunk import CASES, fitted
+from support.shrunk import CASES, comfy_encoder, deeper, fitted, override
 from support.skipping import (
     SKIPPING_CASES,
     assert_same_conditioning,
@@ -26,6 +30,7 @@ from support.skipping import (
     with_last_layer,
     with_stock_twin,
 )
+from support.sources import edit_json
 
 PROMPTS = [*captions(5), "a (red:1.4) fox", ""]
 
@@ -165,3 +170,90 @@ def test_the_loaders_refusals_are_the_commands(encode, encoders, monkeypatch):
     CASES["t5-base"].install(encoders, monkeypatch)
     status, _, errors = encode("no_such")
     assert status == 1 and "this ComfyUI has no type 'no_such'" in errors
+
+
+def test_a_node_at_its_default_keeps_what_cache_size_filled(
+    encode, encoders, monkeypatch, tmp_path
+):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    assert encode("stable_audio", "--cache-size", "100GB")[0] == 0
+    with (tmp_path / "cache" / f"{'0' * 64}.safetensors").open("wb") as large:
+        large.truncate(20 * 10**9)
+    before, clip = set((tmp_path / "cache").iterdir()), load("stable_audio")
+    text_encode(CLIPCacheGGUF().cache(clip)[0], "a new prompt")
+    assert set((tmp_path / "cache").iterdir()) > before
+    text_encode(CLIPCacheGGUF().cache(clip, 5)[0], "another")
+    assert not os.path.exists(large.name)
+
+
+CAPTION, ESCAPED = "ganyu (genshin impact), (red:1.4)", r"ganyu \(genshin impact\), \(red:1.4\)"
+
+
+@marks.oldest
+@pytest.mark.parametrize(
+    ("name", "text", "options", "is_literal"),
+    [
+        ("set/a.txt", CAPTION, [], True),
+        ("p.csv", f'text\n"{CAPTION}"', ["--column", "text"], True),
+        ("p.jsonl", json.dumps({"text": CAPTION}), ["--column", "text"], True),
+        ("p.txt", CAPTION, [], False),
+        ("p.txt", CAPTION, ["--syntax", "literal"], True),
+        ("set/a.txt", CAPTION, ["--syntax", "comfyui"], False),
+    ],
+)
+def test_captions_are_literal_and_lists_are_not(
+    name, text, options, is_literal, encode, encoders, monkeypatch, tmp_path
+):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    (tmp_path / "set").mkdir()
+    (tmp_path / name).write_text(text)
+    source = tmp_path / name.partition("/")[0]
+    status, _, errors = encode("stable_audio", "-f", source, *options, prompts=["a plain one"])
+    assert status == 0 and ("changed 1 of 2 prompts" in errors) != is_literal
+    expected = text_encode(load("stable_audio"), ESCAPED if is_literal else CAPTION)["cond"]
+    assert error(encodings_in(tmp_path / "out")[CAPTION]["cond"], expected) < 1e-5
+
+
+@pytest.mark.parametrize("is_old", [False, True], ids=["new", "of 0.1.0"])
+def test_a_folder_keeps_its_syntax(is_old, encode, encoders, monkeypatch, tmp_path):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    encode("stable_audio", prompts=["a fox"])
+    if is_old:
+        edit_json(tmp_path / "out/settings.json", lambda settings: settings.pop("syntax"))
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/a.txt").write_text(CAPTION)
+    captions = ["stable_audio", "-f", tmp_path / "set"]
+    assert (
+        'syntax "comfyui", not "literal"' in encode(*captions, "--syntax", "literal", prompts=[])[2]
+    )
+    assert "changed 1 of 1 prompts, first a.txt" in encode(*captions, prompts=[])[2]
+    assert_hits_that_equal_the_nodes(load("stable_audio"), tmp_path, [CAPTION, "a fox"])
+
+
+@marks.oldest
+@pytest.mark.parametrize("name", marks.everyday(ENCODE_ALONE, ["t5-base", "qwen2.5-vl"]))
+def test_each_tokenizer_reads_literal_text(name, encoders, monkeypatch):
+    CASES[name].install(encoders, monkeypatch, projector=False)
+    clip = load(CASES[name].type)
+    # GPT-OSS's tokenizer has no syntax, and would keep the backslashes.
+    typed = CAPTION if name == "gpt-oss" else ESCAPED
+    plain, escaped = clip.tokenize("a red fox"), clip.tokenize(typed)
+    with without_prompt_syntax():
+        assert clip.tokenize("a red fox") == plain and clip.tokenize(CAPTION) == escaped
+        # As syntax, an embedding that does not exist is left out.
+        assert clip.tokenize("a fox embedding:a") != clip.tokenize("a fox embedding:b")
+    assert clip.tokenize(typed) == escaped
+
+
+def test_a_folder_of_the_wrong_z_image_encoder_is_not_continued(
+    encode, encoders, monkeypatch, tmp_path
+):
+    """Version 0.1.0 gave other results for Qwen3-VL 4B with its projector."""
+    case = CASES["qwen3-vl-4b"]
+    case.install(encoders, monkeypatch)
+    deeper(case.model()).quantized().write(encoders / "model.gguf")
+    override(monkeypatch, comfy_encoder("llama.Qwen3VL_4BConfig"), {"num_hidden_layers": 3})
+    assert encode("lumina2", prompts=PROMPTS[:3])[0] == 0
+    assert_hits_that_equal_the_nodes(load("lumina2"), tmp_path, PROMPTS[:3])
+    edit_json(tmp_path / "out/settings.json", lambda settings: settings.pop("encodes_as"))
+    assert 'encodes_as null, not "Z-Image"' in encode("lumina2")[2]

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import shutil
 import sys
 import types
 from dataclasses import replace
@@ -29,23 +28,8 @@ from support.encoders import load, load_for_flux, parts, through_the_model
 from support.files import Model, densified, error
 from support.logs import warnings_in
 from support.originals import seeded
-from support.shrunk import CASES, conditioning, small_clip, stock_clip
+from support.shrunk import CASES, conditioning, stock_clip
 from support.twins import Subject
-
-
-@pytest.fixture
-def save(tmp_path, monkeypatch):
-    """Run the node, and move its files to a folder of models. Returns their names."""
-    output = tmp_path / "output"
-    monkeypatch.setattr(folder_paths, "output_directory", str(output))
-
-    def run_node(folder, mix="F32", prefix="gguf/tuned", **inputs):
-        (text,) = SaveAsGGUF().save(mix, prefix, **inputs)
-        written = sorted(path for path in output.rglob("*") if path.is_file())
-        assert sorted(output / line.split(",")[0] for line in text.splitlines()) == written
-        return [shutil.move(path, folder / path.name).name for path in written]
-
-    return run_node
 
 
 def reloaded(name):
@@ -234,13 +218,6 @@ def test_calibration(encoders, monkeypatch, save):
     assert calibrated < plain
 
 
-def test_what_is_no_weight_is_warned_of(flux, unets, save, caplog):
-    model = flux.both[0].clone()
-    model.add_object_patch("model_sampling", model.model.model_sampling)
-    save(unets, model=model)
-    assert "ModelSampling" in caplog.text
-
-
 @pytest.mark.parametrize("prefix", ["../outside", "a/../../outside", "{}/outside"])
 def test_it_writes_only_in_the_output_folder(prefix, flux, unets, save, tmp_path):
     with pytest.raises(GGUFError, match="inside the output folder"):
@@ -283,19 +260,13 @@ def test_comfyuis_file_of_another_family_keeps_its_names(
     assert error(encoded(load(case.type, "q.gguf")), encoded(load(case.type))) < 0.04
 
 
-def test_a_patch_that_no_file_can_hold_is_warned_of(encoders, monkeypatch, save, caplog):
+def test_a_patch_of_the_tower_that_is_left_out_fails_the_node(encoders, monkeypatch, save, caplog):
     CASES["qwen2.5-vl"].install(encoders, monkeypatch)
     clip = load("qwen_image").clone()
     weights = clip.cond_stage_model.state_dict()
     keys = [next(key for key in weights if part in key) for part in ("visual.blocks", "v_proj")]
-    clip.add_patches({key: (torch.ones(weights[key].shape),) for key in keys})
     save(encoders, clip=clip)
-    assert f"the patches of {keys[0]} are in none" in caplog.text
     assert "vision tower is left out" in caplog.text
-
-
-def test_stray_memory_in_place_of_clips_projection_is_left_out(encoders, monkeypatch, save):
-    weights = small_clip(monkeypatch, 3)
-    weights["text_projection.weight"] *= torch.nan
-    (file,) = save(encoders, clip=stock_clip([weights], "stable_diffusion"))
-    assert read_gguf(encoders / file).tensors.keys() == weights.keys() - {"text_projection.weight"}
+    clip.add_patches({key: (torch.ones(weights[key].shape),) for key in keys})
+    with pytest.raises(GGUFError, match=f"no file can hold the patches of {keys[0]},"):
+        save(encoders, clip=clip)

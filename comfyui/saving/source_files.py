@@ -1,0 +1,75 @@
+"""The files that a model of the graph was loaded from, which know what its loader has dropped."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from comfy.model_patcher import ModelPatcher
+
+from ...container import GGUFMetadata, is_gguf_name, part_paths, read_gguf
+from ...errors import GGUFError
+from ...quantize.model import Weight
+from ...quantize.safetensors_files import map_file, with_scales
+from ...storage.inputs import InputFiles
+
+
+def _is_safetensors(path: str) -> bool:
+    return path.lower().endswith((".safetensors", ".sft"))
+
+
+class SourceFiles:
+    """The files of one patcher.
+
+    There are none if one is gone, or if an old ComfyUI or another pack has loaded the model.
+    """
+
+    def __init__(self, patcher: ModelPatcher) -> None:
+        _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
+        first = arguments[0] if arguments else ()
+        given = first if isinstance(first, list | tuple) else [first]
+        paths = [os.fspath(path) for path in given if isinstance(path, str | os.PathLike)]
+        self._paths = paths if all(map(os.path.isfile, paths)) else []
+        self.inputs = InputFiles.watching(p for path in self._paths for p in part_paths(path))
+
+    def metadata(self) -> dict[str, Any] | None:
+        """Return the metadata of the only file, or None if there is no such file."""
+        if len(self._paths) != 1:
+            return None
+        (path,) = self._paths
+        if is_gguf_name(path):
+            return read_gguf(path).metadata
+        return map_file(Path(path))[1] if _is_safetensors(path) else None
+
+    def lacks(self, layer: str, shape: tuple[int, ...]) -> bool:
+        """Tell whether the files certainly lack a weight of this shape for a layer of this name."""
+        stored: list[tuple[str, Sequence[int]]] = []
+        for path in self._paths:
+            if is_gguf_name(path):
+                stored += [(name, info.shape) for name, info in read_gguf(path).tensors.items()]
+            elif _is_safetensors(path):
+                stored += [(name, each.shape) for name, each in map_file(Path(path))[0].items()]
+            else:
+                return False
+        # OpenCLIP has its projection transposed, and without `.weight`.
+        shapes = [
+            sorted(each) for name, each in stored if name.removesuffix(".weight").endswith(layer)
+        ]
+        return bool(stored) and sorted(shape) not in shapes
+
+    def output_head(self, shape: tuple[int, ...]) -> Weight | None:
+        """Return the output head of this shape from a safetensors file, if one has it."""
+        for path in filter(_is_safetensors, self._paths):
+            tensors, metadata = map_file(Path(path))
+            for key, tensor in tensors.items():
+                if key.endswith("lm_head.weight") and tuple(tensor.shape) == shape:
+                    layer = {
+                        k: t for k, t in tensors.items() if k.startswith(key[: -len("weight")])
+                    }
+                    try:
+                        return with_scales(GGUFMetadata(path, metadata), layer)[key]
+                    except GGUFError:  # Its quantization cannot be undone.
+                        return None
+        return None
