@@ -148,8 +148,8 @@ def _titles_differ(encoder: GGUFFile, projector: GGUFFile) -> tuple[str, str] | 
     for key in ("general.name", "general.finetune"):
         titles = str(encoder.metadata.get(key, "")), str(projector.metadata.get(key, ""))
         ours, theirs = map(_model_in_title, titles)
-        if ours and theirs:
-            return titles if ours != theirs else None
+        if ours and theirs and ours != theirs:
+            return titles
     return None
 
 

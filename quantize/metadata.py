@@ -44,7 +44,7 @@ def description(source: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _models_config(text: object) -> str | None:
-    """Return a `config` with only the models' settings, or None if it has none.
+    """Return a `config` with only the models' sections and plain numbers, or None for nothing.
 
     A trainer may store its own config under this key, and diffusers adds the model's local path.
     """
@@ -54,11 +54,12 @@ def _models_config(text: object) -> str | None:
         return None
     if not isinstance(config, dict):
         return None
-    kept = {
+    kept: dict[str, Any] = {
         name: {key: value for key, value in section.items() if not key.endswith("name_or_path")}
         for name, section in config.items()
         if name in _CONFIG_SECTIONS and isinstance(section, dict)
     }
+    kept |= {name: value for name, value in config.items() if isinstance(value, int | float)}
     if kept == config:
         return str(text)
     return json.dumps(kept) if kept else None

@@ -1,6 +1,6 @@
 """Save as GGUF: from a MODEL or a CLIP of the graph to files.
 
-`merged.py` gives the weights with their patches merged in, with `bypass.py` for bypass LoRAs and
-`source_files.py` for what a loader dropped. `unsaved.py` finds what no file can hold, and
-`save_files.py` writes the rest.
+`merged.py` and `bypass.py` give the weights with their patches merged in, and `unsaved.py` finds
+what no file can hold. `diffusion_model.py` and `encoders.py` make models of them, with what
+`source_files.py` still knows, and `save_files.py` writes those.
 """

@@ -20,6 +20,7 @@ _DORA_SCALE = {"lora": 4, "loha": 7, "lokr": 8, "glora": 5, "oft": 3, "boft": 3}
 
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 _TOLERANCE, _ROUNDING = 1e-3, 1e-5
+_COLUMNS_AT_ONCE = 1024
 
 
 def bypass_hooks(injection: Any) -> list[Any] | None:
@@ -63,18 +64,33 @@ def _probe(adapter: Any, weight: Tensor) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
+def _by_unit_vectors(adapter: Any, weight: Tensor) -> Tensor:
+    """Read a hooked Linear's weight off its outputs. That is slow, and right for any adapter."""
+    columns, width = [], weight.shape[1]
+    for numbers in torch.arange(width).split(_COLUMNS_AT_ONCE):
+        units = functional.one_hot(numbers, width).float()
+        columns.append(adapter.bypass_forward(lambda x: functional.linear(x, weight), units).T)
+    return torch.cat(columns, dim=1)
+
+
 def _merged(hook: Any, key: str, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """Return the weight that computes what the hooked layer does, or None if there is none."""
     adapter = _as_it_runs(hook)
-    merged: Tensor = adapter.calculate_weight(
-        weight.clone(), key, hook.multiplier, 1.0, None, lambda each: each, torch.float32, None
-    )
     x = _probe(adapter, weight)
     ran = adapter.bypass_forward(lambda x: _run_layer(adapter, x, weight, bias), x)
     # A LoRA may be a small part of the result, so the measure is its own share.
     share = (ran - _run_layer(adapter, x, weight, bias)).norm()
-    off = (_run_layer(adapter, x, merged, bias) - ran).norm()
-    return merged if off <= _TOLERANCE * share + _ROUNDING * ran.norm() else None
+
+    def is_right(merged: Tensor) -> bool:
+        off = (_run_layer(adapter, x, merged, bias) - ran).norm()
+        return bool(off <= _TOLERANCE * share + _ROUNDING * ran.norm())
+
+    merged: Tensor = adapter.calculate_weight(
+        weight.clone(), key, hook.multiplier, 1.0, None, lambda each: each, torch.float32, None
+    )
+    if not is_right(merged) and not adapter.is_conv:
+        merged = _by_unit_vectors(adapter, weight)
+    return merged if is_right(merged) else None
 
 
 def merge_bypass(hooks: list[Any], key: str, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -83,7 +99,7 @@ def merge_bypass(hooks: list[Any], key: str, weight: Tensor, bias: Tensor | None
     ComfyUI computes an adapter in one way for a bypass and in another for a merge. So each merge
     is proved on random inputs.
     """
-    found = f"the bypass LoRA on {brief(key)} computes something that no weight can hold"
+    found = f"the bypass LoRA on {brief(key)} could not be merged into that weight"
     remedy = "Apply it with Load LoRA, and save that model."
     for hook in hooks:
         try:

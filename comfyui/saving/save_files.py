@@ -16,6 +16,8 @@ from ...quantize import running
 from ...quantize.write import Options, quantize
 from ...storage.sizes import size_text
 from . import merged, unsaved
+from .diffusion_model import diffusion_model_of
+from .encoders import encoders_of
 
 # For the GPU's work on one weight, and for calibration's batch and Hessian.
 _WORKING_BYTES, _CALIBRATION_BYTES = 1 << 30, 5 << 30
@@ -50,10 +52,10 @@ def save(
         comfy.model_management.free_memory(room, device)
     parts = []
     if model is not None:
-        parts.append((mix, merged.diffusion_model_of(model), unsaved.settings_of(model)))
+        parts.append((mix, diffusion_model_of(model), unsaved.settings_of(model)))
     if clip is not None:
         settings = unsaved.settings_of(clip.patcher, clip)
-        parts += [(f"{each.path}_{mix}", each, settings) for each in merged.encoders_of(clip)]
+        parts += [(f"{each.path}_{mix}", each, settings) for each in encoders_of(clip)]
     bar, lines = comfy.utils.ProgressBar(_STEPS), []
     total, done = sum(part.size for _, part, _ in parts), 0
 

@@ -83,7 +83,7 @@ def _fix_and_check(request: BuildRequest, clip: comfy.sd.CLIP, loads: list[LoadR
             fix(built)
         validate.check_keys(built)
         validate.warn_of_other_hyperparameters(built)
-        if built.state_dict.encoder:  # For `saving/merged.py`.
+        if built.state_dict.encoder:  # For `saving/encoders.py`.
             mmproj = built.state_dict.mmproj
             built.root.lazygguf_source = (built.state_dict.path, mmproj and mmproj.file.path)
     validate.check_no_layer_is_empty(request, clip)

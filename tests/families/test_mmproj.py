@@ -131,7 +131,7 @@ def titled(fixture, path, **titles):
         ({"name": f"{X} Abliterated"}, {"name": X}, False),
         ({"name": f"Huihui {X}"}, {"name": X}, False),
         ({"name": "Captioner v1"}, {"name": "Captioner v2"}, False),
-        ({"finetune": "Instruct"}, {"finetune": "Thinking"}, False),
+        ({"name": X, "finetune": "Instruct"}, {"name": X, "finetune": "Thinking"}, False),
     ],
 )
 def test_auto_takes_no_other_fine_tunes_tower(ours, theirs, is_taken, tmp_path, caplog):

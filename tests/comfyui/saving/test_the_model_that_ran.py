@@ -40,7 +40,10 @@ def bypassed(model, clip, lora, strength=0.7):
 
 
 def on_one_layer(**shapes):
-    return {f"{LAYER}.{key}": seeded(key, shape) * 3 for key, shape in shapes.items()}
+    return {
+        f"{LAYER}.{key}": seeded(key, shape) * 3 if shape else torch.tensor(1.5)
+        for key, shape in shapes.items()
+    }
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["from gguf", "from stock"])
@@ -59,9 +62,32 @@ def test_a_bypass_lora_over_a_plain_one(name, which, unets, save):
     [
         {"lora_up.weight": (256, 4), "lora_down.weight": (4, 256), "dora_scale": (256, 1)},
         {"lokr_w1": (8, 8), "lokr_w2": (32, 32)},
+        {"lokr_w1": (8, 8), "lokr_w2_a": (32, 4), "lokr_w2_b": (4, 32), "alpha": ()},
+        {
+            "lokr_w1_a": (8, 2),
+            "lokr_w1_b": (2, 8),
+            "lokr_w2_a": (32, 4),
+            "lokr_w2_b": (4, 32),
+            "alpha": (),
+        },
+        {"lokr_w1": (8, 8), "lokr_w2": (32, 32), "alpha": ()},
+        {
+            "a1.weight": (4, 256),
+            "a2.weight": (256, 4),
+            "b1.weight": (4, 256),
+            "b2.weight": (256, 4),
+        },
         {f"hada_w{n}_{x}": shape for n in "12" for x, shape in (("a", (256, 4)), ("b", (4, 256)))},
     ],
-    ids=["dora", "lokr", "loha"],
+    ids=[
+        "dora",
+        "lokr",
+        "lokr of one pair",
+        "lokr of two pairs",
+        "lokr with alpha",
+        "glora",
+        "loha",
+    ],
 )
 def test_other_adapters_are_saved_as_a_bypass_runs_them(shapes, flux, unets, save):
     model, _ = bypassed(flux.both[0], None, on_one_layer(**shapes))
@@ -112,6 +138,12 @@ def test_a_patch_that_no_file_can_hold_fails_the_node(what, flux, unets, save, t
     with pytest.raises(GGUFError, match=f"no file can hold .*{what}"):
         save(unets, model=model)
     assert not (tmp_path / "output").exists()
+
+
+def test_the_hooks_of_an_earlier_sampling_are_not_the_models(flux, unets, save):
+    expected = flux.run()
+    flux.with_hooks(0, (1.0, 0.5))
+    assert error(run(reloaded(*save(unets, model=flux.both[0])), "flux"), expected) < 1e-5
 
 
 def test_freeu_fails_the_node(unets, save):

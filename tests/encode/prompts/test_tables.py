@@ -110,6 +110,8 @@ MERGING = 'text,kind\n"Dusk at the pier,a\na bowl,b\na monitor of 24",c\n'
         ("p.csv", "1.png,a fox\n2.png,a cat, asleep\n", None, "several columns.*--column"),
         ("p.csv", "file,caption\n1.png,a fox\n", "2", "may be a heading.*--heading"),
         ("p.csv", "file,image caption\n1.png,a fox\n", "2", "may be a heading"),
+        ("p.csv", "Nr.,Beschreibung des Bildes\n1,a fox\n", "2", "may be a heading"),
+        ("p.csv", "text\n1.png;a fox\n", "text", "line 2: it begins with a file name"),
         ("p.csv", "0,1\n1.png,a fox\n", "1", "may be a heading"),
         ("p.csv", "1;a fox, red\n2;a cat, blue\n", "2", "--delimiter"),
         ("p.csv", "a fox, red\na cat, blue\n", "1", "--delimiter"),
