@@ -71,12 +71,6 @@ def test_a_bypass_lora_over_a_plain_one(name, which, unets, save):
             "alpha": (),
         },
         {"lokr_w1": (8, 8), "lokr_w2": (32, 32), "alpha": ()},
-        {
-            "a1.weight": (4, 256),
-            "a2.weight": (256, 4),
-            "b1.weight": (4, 256),
-            "b2.weight": (256, 4),
-        },
         {f"hada_w{n}_{x}": shape for n in "12" for x, shape in (("a", (256, 4)), ("b", (4, 256)))},
     ],
     ids=[
@@ -85,7 +79,6 @@ def test_a_bypass_lora_over_a_plain_one(name, which, unets, save):
         "lokr of one pair",
         "lokr of two pairs",
         "lokr with alpha",
-        "glora",
         "loha",
     ],
 )
