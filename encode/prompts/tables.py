@@ -34,12 +34,13 @@ def _is_name_or_number(cell: str) -> bool:
 def _may_be_a_heading(rows: list[TableRow], at: int) -> bool:
     """Tell whether the first row is unlike the next, or its prompt is worded like a heading."""
     cells = rows[0].cells
+    if any(map(is_file_name, cells)):
+        return False
     pairs = zip(cells, rows[1].cells if rows[1:] else (), strict=False)
     if any(_is_name_or_number(below) and not _is_name_or_number(cell) for cell, below in pairs):
         return True
     words = cells[at].split()
-    is_like_one = len(words) < 2 or (len(words) < 5 and bool(_HEADING_WORD.search(cells[at])))
-    return is_like_one and not any(map(is_file_name, cells))
+    return len(words) < 2 or (len(words) < 5 and bool(_HEADING_WORD.search(cells[at])))
 
 
 def _column(path: str, rows: list[TableRow], options: TableOptions) -> tuple[int, bool]:

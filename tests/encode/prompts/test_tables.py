@@ -82,6 +82,7 @@ def test_random_quotation_marks_in_a_published_tsv_are_text(seed, saved):
         ("sep=;\r\nFILE;TEXT\r\na.png;a fox, red\r\nb.png;a cat\r\n", "text", {}),
         ('file_name, text\n1.png, "a fox, red"\n2.png, a cat\n', "text", {}),
         ('1.png, "a fox, red"\n2.png, a cat\n', "2", {}),
+        ('1.png,"a fox, red",n/a\n2.png,a cat,1\n', "2", {}),
         ('1.png,"a fox, red",2\n2.png,a cat,1\n', "2", {}),
         ("file;size, px;image caption\na;1;a fox, red\nb;2;a cat\n", "Image Caption", {}),
         ("text\na fox, red\na cat\n", "text", {}),
