@@ -74,9 +74,8 @@ def run(args: argparse.Namespace) -> None:
     prompts, prompt_files = prompts_from(args, args.calibrate, "calibration")
     device = device_named(args.device or default_device())
     options = Options(mix, args.size, prompts, args.imatrix, device, args.force)
-    sources = config_sources_from(args)
-    inputs = InputFiles.named(prompt_files) | sources.files()
-    model = open_model(args.source, sources).also_from(inputs)
+    model = open_model(args.source, config_sources_from(args))
+    model = model.also_from(InputFiles.named(prompt_files))
     refuse_to_replace(args.output, model.files, args.force)
     if args.type:
         point_out_another_type(args.output, _spellings(), mix)

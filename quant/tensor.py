@@ -39,6 +39,8 @@ StateDict = dict[str, Tensor]
 
 aten = torch.ops.aten
 
+_PLAIN_QTYPES = {dtype: qtype for qtype, dtype in PLAIN_DTYPES.items()}
+
 _SPELLINGS_OF_TO = (aten.to.device, aten.to.dtype_layout, aten._to_copy.default)
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
@@ -193,11 +195,7 @@ class GGMLTensor(QuantizedTensor):
                 value = with_params(new)
             else:
                 new = new.dequantize() if isinstance(new, QuantizedTensor) else new.detach()
-                qtypes = {each: qtype for qtype, each in PLAIN_DTYPES.items()}
-                if new.dtype not in qtypes:
-                    new = new.float()
-                data = new.contiguous().view(torch.uint8)
-                value = GGMLTensor.pack(data, qtypes[new.dtype], new.shape, dtype)
+                value = _as_packed(new if new.dtype in _PLAIN_QTYPES else new.float(), dtype)
             _SET_DATA(self, value)
             self._qdata, self._params = packed_bytes(value), params_of(value)
         self.__dict__.pop("_dense", None)
@@ -297,6 +295,11 @@ def _writes_to_first_argument(func: torch._ops.OpOverload) -> bool:
     return alias is not None and alias.is_write
 
 
+def _as_packed(floats: Tensor, label: torch.dtype) -> GGMLTensor:
+    data = floats.contiguous().view(torch.uint8)
+    return GGMLTensor.pack(data, _PLAIN_QTYPES[floats.dtype], floats.shape, label)
+
+
 def pack_floats(tensor: Tensor) -> Tensor:
     """Treat a matrix of floats as packed too. Any other tensor is returned as it is.
 
@@ -304,11 +307,7 @@ def pack_floats(tensor: Tensor) -> Tensor:
     """
     if is_quantized(tensor) or tensor.ndim < 2 or not tensor.numel():
         return tensor
-    for qtype, dtype in PLAIN_DTYPES.items():
-        if tensor.dtype == dtype:
-            data = tensor.contiguous().view(torch.uint8)
-            return GGMLTensor.pack(data, qtype, tensor.shape, dtype)
-    return tensor
+    return _as_packed(tensor, tensor.dtype) if tensor.dtype in _PLAIN_QTYPES else tensor
 
 
 def pack_halves(tensor: Tensor) -> Tensor:

@@ -150,6 +150,7 @@ def open_model(
     >>> open_model("t5-base").family.name
     'T5 v1.0'
     """
+    sources = sources or ConfigSources()
     if is_gguf_name(path) and not Path(path).is_dir():
-        return _open_gguf(Path(path), to_compare)
-    return _open_safetensors(Path(path), sources or ConfigSources(), to_compare)
+        return _open_gguf(Path(path), to_compare).also_from(sources.files())
+    return _open_safetensors(Path(path), sources, to_compare)

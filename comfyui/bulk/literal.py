@@ -12,7 +12,7 @@ import comfy.sd1_clip
 # A text without any of these reads the same with and without ComfyUI's syntax.
 MAY_BE_SYNTAX = re.compile(r"[()]|embedding:")
 
-# No prompt file or argument can hold this character.
+# In place of `embedding:`. Only an escape in JSON Lines could put this into a prompt.
 _NEVER_FOUND = "\0\0"
 
 

@@ -39,7 +39,7 @@ class PatchedLayer(torch.nn.Module):
         self._hook_patches: Sequence[Patch] = ()
         self._patches: WeightPatches | None = None
         # The unpatched weight, if another was assigned while patches were in force.
-        self._backup: list[Tensor] = []
+        self._backup: Tensor | None = None
 
     def set_patches(self, patches: Sequence[Patch], of_all_hooks: Sequence[Patch] = ()) -> None:
         """Replace the layer's patches, apart from those of the hooks in force.
@@ -60,8 +60,9 @@ class PatchedLayer(torch.nn.Module):
             self._combine_patches()
 
     def _combine_patches(self) -> None:
-        if self._backup:
-            self.weight = Parameter(self._backup.pop().to(self.weight.device), requires_grad=False)
+        if self._backup is not None:
+            self.weight = Parameter(self._backup.to(self.weight.device), requires_grad=False)
+            self._backup = None
         patches = (*self._loaded_patches, *self._hook_patches)
         dtype = option_dtype(self.patch_dtype)
         self._patches = (
@@ -91,7 +92,7 @@ class PatchedLayer(torch.nn.Module):
         There the new values replace the merged weight, until the next patches restore its backup.
         """
         if self._patches is not None and params_of(self.weight).patches is None:
-            self._patches, self._backup = None, [with_params(before.cpu(), patches=None)]
+            self._patches, self._backup = None, with_params(before.cpu(), patches=None)
         self.was_assigned = True
         self._has_stale_copies |= "_v" in vars(self)
         self._leave_dynamic_vram_if_stale()

@@ -88,8 +88,11 @@ def _merged(hook: Any, key: str, weight: Tensor, bias: Tensor | None) -> Tensor 
     merged: Tensor = adapter.calculate_weight(
         weight.clone(), key, hook.multiplier, 1.0, None, lambda each: each, torch.float32, None
     )
-    if not is_right(merged) and not adapter.is_conv:
-        merged = _by_unit_vectors(adapter, weight)
+    if is_right(merged):
+        return merged
+    if adapter.is_conv:
+        return None
+    merged = _by_unit_vectors(adapter, weight)
     return merged if is_right(merged) else None
 
 

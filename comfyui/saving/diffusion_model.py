@@ -5,11 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-import comfy.lora
 import comfy.model_base
-import comfy.model_patcher
-import comfy.sd
-import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor
@@ -17,12 +13,7 @@ from torch import Tensor
 from ...quantize.diffusion import diffusion_model
 from ...quantize.model import Model, Weight
 from . import unsaved
-from .merged import (
-    as_it_was_built,
-    patched_keys,
-    require_all_saved,
-    weights_under,
-)
+from .merged import as_it_was_built, patched_keys, require_all_saved, weights_under
 from .source_files import SourceFiles
 
 

@@ -6,11 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import comfy.lora
-import comfy.model_base
-import comfy.model_patcher
 import comfy.sd
-import comfy.utils
 
 from ...errors import GGUFError
 from ...families.configs import EMBEDDING, OUTPUT_HEAD
@@ -34,7 +30,6 @@ from .source_files import SourceFiles
 
 # The stock loader leaves these as zeros or stray memory if the file lacks them.
 _MAY_BE_EMPTY = ("text_projection.weight", "model.lm_head.weight")
-
 
 # How the keys begin in those other encoders that ComfyUI does not rename as it loads them.
 _CLIP, _BYT5, _MISTRAL = "text_model.", "encoder.block.", "tekken_model"

@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import comfy.lora
-import comfy.model_base
 import comfy.model_patcher
-import comfy.sd
 import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher

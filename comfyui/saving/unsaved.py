@@ -33,9 +33,7 @@ def refuse_patches(what: str) -> GGUFError:
 def _is_compiled_copy(patcher: ModelPatcher, path: str, value: Any) -> bool:
     """Tell whether an object patch is only torch.compile's wrapper of the module at its path."""
     parent, _, name = path.rpartition(".")
-    original = patcher.object_patches_backup.get(path)
-    if original is None:
-        original = patcher.model.get_submodule(parent)._modules.get(name)
+    original = patcher.model.get_submodule(parent)._modules.get(name)
     return original is not None and getattr(value, "_orig_mod", None) is original
 
 
@@ -65,7 +63,10 @@ def _patches_inside(patcher: ModelPatcher) -> Iterator[str]:
 
 
 def require_only_weights(patcher: ModelPatcher) -> None:
-    """Refuse a patcher with a patch that changes its weights' effect and is not one of them."""
+    """Refuse a patcher with a patch that changes its weights' effect and is not one of them.
+
+    Call this inside `merged.as_it_was_built`, where the model has its own modules.
+    """
     if found := list(_patches_inside(patcher)):
         raise refuse_patches(" or ".join(found))
 
