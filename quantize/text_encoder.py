@@ -66,7 +66,7 @@ def _language_model(path: str, weights: Weights, family: Family) -> Weights:
     return kept
 
 
-def is_tied(head: Weight, embedding: Weight) -> bool:
+def _is_tied(head: Weight, embedding: Weight) -> bool:
     """Tell by a few rows whether an output head is a copy of the embedding, in any precision."""
     if head.shape != embedding.shape:
         return False
@@ -140,7 +140,7 @@ def _like_gguf(path: str, weights: Weights, like: Path) -> Model:
     model = with_a_row_for_each_token(Model(path, FileKind.ENCODER, metadata, kept, other.family))
     shapes = [{(key, w.shape) for key, w in each.weights.items()} for each in (model, theirs)]
     if head := theirs.weights.get(OUTPUT_HEAD):
-        model = marked_if_headless(model, not is_tied(head, theirs.weights[EMBEDDING]))
+        model = marked_if_headless(model, not _is_tied(head, theirs.weights[EMBEDDING]))
     # Either may lack the output head.
     if unlike := sorted({key for key, _ in shapes[0] ^ shapes[1]} - {OUTPUT_HEAD}):
         found = f"it is not the model of {like.name}: they differ in {some(unlike)}"

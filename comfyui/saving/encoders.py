@@ -67,10 +67,8 @@ def _with_its_output_head(weights: dict[str, Weight], source: SourceFiles) -> di
     named = text_encoder.with_comfyui_names(weights)
     if OUTPUT_HEAD in named or (embedding := named.get(EMBEDDING)) is None:
         return weights
-    head = source.output_head(embedding.shape)
-    if head is None or text_encoder.is_tied(head, embedding):
-        return weights
-    return weights | {OUTPUT_HEAD: head}
+    head = source.untied_head(embedding.shape)
+    return weights if head is None else weights | {OUTPUT_HEAD: head}
 
 
 def _from_comfyuis_model(

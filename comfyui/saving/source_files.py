@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from comfy.model_patcher import ModelPatcher
+from torch import Tensor
 
 from ...container import GGUFMetadata, is_gguf_name, part_paths, read_gguf
 from ...errors import GGUFError
+from ...families.configs import OUTPUT_HEAD
 from ...quantize.model import Weight
 from ...quantize.safetensors_files import map_file, with_scales
 from ...storage.inputs import InputFiles
@@ -18,6 +21,10 @@ from ...storage.inputs import InputFiles
 
 def _is_safetensors(path: str) -> bool:
     return path.lower().endswith((".safetensors", ".sft"))
+
+
+def _are_the_same(one: Tensor, other: Tensor) -> bool:
+    return one.dtype == other.dtype and torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
 class SourceFiles:
@@ -59,17 +66,21 @@ class SourceFiles:
         ]
         return bool(stored) and sorted(shape) not in shapes
 
-    def output_head(self, shape: tuple[int, ...]) -> Weight | None:
-        """Return the output head of this shape from a safetensors file, if one has it."""
+    def untied_head(self, shape: tuple[int, ...]) -> Weight | None:
+        """Return a file's output head of this shape, unless it is a copy of the embedding."""
         for path in filter(_is_safetensors, self._paths):
             tensors, metadata = map_file(Path(path))
-            for key, tensor in tensors.items():
-                if key.endswith("lm_head.weight") and tuple(tensor.shape) == shape:
-                    layer = {
-                        k: t for k, t in tensors.items() if k.startswith(key[: -len("weight")])
-                    }
-                    try:
-                        return with_scales(GGUFMetadata(path, metadata), layer)[key]
-                    except GGUFError:  # Its quantization cannot be undone.
-                        return None
+            fitting = {key: each for key, each in tensors.items() if tuple(each.shape) == shape}
+            key = next((key for key in fitting if key.endswith(OUTPUT_HEAD)), None)
+            if key is None:
+                continue
+            embeddings = (each for name, each in fitting.items() if "embed_tokens" in name)
+            if any(_are_the_same(fitting[key], each) for each in embeddings):
+                return None
+            prefix = key.removesuffix("weight")
+            layer = {name: each for name, each in tensors.items() if name.startswith(prefix)}
+            try:
+                return with_scales(GGUFMetadata(path, metadata), layer)[key]
+            except GGUFError:  # Its quantization cannot be undone.
+                return None
         return None

@@ -226,6 +226,17 @@ def test_the_head_that_the_stock_loader_drops(encoders, monkeypatch, save, tmp_p
     assert sum("cannot generate text" in text for text in warnings_in(caplog)) == 1
 
 
+@pytest.mark.parametrize("is_tuned", [False, True], ids=["a copy", "tuned from a copy"])
+def test_only_an_exact_copy_of_the_embedding_is_no_head(is_tuned, encoders, monkeypatch, save):
+    comfy_encoder("llama.BaseGenerate")
+    weights = weights_with_comfyuis_vocabulary("qwen2.5", encoders, monkeypatch)
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] * (1.01 if is_tuned else 1)
+    save_file(weights, path := encoders / "m.safetensors")
+    clip = comfy.sd.load_clip([str(path)], model_options={"dtype": torch.float32})
+    (file,) = save(encoders, clip=clip)
+    assert ("output.weight" in read_gguf(encoders / file).tensors) == is_tuned
+
+
 @pytest.mark.parametrize("stray", [0.0, torch.nan, 0.25])
 def test_a_layer_that_the_source_never_had_is_not_written(
     stray, encoders, monkeypatch, save, tmp_path
