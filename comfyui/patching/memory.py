@@ -11,9 +11,11 @@ import itertools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import comfy.model_management
 import comfy.utils
 from comfy.model_patcher import ModelPatcher
 from comfy_kitchen.tensor.base import QuantizedTensor
@@ -108,6 +110,14 @@ def pin_packed_weight(patcher: ModelPatcher, key: str) -> None:
     mapped.give_own_memory(data)
     if pin(data):
         patcher.pinned.add(key)
+        # The patcher unpins what the layer holds by then, and a node may have replaced that.
+        weakref.finalize(data, _unpin_if_pinned, data.detach()).atexit = False
+
+
+def _unpin_if_pinned(data: Tensor) -> None:
+    """Unpin memory before it is freed, or CUDA would refuse to pin whatever gets it next."""
+    if data.data_ptr() in comfy.model_management.PINNED_MEMORY:
+        comfy.model_management.unpin_memory(data)
 
 
 @contextlib.contextmanager

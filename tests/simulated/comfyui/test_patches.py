@@ -307,3 +307,20 @@ def test_assigning_a_weights_data(has_run, flux, lora, start):
         (ours, patched(ours, lora), ours), [*expected, expected[0]], strict=True
     ):
         assert error(step(model, "flux"), wanted) < 1e-5
+
+
+@in_modes("novram")
+@pytest.mark.parametrize("replaced", ["data", "parameter"])
+def test_a_pinned_weight_that_is_replaced_is_unpinned(replaced, flux, start):
+    start()
+    ours = load()
+    step(ours, "flux")
+    layer = ours.model.diffusion_model.double_blocks[0].img_attn.proj
+    address, new = layer.weight.data_ptr(), seeded("new", layer.weight.shape)
+    assert address in STATE.pinned
+    if replaced == "data":
+        layer.weight.data = new
+    else:
+        layer.weight = torch.nn.Parameter(new, requires_grad=False)
+    gc.collect()
+    assert address not in STATE.pinned and address not in comfy.model_management.PINNED_MEMORY
