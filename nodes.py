@@ -19,6 +19,7 @@ from .comfyui.text_encoders import clip_loader, type_advice
 from .comfyui.ui import editor, folders, inspection, is_changed, token_counts
 from .families.mmproj import AUTO, NONE
 from .families.node_names import TITLES
+from .quant.int8 import EXACT, MATMULS
 from .quantize.mixes import MIXES
 from .storage.cache import DEFAULT_LIMIT
 
@@ -41,6 +42,15 @@ def _input(kind: Any, tooltip: str, **options: Any) -> tuple[Any, dict[str, Any]
     return kind, {"tooltip": tooltip, **options}
 
 
+_MATMUL = _input(
+    list(MATMULS),
+    "int8 multiplies in 8 bits: about twice as fast on a CPU, and meant to be faster on a recent "
+    "GPU. It changes the result a little. At 4 or 5 bits that adds almost nothing to the file's "
+    "own error, and at Q8_0 it can double it.",
+    default=EXACT,
+)
+
+
 class UnetLoaderGGUF:
     TITLE = TITLES["UnetLoaderGGUF"]
     DESCRIPTION = "Loads a diffusion model from a GGUF file and keeps its weights packed."
@@ -57,7 +67,8 @@ class UnetLoaderGGUF:
                 "unet_name": _input(
                     folders.gguf_names(folders.UNET), "A GGUF file in models/diffusion_models."
                 )
-            }
+            },
+            "optional": {"matmul": _MATMUL},
         }
 
     @classmethod
@@ -72,9 +83,10 @@ class UnetLoaderGGUF:
         dequant_dtype: str | None = None,
         patch_dtype: str | None = None,
         patch_on_device: bool | None = None,
+        matmul: str = EXACT,
     ) -> tuple[ModelPatcher]:
         path = is_changed.DIFFUSION_MODELS.resolve(folders.UNET, unet_name)
-        return (unet_loader.load_unet(path, dequant_dtype, patch_dtype),)
+        return (unet_loader.load_unet(path, dequant_dtype, patch_dtype, matmul),)
 
 
 class UnetLoaderGGUFAdvanced(UnetLoaderGGUF):
@@ -138,6 +150,7 @@ class _CLIPLoader(TwoStepLoading):
                 "The vision projector, needed only for images. auto looks beside the encoder.",
                 advanced=True,
             ),
+            "matmul": _MATMUL,
         }
         return {"required": required, "optional": optional}
 
@@ -160,11 +173,13 @@ class _CLIPLoader(TwoStepLoading):
             f"{mmproj} is not in {folders.folder_of(folders.CLIP)}. Put it there, or choose auto."
         )
 
-    def _load(self, names: tuple[str, ...], type: str, device: str, mmproj: str) -> tuple[CLIP]:
+    def _load(
+        self, names: tuple[str, ...], type: str, device: str, mmproj: str, matmul: str
+    ) -> tuple[CLIP]:
         paths = [is_changed.ENCODERS.resolve(folders.CLIP, name, mmproj == AUTO) for name in names]
         if mmproj not in (AUTO, NONE):
             mmproj = is_changed.ENCODERS.resolve(folders.CLIP, mmproj)
-        return (clip_loader.load_clip(paths, type, device, mmproj),)
+        return (clip_loader.load_clip(paths, type, device, mmproj, matmul),)
 
 
 class CLIPLoaderGGUF(_CLIPLoader):
@@ -179,8 +194,9 @@ class CLIPLoaderGGUF(_CLIPLoader):
         type: str = "stable_diffusion",
         device: str = "default",
         mmproj: str = AUTO,
+        matmul: str = EXACT,
     ) -> tuple[CLIP]:
-        return self._load((clip_name,), type, device, mmproj)
+        return self._load((clip_name,), type, device, mmproj, matmul)
 
 
 class DualCLIPLoaderGGUF(_CLIPLoader):
@@ -196,8 +212,9 @@ class DualCLIPLoaderGGUF(_CLIPLoader):
         type: str,
         device: str = "default",
         mmproj: str = AUTO,
+        matmul: str = EXACT,
     ) -> tuple[CLIP]:
-        return self._load((clip_name1, clip_name2), type, device, mmproj)
+        return self._load((clip_name1, clip_name2), type, device, mmproj, matmul)
 
 
 class TripleCLIPLoaderGGUF(_CLIPLoader):
@@ -213,8 +230,9 @@ class TripleCLIPLoaderGGUF(_CLIPLoader):
         type: str = "sd3",
         device: str = "default",
         mmproj: str = AUTO,
+        matmul: str = EXACT,
     ) -> tuple[CLIP]:
-        return self._load((clip_name1, clip_name2, clip_name3), type, device, mmproj)
+        return self._load((clip_name1, clip_name2, clip_name3), type, device, mmproj, matmul)
 
 
 class QuadrupleCLIPLoaderGGUF(_CLIPLoader):
@@ -233,8 +251,11 @@ class QuadrupleCLIPLoaderGGUF(_CLIPLoader):
         type: str = "stable_diffusion",
         device: str = "default",
         mmproj: str = AUTO,
+        matmul: str = EXACT,
     ) -> tuple[CLIP]:
-        return self._load((clip_name1, clip_name2, clip_name3, clip_name4), type, device, mmproj)
+        return self._load(
+            (clip_name1, clip_name2, clip_name3, clip_name4), type, device, mmproj, matmul
+        )
 
 
 class CLIPCacheGGUF:

@@ -25,6 +25,7 @@ from .dequant import (
     swap_row_groups,
 )
 from .quant import dispatch
+from .quant.int8 import INT8
 from .quant.params import GGMLParams, Part
 from .quant.tensor import (
     GGMLTensor,
@@ -42,16 +43,21 @@ if TYPE_CHECKING:
 __all__ = ["GGMLOps", "GGMLTensor"]
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute `F.linear` in the dtype of `x`, for a packed or a dense weight."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Tensor:
+    """Compute `F.linear` in the dtype of `x`, for a packed or a dense weight.
+
+    A weight that is marked for int8 is multiplied so, unless gradients are on or `exact` is given.
+    """
     if not stays_packed(weight) or len(params_of(weight).orig_shape) != 2:
         return functional.linear(x, dequantize_tensor(weight, x.dtype), bias)
     data, params = packed_bytes(weight), params_of(weight)
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if not torch.is_grad_enabled():
+        out = _unpatched_linear(x, data, params, bias, params.matmul == INT8 and not exact)
+    elif x.requires_grad or (bias is not None and bias.requires_grad):
         out = _LinearWithGradient.apply(x, data, params)
         out = out if bias is None else out + bias
     else:
-        out = _unpatched_linear(x, data, params, bias)
+        out = _unpatched_linear(x, data, params, bias, int8=False)
     return out if params.patches is None else params.patches.add_to_linear(out, x)
 
 
@@ -79,43 +85,48 @@ class _LinearWithGradient(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, data: Tensor, params: GGMLParams) -> Tensor:
         # On a GPU the bytes may lie in the buffer that ComfyUI streams the next weight through.
         ctx.data, ctx.params = data if data.is_cpu else data.clone(), params
-        return _unpatched_linear(x, data, params, None).clone()
+        return _unpatched_linear(x, data, params, None, int8=False).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient @ dequantize_unpatched(ctx.data, ctx.params, gradient.dtype), None, None
 
 
-def _unpatched_linear(x: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
-    tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+def _unpatched_linear(
+    x: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None, int8: bool
+) -> Tensor:
+    *batch, width = x.shape
+    tokens = x.reshape(math.prod(batch), width)
     if params.rows_stand_alone and params.factor == 1 and not params.zero_rows:
-        out = _matmul(tokens, data, params, bias)
+        out = _matmul(tokens, data, params, bias, int8)
     else:
-        out = _rearranged_matmul(tokens, data, params)
+        out = _rearranged_matmul(tokens, data, params, int8)
         out = (out if bias is None else out + bias).to(x.dtype)
-    return out.view(*x.shape[:-1], params.orig_shape[0])
+    return out.view(*batch, params.orig_shape[0])
 
 
-def _matmul(tokens: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None) -> Tensor:
+def _matmul(
+    tokens: Tensor, data: Tensor, params: GGMLParams, bias: Tensor | None, int8: bool
+) -> Tensor:
     """Multiply by the rows as they are stored."""
     if params.column_groups:
         tokens = swap_column_groups(tokens, *params.column_groups)
-    out = dispatch.linear(tokens, data, params.qtype, bias)
+    out = dispatch.linear(tokens, data, params.qtype, bias, int8)
     params.check_all()
     return out
 
 
-def _rearranged_matmul(tokens: Tensor, data: Tensor, params: GGMLParams) -> Tensor:
+def _rearranged_matmul(tokens: Tensor, data: Tensor, params: GGMLParams, int8: bool) -> Tensor:
     """Multiply, and do to the result's columns what is due to the rows of the weight."""
     if params.parts:
-        parts = [_rearranged_matmul(tokens, p.bytes_in(data), p.params) for p in params.parts]
+        parts = [_rearranged_matmul(tokens, p.bytes_in(data), p.params, int8) for p in params.parts]
         out = torch.cat(parts, dim=1)
     elif (factors := factors_of(params, tokens.device)) is not None:
         # Until the factor is applied, the result can be beyond float16's range.
         upcast = tokens.float() if tokens.dtype == torch.float16 else tokens
-        out = _matmul(upcast, data, params, None).float() * factors
+        out = _matmul(upcast, data, params, None, int8).float() * factors
     else:
-        out = _matmul(tokens, data, params, None)
+        out = _matmul(tokens, data, params, None, int8)
     if params.row_groups:
         out = swap_row_groups(out, params.row_groups, axis=1)
     return functional.pad(out, (0, params.zero_rows)) if params.zero_rows else out

@@ -88,7 +88,8 @@ def loader(args: argparse.Namespace) -> Callable[[], Any]:
     pack = import_folder("peer", args.peer) if is_peer else import_folder("lazygguf", ROOT)
     if args.worker != "dense":
         node = pack.NODE_CLASS_MAPPINGS["CLIPLoaderGGUF"]()
-        return lambda: node.load_clip(args.file.name, args.type)[0]
+        choice = {"matmul": "int8"} if args.worker == "int8" else {}
+        return lambda: node.load_clip(args.file.name, args.type, **choice)[0]
     if args.device == "cpu":
         _use_the_better_operand_order()
     # ComfyUI's own layers dequantize a packed weight as they copy it in.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import gc
 import importlib
+import json
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -81,24 +82,66 @@ def _stepper(patcher: Any, size: int) -> Callable[[], Any]:
     return lambda: patcher.model.apply_model(latent, sigma, c_crossattn=context, y=pooled)
 
 
+def in_comfyuis_int8(weights: dict[str, Any]) -> dict[str, Any]:
+    """Convert the layers that our int8 takes to ComfyUI's own int8, as its files have them."""
+    import torch
+    from comfy_kitchen.tensor import TensorWiseINT8Layout
+
+    from lazygguf.dequant import dequantize_tensor
+    from lazygguf.quant.int8.layers import may_round, quant_formats
+
+    settings = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256})
+    converted, by_shape = {}, {}  # `write_flux` gives layers of one shape the same values.
+    for key, weight in weights.items():
+        layer = key.removesuffix(".weight")
+        if not (quant_formats(weight) and may_round(layer)):
+            converted[key] = dequantize_tensor(weight, torch.bfloat16)
+            continue
+        if weight.shape not in by_shape:
+            dense = dequantize_tensor(weight, torch.float32)
+            by_shape[weight.shape] = TensorWiseINT8Layout.quantize(
+                dense, per_channel=True, convrot=True
+            )
+        converted[key], params = by_shape[weight.shape]
+        converted[f"{layer}.weight_scale"] = params.scale
+        converted[f"{layer}.comfy_quant"] = torch.tensor(list(settings.encode()), dtype=torch.uint8)
+    return converted
+
+
 def _rows(path: Path, args: argparse.Namespace, pack: Any) -> Iterator[list[object]]:
     import comfy.model_management as management
+    import comfy.quant_ops
     import comfy.sd
     import torch
 
-    def through_node(pack: Any) -> Any:
-        return pack.NODE_CLASS_MAPPINGS["UnetLoaderGGUF"]().load_unet(path.name)[0]
+    from lazygguf.quant.formats import FORMATS
+    from lazygguf.quant.int8.selection import choose
+
+    def through_node(pack: Any, **inputs: str) -> Any:
+        return pack.NODE_CLASS_MAPPINGS["UnetLoaderGGUF"]().load_unet(path.name, **inputs)[0]
 
     def dense() -> Any:  # ComfyUI's own layers dequantize a packed weight as they copy it in.
         weights, _ = pack.loader.gguf_sd_loader(path)
         return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.bfloat16})
 
-    device = management.get_torch_device()
+    def own_int8() -> Any:
+        weights, _ = pack.loader.gguf_sd_loader(path)
+        return comfy.sd.load_diffusion_model_state_dict(in_comfyuis_int8(weights))
+
+    device = torch.empty(0, device=management.get_torch_device()).device
     contenders: dict[str, tuple[Callable[[], Any], Any]] = {"dense bfloat16": (dense, None)}
     for name, backend in backends_on(device).items():
-        contenders[f"lazygguf, {name}"] = (lambda: through_node(pack), backend)
+        contenders[f"exact, {name}"] = (lambda: through_node(pack), backend)
+    fmt = next(fmt for fmt in FORMATS.values() if fmt.name == args.quant)
+    product = choose(device, fmt, torch.float32) if fmt.read else "the weights are not quantized"
+    int8 = f"int8, which ran as exact: {product}" if isinstance(product, str) else "int8"
+    contenders[int8] = (lambda: through_node(pack, matmul="int8"), None)
+    if "int8_tensorwise" in comfy.quant_ops.QUANT_ALGOS:
+        contenders["ComfyUI's own int8"] = (own_int8, None)
     if args.peer:
         contenders["ComfyUI-GGUF"] = (lambda: through_node(import_folder("peer", args.peer)), None)
+    if args.only:
+        contenders = {k: v for k, v in contenders.items() if k.startswith(tuple(args.only))}
 
     first: tuple[float, Any] | None = None
     for name, (load, backend) in contenders.items():
@@ -109,9 +152,9 @@ def _rows(path: Path, args: argparse.Namespace, pack: Any) -> Iterator[list[obje
         seconds = race({name: step}, args.repeats, device.type, calls=1)[name]
         peak = torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else None
         result = step().float().cpu()
-        dense_seconds, expected = first = first or (seconds, result)
+        first_seconds, expected = first = first or (seconds, result)
         error = (result - expected).norm() / expected.norm()
-        yield [name, seconds, seconds / dense_seconds, peak, f"{error:.0e}"]
+        yield [name, seconds, seconds / first_seconds, peak, f"{error:.0e}"]
         del step
         management.unload_all_models()
         gc.collect()
@@ -126,6 +169,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=1024, help="the picture's side, in pixels")
     parser.add_argument("--depth", type=int, help=f"of {DEPTH} (default: as many as fit dense)")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", help="the rows that begin with these words")
     args = parser.parse_args()
     start_comfyui(args.comfyui, args.device)
     importlib.import_module("nodes")
@@ -138,7 +182,7 @@ def main() -> None:
         pack, path = import_folder("lazygguf", ROOT), Path(folder, "flux.gguf")
         write_flux(path, depth, args.quant)
         title = f"A Flux step at {args.size} px, {depth}/{DEPTH} of its blocks, {args.quant}"
-        columns = ["", "s", "Times dense", "Peak VRAM, GB", "Error"]
+        columns = ["", "s", "Times the first", "Peak VRAM, GB", "Error"]
         table(title, columns, _rows(path, args, pack))
 
 

@@ -14,9 +14,9 @@ from common import ROOT, import_folder, memory, table
 from contenders import medians, timed, tokens_of_length
 
 # Each number of tokens, and how many encodes of it are timed after an untimed one.
-LENGTHS = {32: 3, 256: 1}
-GENERATED = 16
-CONTENDERS = ["lazygguf", "torch-only", "ComfyUI-GGUF", "dense", "llama.cpp"]
+LENGTHS = {32: 3, 256: 2}
+GENERATED = 32
+CONTENDERS = ["lazygguf", "int8", "torch-only", "ComfyUI-GGUF", "dense", "llama.cpp"]
 COLUMNS = [
     "Load, s",
     "First encode, s",
@@ -68,9 +68,14 @@ def _llama_bench(args: argparse.Namespace, generates: bool) -> list[Any]:
     import torch
 
     def seconds(*test: object) -> float:
+        """Return the time with the best of the settings."""
         command = [args.llama_bench, "-m", args.file, "-t", torch.get_num_threads(), "-o", "json"]
-        (result,) = json.loads(contenders.output_of([*command, *test]))
-        return statistics.median(result["samples_ns"]) / 1e9
+        results = [
+            result
+            for options in args.llama_options or [""]
+            for result in json.loads(contenders.output_of([*command, *options.split(), *test]))
+        ]
+        return min(statistics.median(result["samples_ns"]) for result in results) / 1e9
 
     encodes = [seconds("-p", length, "-n", 0, "-r", count) for length, count in LENGTHS.items()]
     rate = GENERATED / seconds("-p", 0, "-n", GENERATED, "-r", 1) if generates else None
@@ -87,6 +92,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     contenders.add_arguments(parser)
     parser.add_argument("--llama-bench", type=Path, help="the program, from a native build")
+    parser.add_argument(
+        "--llama-options", action="append", help="settings to try, such as '-rtr 1 -fa 0,1'"
+    )
     parser.add_argument("--model", default="gemma2-2b", help="or qwen3-4b, t5-xxl, umt5-xxl")
     choices = sorted({*CONTENDERS, *contenders.ONE_BACKEND})
     parser.add_argument("--only", nargs="+", choices=choices, default=CONTENDERS)

@@ -130,7 +130,7 @@ def _benchmarks(device: torch.device, args: argparse.Namespace) -> dict[str, lis
     vram = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
     dense = ["dense"] if min(vram, psutil.virtual_memory().available) > 22e9 else []
     compiled = [f"{name}-only" for name in backends_on(device) if name != "torch"]
-    contenders = [*(compiled or ["torch-only"]), *dense, "ComfyUI-GGUF"]
+    contenders = [*(compiled or ["torch-only"]), "int8", *dense, "ComfyUI-GGUF"]
     return {
         "kernel_speed": kernels,
         "lora": [*packs, "--device", device, "--repeats", 5],

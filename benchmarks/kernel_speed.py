@@ -60,6 +60,7 @@ class Weight:
     def linears(self, tokens: int) -> Contenders:
         x = torch.randn(tokens, self.dense.shape[1], dtype=self.dtype, device=self.dense.device)
         found = self.on_each_backend(lambda: dispatch.linear(x, self.packed, self.qtype))
+        found["int8"] = lambda: dispatch.linear(x, self.packed, self.qtype, int8=True)
         found["dense"] = lambda: linear(x, self.dense)
         if x.is_cpu:  # Its result is left transposed, which is in its favour.
             found["dense, weight first"] = lambda: self.dense @ x.T

@@ -14,7 +14,7 @@ LAYERS, WIDTH, LORAS, RANK, TOKENS = 4, 3072, 4, 32, 1024
 COLUMNS = ("Pass, no LoRA", "Pass, four LoRAs", "Load with them", "Change their strength")
 
 
-def build(pack: Any, device: Any) -> Any:
+def build(pack: Any, device: Any, width: int = WIDTH) -> Any:
     """Build a patcher over a sequence of the pack's layers."""
     import comfy.model_patcher
     import torch
@@ -22,25 +22,25 @@ def build(pack: Any, device: Any) -> Any:
 
     from lazygguf.quant.samples import random_rows
 
-    model, shape = torch.nn.Sequential(), torch.Size((WIDTH, WIDTH))
+    model, shape = torch.nn.Sequential(), torch.Size((width, width))
     for _ in range(LAYERS):
-        data = torch.from_numpy(random_rows(Type.Q4_K, WIDTH, WIDTH))
+        data = torch.from_numpy(random_rows(Type.Q4_K, width, width))
         if pack.__name__ == "lazygguf":
             weight = pack.ops.GGMLTensor.pack(data, Type.Q4_K, shape)
         else:
             weight = pack.ops.GGMLTensor(data, tensor_type=Type.Q4_K, tensor_shape=shape)
-        model.append(pack.ops.GGMLOps().Linear(WIDTH, WIDTH, bias=False))
+        model.append(pack.ops.GGMLOps().Linear(width, width, bias=False))
         model[-1].load_state_dict({"weight": weight}, strict=False)
     plain = comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu"))
     return pack.nodes.GGUFModelPatcher.clone(plain)
 
 
-def random_lora() -> dict[str, Any]:
+def random_lora(width: int = WIDTH) -> dict[str, Any]:
     import torch
     from comfy.weight_adapter import LoRAAdapter
 
     def adapter() -> Any:
-        up, down = (torch.randn(shape).half() / 50 for shape in ((WIDTH, RANK), (RANK, WIDTH)))
+        up, down = (torch.randn(shape).half() / 50 for shape in ((width, RANK), (RANK, width)))
         return LoRAAdapter(set(), (up, down, None, None, None, None))
 
     return {f"{layer}.weight": adapter() for layer in range(LAYERS)}

@@ -6,6 +6,8 @@ import argparse
 import re
 from collections.abc import Sequence
 
+from ..quant.int8 import EXACT, MATMULS
+
 DTYPES = ("float16", "bfloat16", "float32")
 
 # No real argument can hold this character.
@@ -53,6 +55,11 @@ def add_file(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser, default: str = "the GPU if there is one") -> None:
     parser.add_argument("--device", help=f"a torch device (default: {default})")
+
+
+def add_matmul(parser: argparse.ArgumentParser, of_what: str) -> None:
+    text = f"int8 runs {of_what} faster, in 8 bits and with some more error (default: {EXACT})"
+    parser.add_argument("--matmul", choices=MATMULS, default=EXACT, help=text)
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

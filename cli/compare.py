@@ -22,6 +22,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--prompts", default=BUILT_IN, metavar="PATH", help="a file with one prompt per line")
     add("--plot", metavar="OUT.svg", help="draw the errors")
     add("--json", action="store_true", help="print JSON, with each tensor and prompt")
+    arguments.add_matmul(parser, "B")
     add_model_options(parser)
 
 
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     inputs = a.files | b.files | InputFiles.named(prompt_files)
     chart = new_file(args.plot, 0, inputs, args.force) if args.plot else contextlib.nullcontext()
     with chart as partial, progress_bar("Comparing") as progress:
-        result = compare(a, b, prompts, device_named(device), progress)
+        result = compare(a, b, prompts, device_named(device), progress, args.matmul)
         inputs.require_unchanged()
         if partial:
             partial.write_text(comparison_text.as_svg(result), "utf-8")

@@ -50,6 +50,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--layer", type=int, help="0 is the embeddings, -1 the final output (default)")
     add("--chat", action="store_true", help="wrap each prompt as a user's turn")
     arguments.add_device(parser, "cpu, or with --output-dir the GPU if there is one")
+    arguments.add_matmul(parser, "the encoder")
     arguments.add_force(parser)
     add_table_options(parser)
 

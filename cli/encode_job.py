@@ -33,7 +33,7 @@ from .table_options import table_options_from
 
 def _transformers_encoder(args: argparse.Namespace, device_name: str) -> TransformersEncoder:
     layer = -1 if args.layer is None else args.layer
-    return TransformersEncoder(args.file, layer, args.chat, device_named(device_name))
+    return TransformersEncoder(args.file, layer, args.chat, device_named(device_name), args.matmul)
 
 
 def _encoder(args: argparse.Namespace, device_name: str) -> Encoder:
@@ -46,7 +46,8 @@ def _encoder(args: argparse.Namespace, device_name: str) -> Encoder:
 
     paths, mmproj = [args.file, *(getattr(args, "with") or ())], args.mmproj or AUTO
     cache = EncodingCache(Path(args.cache_dir or default_folder()), args.cache_size)
-    return ComfyUIEncoder(paths, args.type, mmproj, args.layer, args.syntax, device, cache)
+    settings = (args.type, mmproj, args.matmul, args.layer, args.syntax)
+    return ComfyUIEncoder(paths, *settings, device, cache)
 
 
 def _syntax(args: argparse.Namespace) -> str:
@@ -118,7 +119,7 @@ def _write_one_file(args: argparse.Namespace) -> None:
 
     prompts, prompt_files = _prompts(args)
     encoder = _transformers_encoder(args, args.device or "cpu")
-    settings = recorded_settings(args.file, encoder.layer, encoder.chat)
+    settings = recorded_settings(args.file, encoder.layer, encoder.chat, encoder.matmul)
     texts = [prompt.text for prompt in prompts]
     with output_file(
         args.output, texts, settings, encoder.files | prompt_files, args.force

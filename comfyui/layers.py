@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import comfy.model_management
 import comfy.ops
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch.types import Device
 from .. import ops
 from ..dequant import DtypeOption, dequantize_tensor, option_dtype
 from ..errors import GGUFError
+from ..quant.int8 import EXACT
 from ..quant.tensor import StateDict, is_quantized, packed_bytes, params_of, with_params
 from .patching import custom_ops
 from .patching.patched_layer import PatchedLayer
@@ -31,6 +33,14 @@ _TOKEN_ROWS = ("embed_tokens.weight", "lm_head.weight")
 def _unpacked_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype to dequantize to: bfloat16 in place of fp8, which is only for storage."""
     return dtype if dtype.itemsize > 1 else torch.bfloat16
+
+
+def _is_training() -> bool:
+    """Say whether ComfyUI is training, which runs some of its passes without gradients.
+
+    ComfyUI 0.8.0 has no such flag, and no such pass.
+    """
+    return vars(comfy.model_management).get("in_training", False)
 
 
 def is_near_vocab_size(rows: int, declared: int) -> bool:
@@ -86,7 +96,9 @@ class GGMLLayer(PatchedLayer):
             # It is from the state dict of a patched model, and the patches are a part of its value.
             given = dequantize_tensor(given)
         if is_quantized(given):
-            return with_params(given, orig_dtype=_unpacked_dtype(dtype))
+            # `matmul` is this model's choice, and not that of the one whose state dict it is.
+            own = params_of(self.weight).matmul if is_quantized(self.weight) else EXACT
+            return with_params(given, orig_dtype=_unpacked_dtype(dtype), matmul=own)
         if given.numel() > _LARGEST_UPCAST and given.element_size() < dtype.itemsize:
             dtype = given.dtype
         return given.to(dtype, copy=not share)
@@ -148,11 +160,12 @@ class GGMLLayer(PatchedLayer):
 
         A packed weight stays packed if it is cast to its own dtype.
         """
-        if self.weight is None:
+        if (stored := self._parameters["weight"]) is None:
             raise RuntimeError(
                 f"A layer of the shape {self.weight_shape} was given no weight by its file."
             )
-        own = self.weight.dtype if is_quantized(self.weight) and not self.weight_function else dtype
+        stays_packed = is_quantized(stored) and not self.weight_function
+        own = params_of(stored).orig_dtype if stays_packed else dtype
         weight, bias, offload = comfy.ops.cast_bias_weight(
             self, dtype=own, device=device, bias_dtype=dtype, offloadable=True
         )
@@ -223,27 +236,29 @@ class GGMLOps(comfy.ops.manual_cast):
                 return custom_ops.run_layer(input, self._handle, self.out_features)
             return self.run(input)
 
-        def _needs_no_cast(self, x: Tensor) -> bool:
-            """Say whether ComfyUI's cast would change nothing for this input on the CPU.
-
-            Each generated token would pay for the cast all the same.
-            """
-            if not (x.is_cpu and self._is_packed and packed_bytes(self.weight).is_cpu):
+        def _needs_no_cast(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+            """Say whether ComfyUI's cast would change nothing, and only take its time."""
+            if not self._is_packed or self.weight_function or self.bias_function:
                 return False
-            if self.weight_function or self.bias_function or "_v" in vars(self):
+            if "_v" in vars(self) or packed_bytes(weight).device != x.device:
                 return False
-            bias = self.bias
-            return bias is None or (bias.is_cpu and bias.dtype == x.dtype)
+            return bias is None or (bias.dtype == x.dtype and bias.device == x.device)
 
         def run(self, x: Tensor) -> Tensor:
             """Compute the layer's output. A compiled graph calls this through `custom_ops`."""
-            rounding = option_dtype(self.dequant_dtype)
-            if rounding is None and self._needs_no_cast(x):
-                return ops.linear(x, self.weight, self.bias)
+            # As attributes, torch finds these only after a lookup has failed.
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+            if self._needs_no_cast(x, weight, bias):
+                return self._linear(x, weight, bias)
             with self._cast_bias_weight(x.device, x.dtype) as (weight, bias):
-                if is_quantized(weight) and rounding not in (None, torch.float32, x.dtype):
-                    return functional.linear(x, _rounded(weight, rounding, x.dtype), bias)
-                return ops.linear(x, weight, bias)
+                return self._linear(x, weight, bias)
+
+        def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            rounding = option_dtype(self.dequant_dtype)
+            rounds = rounding not in (None, torch.float32, x.dtype) and is_quantized(weight)
+            if rounds and params_of(weight).matmul == EXACT:
+                return functional.linear(x, _rounded(weight, rounding, x.dtype), bias)
+            return ops.linear(x, weight, bias, exact=_is_training())
 
     class Embedding(GGMLLayer, comfy.ops.manual_cast.Embedding):
         max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
@@ -348,4 +363,5 @@ class GGMLOps(comfy.ops.manual_cast):
                 with self.bank_resident(input):
                     return self.expert_linear(input, i)
             weight, bias = self._resident
-            return ops.linear(input, ops.expert(weight, i), None if bias is None else bias[i])
+            bias_of_expert = None if bias is None else bias[i]
+            return ops.linear(input, ops.expert(weight, i), bias_of_expert, _is_training())

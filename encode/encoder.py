@@ -16,6 +16,7 @@ from ..hf.batches import batch_tokens, by_length, require_embeddings, token_ids
 from ..hf.config import supported_family
 from ..hf.model import hidden_states_of_batch, load_model
 from ..quant.backends.selection import suggest_llvmlite
+from ..quant.int8 import EXACT
 from ..storage.cache import EncodingCache
 from ..storage.fingerprints import file_digest
 from ..storage.inputs import InputFiles
@@ -24,10 +25,10 @@ from .bulk import Encoded
 
 
 def _load(
-    encoder: IdentifiedFile, device: torch.device, layer: int
+    encoder: IdentifiedFile, device: torch.device, layer: int, matmul: str
 ) -> transformers.PreTrainedModel:
     """Load the model, and refuse a layer that it does not have."""
-    model = load_model(encoder, device)
+    model = load_model(encoder, device, matmul)
     layers = model.config.num_hidden_layers
     if not -layers - 1 <= layer <= layers:
         remedy = f"Choose from {-layers - 1} to {layers}."
@@ -44,20 +45,22 @@ class TransformersEncoder:
 
     cache: EncodingCache | None = None
 
-    def __init__(self, path: str, layer: int, chat: bool, device: torch.device) -> None:
+    def __init__(
+        self, path: str, layer: int, chat: bool, device: torch.device, matmul: str = EXACT
+    ) -> None:
         self.files = InputFiles.watching(part_paths(path))
         encoder = identify(read_gguf(path))
         supported_family(encoder)
         self.path, self.layer, self.chat, self.device = path, layer, chat, device
         self.tokenizer = load_tokenizer(encoder.file)
         token_ids(self.tokenizer, "", chat)  # Without chat markers, no prompt could be encoded.
-        self.model = _load(encoder, device, layer)
+        self.matmul, self.model = matmul, _load(encoder, device, layer, matmul)
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """Return all that decides the results. The model is hashed only when this is asked for."""
         files = [{"encoder": list(map(file_digest, part_paths(self.path))), "mmproj": []}]
-        return {"files": files, "layer": self.layer, "chat": self.chat}
+        return {"files": files, "layer": self.layer, "chat": self.chat, "matmul": self.matmul}
 
     def count_tokens(self, prompt: str) -> int:
         ids = token_ids(self.tokenizer, prompt, self.chat)

@@ -19,6 +19,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..errors import GGUFError, brief, printable
+from ..quant.int8 import EXACT
 from ..storage import results
 from ..storage.atomic import remove_dead_partials, replacing, write_whole
 from ..storage.fingerprints import fingerprint
@@ -179,7 +180,8 @@ def stored_settings(folder: Path) -> dict[str, Any] | None:
     if version != FORMAT_VERSION:
         found = f"it is of format version {brief(version)}"
         raise GGUFError(folder, found, "Update lazygguf, or choose another --output-dir.")
-    # Version 0.1.0 read every prompt with ComfyUI's syntax, and did not record that.
+    # Version 0.1.0 recorded neither: it had no int8, and read every prompt with ComfyUI's syntax.
+    stored = {"matmul": EXACT} | stored
     return {"syntax": "comfyui"} | stored if "comfyui" in stored else stored
 
 

@@ -100,7 +100,7 @@ def output_file(
         yield OutputFile(path, partial, prompts, metadata)
 
 
-def recorded_settings(model_path: str, layer: int, chat: bool) -> dict[str, str]:
+def recorded_settings(model_path: str, layer: int, chat: bool, matmul: str) -> dict[str, str]:
     """Return the settings as the file's metadata spells them."""
     name = printable(os.path.basename(model_path))
-    return {"model": name, "layer": str(layer), "chat": json.dumps(chat)}
+    return {"model": name, "layer": str(layer), "chat": json.dumps(chat), "matmul": matmul}

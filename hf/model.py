@@ -17,6 +17,8 @@ from ..dequant import dequantize_tensor
 from ..errors import GGUFError, some
 from ..families import Family
 from ..families.detect import IdentifiedFile
+from ..quant.int8 import EXACT
+from ..quant.int8.layers import set_matmul
 from ..quant.tensor import StateDict, is_quantized, pack_halves, with_params
 from ..weights.text_encoder import ROPE_FREQS, read_with_rope_freqs
 from .batches import Batch
@@ -89,9 +91,13 @@ def build_model(
     return model
 
 
-def load_model(encoder: IdentifiedFile, device: torch.device) -> transformers.PreTrainedModel:
+def load_model(
+    encoder: IdentifiedFile, device: torch.device, matmul: str = EXACT
+) -> transformers.PreTrainedModel:
     file, family = encoder.file, supported_family(encoder)
-    return build_model(file, family, read_with_rope_freqs(family, file), device)
+    model = build_model(file, family, read_with_rope_freqs(family, file), device)
+    set_matmul(model, matmul, device, torch.float32)
+    return model
 
 
 @torch.inference_mode()

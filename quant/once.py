@@ -22,8 +22,11 @@ class Once(Generic[T]):
         self._lock = threading.RLock()
 
     def __call__(self, *arguments: Hashable) -> T:
-        if arguments not in self.results:
-            with self._lock:
-                if arguments not in self.results:
-                    self.results[arguments] = self.build(*arguments)
+        try:
+            return self.results[arguments]
+        except KeyError:
+            pass
+        with self._lock:
+            if arguments not in self.results:
+                self.results[arguments] = self.build(*arguments)
         return self.results[arguments]

@@ -14,6 +14,8 @@ import torch
 from comfy_kitchen.tensor.base import BaseLayoutParams
 from torch import Tensor
 
+from .int8 import EXACT
+
 
 class Patches(Protocol):
     """A layer's LoRAs and other patches. `comfyui/patching/lora.py` has the real class."""
@@ -79,6 +81,8 @@ class GGMLParams(BaseLayoutParams):
     zero_rows: how many rows of zeros follow those that are stored.
     patches: those of the layer that holds this weight. The layer keeps this up to date, so that
         code which reads `layer.weight` gets the values that the layer computes with.
+    matmul: the choice of the model that holds this weight, if it is one that may be multiplied
+        in int8. The weight's values are the same either way.
     damage_check: where the bytes came from, to check them when they are first used.
 
     The base class adds `orig_shape` and `orig_dtype`, which are those of the weight.
@@ -92,6 +96,7 @@ class GGMLParams(BaseLayoutParams):
     row_groups: RowGroups | None = None
     zero_rows: int = 0
     patches: Patches | None = None
+    matmul: str = EXACT
     damage_check: DamageCheck | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def _tensor_fields(self) -> list[str]:
@@ -109,10 +114,10 @@ class GGMLParams(BaseLayoutParams):
         Call it after a kernel has read them, and before its result is used. The kernel's threads
         read from the disk while they compute, and a check that came first would only wait for it.
         """
-        if not torch.compiler.is_dynamo_compiling():
-            for params in (self, *(part.params for part in self.parts)):
-                if params.damage_check is not None:
-                    params.damage_check.check_all()
+        if self.damage_check is not None and not torch.compiler.is_dynamo_compiling():
+            self.damage_check.check_all()
+        for part in self.parts:
+            part.params.check_all()
 
     def check_for_lookup(self) -> None:
         if self.damage_check is not None and not torch.compiler.is_dynamo_compiling():

@@ -17,6 +17,7 @@ from ..container.writer import stored_bytes
 from ..errors import GGUFError, some
 from ..families.detect import FileKind
 from ..hf.batches import Batch, by_length
+from ..quant.int8 import EXACT, INT8
 from ..storage.safetensors_stream import DTYPES
 from ..weights.text_encoder import ROPE_FREQS
 from . import running
@@ -124,15 +125,20 @@ def _layer(name: str, a: Model, b: Model, squares: dict[str, tuple[float, float]
 
 
 def conditioning_error(
-    a: Model, b: Model, prompts: Sequence[str], device: torch.device = CPU
+    a: Model, b: Model, prompts: Sequence[str], device: torch.device = CPU, matmul: str = EXACT
 ) -> Conditioning:
-    """Measure B's last hidden states against A's. Both get the tokens of A's tokenizer."""
+    """Measure B's last hidden states against A's. Both get the tokens of A's tokenizer.
+
+    `matmul` is B's. A always runs exactly.
+    """
+    linears = (None, running.int8_linear(b, device) if matmul == INT8 else None)
     all_ids, errors = running.tokenize(a, prompts), [0.0] * len(prompts)
     for numbers in by_length(list(map(len, all_ids)), _BATCH_TOKENS):
         batch = Batch.of([all_ids[number] for number in numbers])
         lengths = batch.mask.sum(1).tolist()
         states = (
-            running.last_hidden_states(model, batch, device).split(lengths) for model in (a, b)
+            running.last_hidden_states(model, batch, device, linear).split(lengths)
+            for model, linear in zip((a, b), linears, strict=True)
         )
         for number, x, y in zip(numbers, *states, strict=True):
             errors[number] = ((y - x).norm() / x.norm()).item()
@@ -178,6 +184,7 @@ def compare(
     prompts: Sequence[str],
     device: torch.device = CPU,
     progress: Progress = no_progress,
+    matmul: str = EXACT,
 ) -> Comparison:
     """Measure the errors of B's weights and conditioning, taking A as the original."""
     a, b = _completed(a, b), _completed(b, a)
@@ -200,7 +207,9 @@ def compare(
         if only := sorted(one.weights.keys() - other.weights.keys()):
             result.notes.append(f"Only {label} has {some(only)}.")
     if running.can_run(a) and running.can_run(b):
-        result.conditioning = conditioning_error(a, b, prompts, device)
+        result.conditioning = conditioning_error(a, b, prompts, device, matmul)
+        if matmul == INT8:
+            result.notes.append("B ran with --matmul int8, and A exactly.")
         if running.tokenize(a, prompts) != running.tokenize(b, prompts):
             result.notes.append("B's tokenizer gives other tokens than A's. Both were given A's.")
     elif a.kind == FileKind.ENCODER:
@@ -208,4 +217,6 @@ def compare(
             "Conditioning was not compared. That needs a family that `encode` runs, and its config "
             "and tokenizer: a llama.cpp file or a Hugging Face folder as A, B or --like."
         )
+    if matmul == INT8 and result.conditioning is None:
+        result.notes.append("--matmul changes only conditioning, and so nothing here.")
     return result

@@ -57,6 +57,10 @@ class Weight:
         return math.prod(self.shape)
 
     @property
+    def is_quantized(self) -> bool:
+        return self.type_name not in DTYPES and self.scale is None
+
+    @property
     def holds_integers(self) -> bool:
         dtype = DTYPES.get(self.type_name, torch.float32)
         return not dtype.is_floating_point and self.scale is None

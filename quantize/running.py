@@ -9,10 +9,14 @@ from importlib import resources
 import torch
 from torch import Tensor
 
+from .. import ops
 from ..container import GGUFFile
 from ..encode.prompts import read_prompts
 from ..hf.batches import Batch, require_embeddings, tokenize_prompts
 from ..hf.config import SUPPORTED_FAMILIES
+from ..quant.int8 import INT8
+from ..quant.int8.layers import announce, may_round
+from ..quant.tensor import with_params
 from ..vocab import load_tokenizer
 from ..weights.text_encoder import ROPE_FREQS
 from .model import Model
@@ -48,6 +52,20 @@ def tokenize(model: Model, prompts: Sequence[str]) -> list[list[int]]:
     all_ids = tokenize_prompts(tokenizer, prompts, False, model.path)
     require_embeddings(tokenizer, all_ids, model.weights[embedding_key_of(model)].shape[0])
     return all_ids
+
+
+def int8_linear(model: Model, device: torch.device) -> Linear:
+    """Return the `Linear` of a model that is loaded with matmul on int8."""
+    keys = [key for key in model.weights if _is_linear(model, key) and may_round(key)]
+    packed = {key: model.weights[key].load() for key in keys if model.weights[key].is_quantized}
+    announce(packed.values(), device, torch.float32)
+
+    def linear(key: str, x: Tensor) -> Tensor:
+        if key not in packed:
+            return x @ model.weights[key].values(device).T
+        return ops.linear(x, with_params(packed[key], matmul=INT8).to(device))
+
+    return linear
 
 
 @torch.inference_mode()

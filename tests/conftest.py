@@ -45,9 +45,11 @@ def pytest_report_header():
 def fresh_choices(monkeypatch):
     """As if no backend had been tried yet."""
     from lazygguf.quant.backends import selection
+    from lazygguf.quant.int8 import selection as int8_selection
 
-    monkeypatch.setattr(selection.choose, "results", {})
-    monkeypatch.setattr(selection, "_warned", set())
+    for module in (selection, int8_selection):
+        monkeypatch.setattr(module.choose, "results", {})
+        monkeypatch.setattr(module, "_warned", set())
 
 
 @pytest.fixture

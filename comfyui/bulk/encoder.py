@@ -59,6 +59,7 @@ class ComfyUIEncoder:
         paths: Sequence[str],
         type_name: str,
         mmproj: str,
+        matmul: str,
         layer: int | None,
         syntax: str,
         device: torch.device,
@@ -67,7 +68,7 @@ class ComfyUIEncoder:
         self.path, self.cache, self._is_literal = paths[0], cache, syntax == "literal"
         with torch.inference_mode():
             self.clip = load_clip(
-                paths, type_name, "cpu" if device.type == "cpu" else "default", mmproj
+                paths, type_name, "cpu" if device.type == "cpu" else "default", mmproj, matmul
             )
         self.clip.clip_layer(layer)
         try:
@@ -84,6 +85,7 @@ class ComfyUIEncoder:
             "files": files,
             "comfyui": comfyui_version.__version__,
             "type": type_name,
+            "matmul": matmul,
             "layer": layer,
             "syntax": syntax,
         }

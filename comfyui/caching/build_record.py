@@ -56,13 +56,14 @@ def classes_of(model: Module) -> dict[str, type]:
 
 @dataclass(frozen=True)
 class BuildRecord:
-    """A text encoder's files, type, dtype, module classes and settings, as it was built.
+    """A text encoder's files, type, matmul, dtype, module classes and settings, as it was built.
 
     files: those of each state dict, or None for one that another pack has had a hand in.
     """
 
     files: list[EncoderFiles | None]
     type_name: str
+    matmul: str
     dtype: str
     classes: dict[str, type]
     settings: dict[str, Any]
@@ -84,6 +85,7 @@ def record_build(
     clip: comfy.sd.CLIP,
     state_dicts: Sequence[EncoderStateDict],
     type_name: str,
+    matmul: str,
     model_options: dict[str, Any],
 ) -> None:
     """Leave a `BuildRecord` on the model of a freshly built CLIP."""
@@ -91,7 +93,7 @@ def record_build(
     dtype = model_options.get("dtype") or comfy.model_management.text_encoder_dtype()
     settings = copy.deepcopy(settings_of(model))
     model.lazygguf_build_record = BuildRecord(
-        files, type_name, str(dtype), classes_of(model), settings
+        files, type_name, matmul, str(dtype), classes_of(model), settings
     )
 
 

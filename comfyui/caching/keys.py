@@ -121,6 +121,7 @@ def encoder_key(clip: comfy.sd.CLIP, digest_folder: Path) -> str:
             "code": code_digests(),
             "files": file_digests(record, digest_folder),
             "type": record.type_name,
+            "matmul": record.matmul,
             "dtype": record.dtype,
             "clip": _settings_of_clip(clip),
             "patches": patcher.patches,

@@ -14,6 +14,8 @@ from ...container import GGUFFile, read_gguf
 from ...dequant import DtypeOption
 from ...errors import GGUFError, naming_lack_of_memory
 from ...families.detect import FileKind, IdentifiedFile, identify, misplaced
+from ...quant.int8 import EXACT
+from ...quant.int8.layers import set_matmul
 from ...quant.tensor import StateDict
 from ...weights import rows
 from ...weights.diffusion import PREDICTION_MARKERS, read_diffusion_weights
@@ -139,12 +141,14 @@ def load_unet(
     path: str,
     dequant_dtype: DtypeOption = None,
     patch_dtype: DtypeOption = None,
+    matmul: str = EXACT,
     disable_dynamic: bool = False,
 ) -> ModelPatcher:
     identified = identify(read_gguf(path))
     options = {"custom_operations": GGMLOps(dequant_dtype, patch_dtype)}
     patcher, _ = _build(identified, options, disable_dynamic)
-    patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype))
+    set_matmul(patcher.model, matmul, patcher.load_device, _compute_dtype(patcher))
+    patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype, matmul))
     wrong_encoder.explain_wrong_encoder(patcher, path)
     title = type(patcher.model).__name__
     log_load(identified.file, title, patcher.load_device, _compute_dtype(patcher))

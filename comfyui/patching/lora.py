@@ -98,8 +98,13 @@ def _plain_lora(patch: Patch, shape: Sequence[int]) -> PlainLoRA | None:
     return PlainLoRA(up, down, float(scale), tuple(offset) if offset else None)
 
 
-def _cat(parts: list[Tensor], axis: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+def _joined(factors: list[Tensor], axis: int, dtype: torch.dtype) -> Tensor:
+    """Return the factors side by side, as one matrix of this dtype."""
+    matrices = [factor if factor.ndim == 2 else factor.flatten(1) for factor in factors]
+    if any(matrix.itemsize == 1 for matrix in matrices):  # torch cannot join fp8 everywhere.
+        matrices = [matrix.to(dtype) for matrix in matrices]
+    joined = matrices[0] if len(matrices) == 1 else torch.cat(matrices, axis)
+    return joined if joined.dtype == dtype else joined.to(dtype)
 
 
 def _narrow(tensor: Tensor, offset: Offset, axis: int) -> Tensor:
@@ -122,6 +127,7 @@ class WeightPatches:
         loras = [_plain_lora(patch, shape) for patch in patches]
         self.are_low_rank = all(lora is not None for lora in loras)
         self._handle = custom_ops.handle_for(self)
+        self._kept_scales: dict[tuple[Offset, torch.device], Tensor] = {}
         self.loras_by_offset: dict[Offset, list[PlainLoRA]] = {}
         for lora in filter(None, loras):
             if len(lora.down):  # One of rank 0 adds nothing.
@@ -148,33 +154,48 @@ class WeightPatches:
             patches, weight.to(dtype), self.key, intermediate_dtype=dtype, **base
         ).to(weight.dtype)
 
+    def _scales(self, loras: list[PlainLoRA], device: torch.device) -> Tensor:
+        """Return the scale of each column of the LoRAs' joined `up`."""
+        key = (loras[0].offset, device)
+        if key not in self._kept_scales:
+            options: dict[str, Any] = {"dtype": torch.float32, "device": device}
+            parts = [torch.full((len(lora.down),), lora.scale, **options) for lora in loras]
+            self._kept_scales[key] = torch.cat(parts)
+        return self._kept_scales[key]
+
     def _factors(
         self, loras: list[PlainLoRA], device: torch.device, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        """Return the `up` and `down` of one LoRA that equals the sum of `loras`."""
-        exact = torch.float32 if dtype == torch.float16 else dtype
+        """Return the `up` and `down` of one LoRA that equals the sum of `loras`.
 
-        def matrix(factor: Tensor) -> Tensor:
-            return self.copies.get(factor, device).flatten(1).to(exact)
-
-        up = _cat([matrix(lora.up) * lora.scale for lora in loras], 1)
-        down = _cat([matrix(lora.down) for lora in loras], 0)
-        if dtype == torch.float16:
-            # `x @ down.T` could overflow where the merged weight's output does not. It cannot
-            # exceed the largest of `x` once the magnitudes in each row of `down` sum to 1.
-            sums = torch.linalg.vector_norm(down, 1, dim=1).clamp_min_(1e-30)
-            up, down = up * sums, down / sums[:, None]
-        return up.to(dtype), down.to(dtype)
+        They are made for each call, since keeping them would double the LoRAs' memory. The number
+        of operations that it takes does not grow with the number of LoRAs.
+        """
+        exact, get = torch.float32 if dtype == torch.float16 else dtype, self.copies.get
+        up = _joined([get(lora.up, device) for lora in loras], 1, exact)
+        down = _joined([get(lora.down, device) for lora in loras], 0, exact)
+        if len(loras) > 1:
+            up.mul_(self._scales(loras, device))
+        elif loras[0].scale != 1:
+            up = up * loras[0].scale
+        if dtype != torch.float16:
+            return up, down
+        # `x @ down.T` could overflow where the merged weight's output does not. It cannot exceed
+        # the largest of `x` once the magnitudes in each row of `down` sum to 1.
+        sums = torch.linalg.vector_norm(down, 1, dim=1).clamp_min_(1e-30)
+        return (up * sums).half(), (down / sums[:, None]).half()
 
     def add_to_linear(self, out: Tensor, x: Tensor) -> Tensor:
         """Add the plain LoRAs' share to the unpatched weight's output, as `x @ down.T @ up.T`."""
         # A narrower dtype than the input's is not used, because the input may not fit in it.
-        dtype = torch.float32 if self.patch_dtype == torch.float32 else x.dtype
+        if self.patch_dtype == torch.float32:
+            x = x.float()
         for offset, loras in self.loras_by_offset.items():
-            up, down = self._factors(loras, x.device, dtype)
-            low_rank = functional.linear(_narrow(x, offset, 1).to(dtype), down)
-            if offset is None and dtype == out.dtype:
-                out.view(-1, len(up)).addmm_(low_rank.reshape(-1, len(down)), up.T)
+            up, down = self._factors(loras, x.device, x.dtype)
+            low_rank = functional.linear(_narrow(x, offset, 1), down)
+            if offset is None and x.dtype == out.dtype:
+                rows, rank = up.shape
+                out.view(-1, rows).addmm_(low_rank.reshape(-1, rank), up.T)
             else:
                 _narrow(out, offset, 0).add_(functional.linear(low_rank, up))
         return out

@@ -91,8 +91,10 @@ class PatchCopies:
         """Return `source` on `device`: itself, its resident copy, or a copy sent for this call."""
         key, management = id(source), comfy.model_management
         nearest = self._resident.get(key, source)
-        if device in (nearest.device, source.device):
-            return nearest if nearest.device == device else source
+        if nearest.device == device:
+            return nearest
+        if source.device == device:
+            return source
         if nearest is source and key in self._sources:
             if key not in self._pinned:
                 self._pinned[key] = _PinnedCopy(source)

@@ -17,6 +17,8 @@ from ...errors import GGUFError, brief, naming_lack_of_memory
 from ...families.mmproj import AUTO, warn_of_leaving_out
 from ...families.node_names import CLIP_LOADER, DUAL_CLIP_LOADER
 from ...quant.backends.selection import suggest_llvmlite
+from ...quant.int8 import EXACT
+from ...quant.int8.layers import set_matmul
 from ..caching.build_record import record_build
 from ..layers import GGMLOps
 from ..loading.load_hooks import LoadRecord, ShapeMismatch, record_loads
@@ -106,6 +108,7 @@ def build_clip(
     state_dicts: Sequence[EncoderStateDict],
     type_name: str,
     device: str = "default",
+    matmul: str = EXACT,
     disable_dynamic: bool = False,
     is_trial: bool = False,
 ) -> comfy.sd.CLIP:
@@ -114,7 +117,7 @@ def build_clip(
     If the build fails with a projector that was only found in the folder, it is tried without that.
     A trial is not logged as a load, and its type is not the user's choice.
     """
-    build = functools.partial(_build_clip, type_name, device, disable_dynamic, is_trial)
+    build = functools.partial(_build_clip, type_name, device, matmul, disable_dynamic, is_trial)
     try:
         return build(state_dicts)
     except GGUFError as error:
@@ -134,6 +137,7 @@ def build_clip(
 def _build_clip(
     type_name: str,
     device: str,
+    matmul: str,
     disable_dynamic: bool,
     is_trial: bool,
     state_dicts: Sequence[EncoderStateDict],
@@ -156,10 +160,11 @@ def _build_clip(
     _fix_and_check(request, clip, loads)
     with naming_lack_of_memory(path):
         as_packed_patcher(clip.patcher)
+    set_matmul(clip.cond_stage_model, matmul, clip.patcher.load_device, torch.float32)
     skipping.enable_skipping(clip)
     clip.__class__ = CLIP
     clip.cond_stage_model.lazygguf_paths = paths_of(state_dicts)
-    record_build(clip, state_dicts, type_name, request.model_options)
+    record_build(clip, state_dicts, type_name, matmul, request.model_options)
     if not is_trial:
         type_advice.warn_of_type(state_dicts, type_name, common_fixes.can_generate_text(clip))
         for state_dict in request.state_dicts:
@@ -172,10 +177,12 @@ def load_clip(
     type_name: str,
     device: str = "default",
     mmproj: str = AUTO,
+    matmul: str = EXACT,
     disable_dynamic: bool = False,
 ) -> comfy.sd.CLIP:
-    clip = build_clip(read_state_dicts(paths, mmproj), type_name, device, disable_dynamic)
-    clip.patcher.cached_patcher_init = (load_clip_patcher, (paths, type_name, device, mmproj))
+    clip = build_clip(read_state_dicts(paths, mmproj), type_name, device, matmul, disable_dynamic)
+    arguments = (paths, type_name, device, mmproj, matmul)
+    clip.patcher.cached_patcher_init = (load_clip_patcher, arguments)
     return clip
 
 
@@ -184,10 +191,11 @@ def load_clip_patcher(
     type_name: str,
     device: str = "default",
     mmproj: str = AUTO,
+    matmul: str = EXACT,
     disable_dynamic: bool = False,
 ) -> ModelPatcher:
     """Load the files again and return the patcher, for ComfyUI to make a deep clone.
 
     This mirrors `comfy.sd.load_clip_model_patcher`.
     """
-    return load_clip(paths, type_name, device, mmproj, disable_dynamic).patcher
+    return load_clip(paths, type_name, device, mmproj, matmul, disable_dynamic).patcher

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
@@ -81,12 +81,37 @@ def broadcast(b: ir.IRBuilder, pointer: ir.Value, count: int, lanes: int) -> ir.
     return shuffle(b, load(b, pointer, F32, count), [lane % count for lane in range(lanes)])
 
 
-def sum_of_lanes(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+def splat(b: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
+    return shuffle(b, b.bitcast(value, ir.VectorType(value.type, 1)), [0] * lanes)
+
+
+def reduce_lanes(
+    b: ir.IRBuilder, vector: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]
+) -> ir.Value:
     count = vector.type.count
     while count := count // 2:
-        low, high = (shuffle(b, vector, range(at, at + count)) for at in (0, count))
-        vector = b.fadd(low, high)
+        vector = combine(*(shuffle(b, vector, range(at, at + count)) for at in (0, count)))
     return b.extract_element(vector, I32(0))
+
+
+def sum_of_lanes(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return reduce_lanes(b, vector, b.fadd)
+
+
+def transposed(b: ir.IRBuilder, rows: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    """Transpose a square of vectors, by interleaving its two halves once for each doubling."""
+    count, half = len(rows), len(rows) // 2
+    zips = [
+        constant(I32, [at + lane // 2 + lane % 2 * count for lane in range(count)])
+        for at in (0, half)
+    ]
+    for _ in range(half.bit_length()):
+        rows = [b.shuffle_vector(rows[i], rows[half + i], z) for i in range(half) for z in zips]
+    return rows
+
+
+def round_up(b: ir.IRBuilder, value: ir.Value, multiple: int) -> ir.Value:
+    return b.mul(b.udiv(b.add(value, I64(multiple - 1)), I64(multiple)), I64(multiple))
 
 
 def multiply_add(b: ir.IRBuilder, left: ir.Value, right: ir.Value, addend: ir.Value) -> ir.Value:

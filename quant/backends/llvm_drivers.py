@@ -6,7 +6,7 @@ left. A format comes in as the address of one of its functions from `llvm_rows.p
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -19,18 +19,22 @@ from .llvm_rows import CONVERT, DOT
 JOB_FIELDS = (
     *("next_claim", "next_thread", "total", "claim", "function", "packed", "row_bytes", "width"),
     *("x", "tokens", "sums_of_x", "sums_width", "out", "scratch", "scratch_size"),
+    *("bias", "rounded"),
 )
-_POINTERS = ("function", "packed", "x", "sums_of_x", "out", "scratch")
+_POINTERS = ("function", "packed", "x", "sums_of_x", "out", "scratch", "bias", "rounded")
 
 # The job's fields as LLVM values, inside a driver.
 DriverJob = SimpleNamespace
 
 
 @contextmanager
-def driver(module: ir.Module, name: str) -> Iterator[tuple[ir.IRBuilder, DriverJob]]:
+def driver(
+    module: ir.Module, name: str, prepare: Callable[[ir.IRBuilder, DriverJob], None] | None = None
+) -> Iterator[tuple[ir.IRBuilder, DriverJob]]:
     """Emit a function that claims work until none is left.
 
     The body runs once per claim, on `job.count` of the `job.total` items, from `job.first`.
+    `prepare` emits what each thread does once, before that.
     """
     b = function(module, name, ir.FunctionType(VOID, [PTR]))
     addresses = {
@@ -40,6 +44,8 @@ def driver(module: ir.Module, name: str) -> Iterator[tuple[ir.IRBuilder, DriverJ
         **{f: b.load(addresses[f], typ=PTR if f in _POINTERS else I64) for f in JOB_FIELDS[2:]}
     )
     job.thread = b.atomic_rmw("add", addresses["next_thread"], I64(1), "monotonic")
+    if prepare:
+        prepare(b, job)
     claim, work, done = (b.append_basic_block() for _ in range(3))
     b.branch(claim)
     b.position_at_end(claim)

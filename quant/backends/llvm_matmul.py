@@ -27,6 +27,7 @@ from .llvm_builder import (
     load,
     loop,
     prefetch,
+    round_up,
     smaller,
     sum_of_lanes,
     zeros,
@@ -77,10 +78,6 @@ def tiling_for(unit: VectorUnit, tokens: int) -> Tiling:
     return narrow if is_wasteful else wide
 
 
-def _round_up(b: ir.IRBuilder, value: ir.Value, multiple: int) -> ir.Value:
-    return b.mul(b.udiv(b.add(value, I64(multiple - 1)), I64(multiple)), I64(multiple))
-
-
 def _interleave(module: ir.Module, tiling: Tiling) -> None:
     """Emit the driver that lays each panel of tokens out as [width / columns, tokens, columns].
 
@@ -88,7 +85,7 @@ def _interleave(module: ir.Module, tiling: Tiling) -> None:
     the last token.
     """
     with driver(module, "interleave") as (b, job):
-        tokens = _round_up(b, job.count, tiling.tokens)
+        tokens = round_up(b, job.count, tiling.tokens)
         panel, last = cell(b, job.out, job.width, job.first), b.sub(job.total, I64(1))
         with loop(b, job.width, _LEAST_WIDTH) as column, loop(b, tokens) as token:
             source = cell(b, job.x, job.width, smaller(b, b.add(job.first, token), last), column)
@@ -127,12 +124,37 @@ def _tiles(module: ir.Module, tiling: Tiling, vectors: int) -> ir.Function:
     return b.function
 
 
+def convert_strip(
+    b: ir.IRBuilder,
+    job: DriverJob,
+    strip: ir.Value,
+    shape: tuple[int, int],
+    top: ir.Value,
+    column: ir.Value,
+    depth: ir.Value,
+) -> None:
+    """Run the job's function on `depth` columns of some rows, into a strip of `shape` floats.
+
+    `top` is counted from the claim's first row. Past the weight's last row, that one repeats.
+    """
+    skipped, size = (b.udiv(b.mul(n, job.row_bytes), job.width) for n in (column, depth))
+    first, last, (rows, stride) = b.add(job.first, top), b.sub(job.total, I64(1)), shape
+    with loop(b, rows) as i:
+        packed = address(b, packed_row(b, job, smaller(b, b.add(first, i), last)), skipped, I8)
+        # The processor cannot foresee reads that jump from row to row. This is the row's next
+        # part, but for the line that it shares with this one.
+        following = address(b, packed, b.add(size, I64(CACHE_LINE - 1)), I8)
+        with loop(b, size, CACHE_LINE) as line:
+            prefetch(b, address(b, following, line, I8))
+        call(b, job, CONVERT, packed, cell(b, strip, stride, i), depth)
+
+
 class _Claim:
     """The work on the rows that a thread has claimed."""
 
     def __init__(self, b: ir.IRBuilder, job: DriverJob, tiling: Tiling) -> None:
         self.b, self.job, self.tiling = b, job, tiling
-        self.padded_tokens = _round_up(b, job.tokens, tiling.tokens)
+        self.padded_tokens = round_up(b, job.tokens, tiling.tokens)
         self.strip = cell(b, job.scratch, job.scratch_size, job.thread)
         # These are [rows, tokens, columns].
         self.sums = address(b, self.strip, tiling.unit.sums * _STRIDE)
@@ -147,20 +169,6 @@ class _Claim:
         with loop(b, b.mul(self.job.claim, self.sums_width), lanes) as at:
             b.store(zeros(F32, lanes), address(b, self.sums, at), align=4)
             barrier(b)  # LLVM would call memset, which not every system lets it find.
-
-    def dequantize_strip(self, top: ir.Value, column: ir.Value, depth: ir.Value) -> None:
-        """Dequantize `depth` columns of a strip. Past the weight's last row, that one repeats."""
-        b, job = self.b, self.job
-        skipped, size = (b.udiv(b.mul(n, job.row_bytes), job.width) for n in (column, depth))
-        first, last = b.add(job.first, top), b.sub(job.total, I64(1))
-        with loop(b, self.tiling.unit.sums) as i:
-            packed = address(b, packed_row(b, job, smaller(b, b.add(first, i), last)), skipped, I8)
-            # The processor cannot foresee reads that jump from row to row. This is the row's next
-            # part, but for the line that it shares with this one.
-            following = address(b, packed, b.add(size, I64(CACHE_LINE - 1)), I8)
-            with loop(b, size, CACHE_LINE) as line:
-                prefetch(b, address(b, following, line, I8))
-            call(b, job, CONVERT, packed, cell(b, self.strip, _STRIDE, i), depth)
 
     def multiply_strip(
         self, tiles: dict[int, ir.Function], top: ir.Value, column: ir.Value, depth: ir.Value
@@ -190,7 +198,7 @@ def _matmul(module: ir.Module, tiling: Tiling) -> None:
         claim.clear_sums()
         with loop(b, job.width, DEPTH) as column, loop(b, job.count, unit.sums) as top:
             depth = smaller(b, b.sub(job.width, column), DEPTH)
-            claim.dequantize_strip(top, column, depth)
+            convert_strip(b, job, claim.strip, (unit.sums, _STRIDE), top, column, depth)
             claim.multiply_strip(tiles, top, column, depth)
         claim.store_sums()
 

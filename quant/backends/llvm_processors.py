@@ -12,7 +12,7 @@ from llvmlite import ir
 from ..once import Once
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class VectorUnit:
     """A processor's vector registers, and the tile of a matmul that fits them.
 

@@ -97,10 +97,18 @@ class _LlvmReader:
 
     def fields(self, x: LlvmVector, width: int, shifts: Sequence[int], span: int) -> LlvmVector:
         count, run = x.count * len(shifts), span * len(shifts)
-        by = LlvmVector(
-            self.b, x.kind, count, lambda p: constant(x.kind, [shifts[i % run // span] for i in p])
-        )
-        return x.moved(count, lambda i: i // run * span + i % span) >> by & (1 << width) - 1
+        b, sources = self.b, x.moved(count, lambda i: i // run * span + i % span)
+
+        def shifted(picks: Picks) -> ir.Value:
+            values, by = sources.emit(picks), [shifts[i % run // span] for i in picks]
+            # x86 cannot shift bytes by different counts. In words it can, and the mask then removes
+            # what crosses from a neighbour.
+            if x.kind == I8 and len(set(by)) > 1 and by == [n for n in by[::4] for _ in range(4)]:
+                words = b.bitcast(values, ir.VectorType(I32, len(by) // 4))
+                return b.bitcast(b.lshr(words, constant(I32, by[::4])), values.type)
+            return b.lshr(values, constant(x.kind, by))
+
+        return LlvmVector(b, x.kind, count, shifted) & (1 << width) - 1
 
     def lookup(self, codebook: Codebook, index: LlvmVector) -> LlvmVector:
         b, rows = self.b, codebooks.on_device(codebook, torch.device("cpu"))

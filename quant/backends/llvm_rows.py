@@ -90,17 +90,22 @@ def _block_bytes(fmt: Format) -> int:
 
 
 @contextmanager
-def _each_block(b: ir.IRBuilder, fmt: Format) -> Iterator[ir.Value]:
+def each_block(b: ir.IRBuilder, fmt: Format) -> Iterator[ir.Value]:
     source, _, width = b.function.args[:3]
     source.add_attribute("noalias")
     with loop(b, b.udiv(width, I64(block_size(fmt)))) as number:
         yield number
 
 
+def prefetch_ahead(b: ir.IRBuilder, block: ir.Value, fmt: Format) -> None:
+    for line in range(0, _block_bytes(fmt), CACHE_LINE):
+        prefetch(b, address(b, block, _PREFETCH_BYTES + line, I8))
+
+
 def _dequantize(module: ir.Module, fmt: Format, unit: VectorUnit) -> None:
     b = function(module, "dequantize", CONVERT)
     packed, out, _ = b.function.args
-    with _each_block(b, fmt) as number:
+    with each_block(b, fmt) as number:
         block = _BlockFloats(b, fmt, cell(b, packed, _block_bytes(fmt), number, kind=I8), unit)
         for first in range(0, block.size, unit.lanes):
             vector = block.q(first)
@@ -134,10 +139,9 @@ def _dot(module: ir.Module, fmt: Format, unit: VectorUnit) -> None:
     packed, x, _, sums_of_x = b.function.args
     # Several sums in turn, so that no addition waits for the one before it.
     sums, of_offsets = [Sum(b, lanes) for _ in range(4)], Sum(b, offsets or 1)
-    with _each_block(b, fmt) as number:
+    with each_block(b, fmt) as number:
         start = cell(b, packed, _block_bytes(fmt), number, kind=I8)
-        for line in range(0, _block_bytes(fmt), CACHE_LINE):
-            prefetch(b, address(b, start, _PREFETCH_BYTES + line, I8))
+        prefetch_ahead(b, start, fmt)
         block = _BlockFloats(b, fmt, start, unit)
         run = block.size // block.scales.count if block.scales else lanes
         for total, first in zip(itertools.cycle(sums), range(0, block.size, run)):

@@ -32,6 +32,11 @@ class Choice(NamedTuple):
     passed_over: dict[str, str]
 
 
+def failure_text(error: Exception) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"could not be built or run ({type(error).__name__}: {brief(first_line)})"
+
+
 def check_backend(
     backend: Backend, device: torch.device, fmt: Format, dtype: torch.dtype
 ) -> str | None:
@@ -43,8 +48,7 @@ def check_backend(
         if isinstance(error, NotInstalled) or is_out_of_memory(error):
             raise
         logger.debug("lazygguf: %s failed for %s", backend.name, fmt.name, exc_info=True)
-        first_line = str(error).partition("\n")[0]
-        return f"it could not be built or run ({type(error).__name__}: {brief(first_line)})"
+        return f"it {failure_text(error)}"
     return wrong and f"its {fmt.name} {wrong} differ from the CPU's"
 
 

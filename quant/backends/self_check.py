@@ -20,17 +20,23 @@ TOKENS = (1, 19, 31)
 TILED_TOLERANCE = 0.03
 
 
-def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool((found.cpu().double() - expected).norm() <= tolerance * expected.norm())
+
+
+def sample_weight(fmt: Format, rows: int, width: int) -> tuple[Tensor, Tensor]:
+    """Return random packed rows on the CPU, and their values."""
+    packed = torch.from_numpy(random_rows(fmt.qtype, rows, width))
+    weight = torch.empty(rows, width, dtype=torch.float32, device="cpu")
+    torch_ops.dequantize(packed, fmt, weight)
+    return packed, weight
 
 
 def find_mismatch(
     kernels: Kernels, device: torch.device, fmt: Format, dtype: torch.dtype
 ) -> str | None:
     """Return what the backend gets wrong, or None. This waits for the device."""
-    packed = torch.from_numpy(random_rows(fmt.qtype, ROWS, WIDTH))
-    weight = torch.empty(ROWS, WIDTH, dtype=torch.float32, device="cpu")
-    torch_ops.dequantize(packed, fmt, weight)
+    packed, weight = sample_weight(fmt, ROWS, WIDTH)
     packed = packed.to(device)
 
     dequantized = torch.zeros(ROWS, WIDTH, dtype=dtype, device=device)
@@ -46,12 +52,12 @@ def find_mismatch(
     if kernels.FUSED_TOKENS:
         tolerance = max(1e-5, torch.finfo(dtype).eps)
         for tokens in sorted({min(count, kernels.FUSED_TOKENS) for count in TOKENS}):
-            if not _close(kernels.matmul(x[:tokens], packed, fmt), exact[:tokens], tolerance):
+            if not is_close(kernels.matmul(x[:tokens], packed, fmt), exact[:tokens], tolerance):
                 return "fused products"
 
     tile_bytes = TILE_ROWS * WIDTH * dtype.itemsize
     for bias, expected in ((None, exact), (x.new_ones(ROWS), exact + 1)):
         found = tiled_linear(kernels, x, packed, fmt, bias, tile_bytes)
-        if not _close(found, expected, TILED_TOLERANCE):
+        if not is_close(found, expected, TILED_TOLERANCE):
             return "tiled products"
     return None

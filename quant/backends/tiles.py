@@ -18,6 +18,12 @@ def _matmul_into(out: Tensor, x: Tensor, tile: Tensor, bias: Tensor | None) -> T
     return torch.addmm(bias, x, tile.T, out=out)
 
 
+def rows_per_tile(rows: int, row_bytes: int, tile_bytes: int) -> int:
+    """Share rows evenly among as few tiles of about this size as can be, in multiples of 16."""
+    tiles = -(-rows * row_bytes // tile_bytes)
+    return min(rows, -(-rows // (tiles * 16)) * 16)
+
+
 def tiled_linear(
     kernels: Kernels,
     x: Tensor,
@@ -26,17 +32,19 @@ def tiled_linear(
     bias: Tensor | None,
     tile_bytes: int | None = None,
 ) -> Tensor:
-    (tokens, width), rows = x.shape, len(packed)
+    (tokens, width), rows = x.shape, packed.shape[0]
     tile_bytes = tile_bytes or (CPU_TILE_BYTES if x.is_cpu else GPU_TILE_BYTES)
-    tiles = -(-rows * width * x.element_size() // tile_bytes)
-    step = min(rows, -(-rows // (tiles * 16)) * 16)
+    step = rows_per_tile(rows, width * x.element_size(), tile_bytes)
     buffer = x.new_empty(step, width)
     # CPU BLAS is up to twice as fast with the long side first.
     flipped = x.is_cpu and tokens < step
     out = x.new_empty(rows, tokens).T if flipped else x.new_empty(tokens, rows)
+    if step == rows:  # Most layers are one tile, and each slice would cost microseconds.
+        kernels.dequantize(packed, fmt, buffer)
+        return _matmul_into(out, x, buffer, bias).contiguous()
     # Only these are trusted to multiply into a slice of columns. Apple's MPS leaves one unwritten
     # in every torch from before mid-2026.
-    direct = step == rows or x.is_cpu or x.is_cuda
+    direct = x.is_cpu or x.is_cuda
     for first in range(0, rows, step):
         part, target = packed[first : first + step], out[:, first : first + step]
         tile, part_bias = buffer[: len(part)], None if bias is None else bias[first : first + step]

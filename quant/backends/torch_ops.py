@@ -115,10 +115,17 @@ def _signed(x: Tensor) -> Tensor:
     return x.view(torch.int8) if x.dtype == torch.uint8 else x
 
 
+def read_blocks(blocks: Tensor, fmt: Format) -> BlockValues:
+    """Return the signed quants, the scales and the offsets of [blocks, bytes]."""
+    assert fmt.read
+    values = fmt.read(_TorchReader(blocks))
+    return values._replace(q=_signed(values.q))
+
+
 def _scale_into(out: Tensor, weights: BlockValues) -> None:
     """Compute `q * scale + offset` in float32, and round it once to the type of `out`."""
     shape = (len(out), weights.scale.shape[1], -1)
-    out, q, scale = out.view(shape), _signed(weights.q).view(shape), weights.scale[..., None]
+    out, q, scale = out.view(shape), weights.q.view(shape), weights.scale[..., None]
     offset = None if weights.offset is None else weights.offset[..., None]
     if out.is_cpu or out.dtype not in FLOAT_DTYPES:
         # To mix types in one operation, a CPU makes converted copies. In place is faster there.
@@ -141,7 +148,7 @@ def dequantize(packed: Tensor, fmt: Format, out: Tensor) -> None:
     step = (CPU_STEP if packed.is_cpu else GPU_STEP) // fmt.size
     sources, targets = packed.view(-1, fmt.nbytes), out.view(-1, fmt.size)
     for blocks, target in zip(sources.split(step), targets.split(step), strict=True):
-        _scale_into(target, fmt.read(_TorchReader(blocks)))
+        _scale_into(target, read_blocks(blocks, fmt))
 
 
 def matmul(x: Tensor, packed: Tensor, fmt: Format) -> NoReturn:

@@ -14,7 +14,7 @@ from .reader import Block, BlockValues, Reader
 FormatFunction = Callable[[Reader, Block], BlockValues]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     """A quant type, whose block has `size` weights in `nbytes` bytes.
 

@@ -1,0 +1,103 @@
+"""The integer product on a CPU, by kernels that llvmlite compiles for this processor."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends import torch_ops
+from ..backends.llvm_processors import host
+from ..backends.llvm_runtime import compiled, run
+from ..formats import Format
+from ..samples import random_rows
+from . import dots, tiles
+from .instructions import LARGEST, IntegerUnit, unit_of
+from .layout import layout_of
+from .rows import format_module
+
+# Up to so many, each token has its own dot products, and no quant is stored.
+DOT_TOKENS = 3
+# The most tokens for one job. DEPTH columns of them stay in the second-level cache.
+MOST_TOKENS = 256
+# The most rows in a claim. Their sums must stay in the second-level cache too.
+LARGEST_CLAIM = 96
+DOT_CLAIM = 64
+
+
+# Two steps of columns, and a claim that ends within a strip and within a vector.
+_CHECKED_ROWS, _CHECKED_WIDTH = 37, 512
+# In one format or another, each of these bytes makes every quant its largest or its smallest.
+_EXTREME_BYTES = (0x00, 0xFF, 0x7F, 0x80, 0x77)
+
+
+def _extreme_weight(fmt: Format) -> tuple[Tensor, Tensor]:
+    """Return packed rows and their values. The first have equal quants, and the rest are random."""
+    assert fmt.struct
+    rows = random_rows(fmt.qtype, _CHECKED_ROWS, _CHECKED_WIDTH)
+    for blocks, byte in zip(rows.view(fmt.struct.dtype), _EXTREME_BYTES, strict=False):
+        for name in fmt.struct.fields.keys() - fmt.struct.scales.keys():
+            blocks[name].view(np.uint8)[:] = byte
+    packed = torch.from_numpy(rows)
+    weight = torch.empty(_CHECKED_ROWS, _CHECKED_WIDTH, dtype=torch.float32, device="cpu")
+    torch_ops.dequantize(packed, fmt, weight)
+    return packed, weight
+
+
+def _extreme_tokens(count: int) -> Tensor:
+    """Return tokens that rounding leaves as they are. The first two are as large as can be."""
+    x = np.random.default_rng(0).integers(-LARGEST, LARGEST, (count, _CHECKED_WIDTH))
+    x[:, ::16], x[0], x[1] = LARGEST, LARGEST, -LARGEST
+    return torch.from_numpy(x.astype(np.float32))
+
+
+class CpuProduct:
+    """Multiplies float32 tokens by the weights of one format."""
+
+    def __init__(self, fmt: Format, unit: IntegerUnit | None = None) -> None:
+        unit = unit or unit_of(host())
+        self.name, self.fmt, self.layout = unit.name, fmt, layout_of(fmt, unit)
+        self._dot = compiled("dot", format_module, fmt, unit)
+        self._unpack = compiled("unpack", format_module, fmt, unit)
+        self._dots = compiled("dot", dots.dot_driver, self.layout.run)
+        self._round = compiled("round", tiles.tile_drivers, self.layout)
+        self._matmul = compiled("matmul", tiles.tile_drivers, self.layout)
+
+    def takes(self, tokens: int, rows: int, width: int) -> bool:
+        return True
+
+    def is_right(self) -> bool:
+        packed, weight = _extreme_weight(self.fmt)
+        x = _extreme_tokens(2 * self.layout.unit.lanes * self.layout.unit.vectors - 1)
+        for tokens in (DOT_TOKENS, self.layout.unit.lanes + 1, len(x)):
+            found = self.linear(x[:tokens], packed, None)
+            error = found - x[:tokens].double() @ weight.double().T
+            if not (error.abs() <= 1e-5 * LARGEST * weight.abs().sum(1)).all():
+                return False
+        return True
+
+    def linear(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        (tokens, width), (rows, row_bytes) = x.shape, packed.shape
+        out, threads = x.new_empty(tokens, rows), torch.get_num_threads()
+        job = {"packed": packed.data_ptr(), "total": rows, "row_bytes": row_bytes, "width": width}
+        if tokens <= DOT_TOKENS:
+            scratch = x.new_empty(threads * tokens * width * dots.BYTES_PER_COLUMN // 4)
+            job.update(x=x.data_ptr(), tokens=tokens, out=out.data_ptr(), claim=DOT_CLAIM)
+            run(self._dots, threads, **job, function=self._dot, scratch=scratch.data_ptr())
+            return out if bias is None else out.add_(bias)
+        # Several claims for each thread, so that none works alone for long.
+        claim = min(LARGEST_CLAIM, -(-rows // (8 * threads * tiles.CLAIM_STEP)) * tiles.CLAIM_STEP)
+        most = min(tokens, MOST_TOKENS)
+        rounded = x.new_empty(tiles.rounded_size(self.layout, most, width))
+        scratch = x.new_empty(threads, tiles.scratch_size(self.layout, claim, most))
+        job.update(claim=claim, function=self._unpack, rounded=rounded.data_ptr())
+        job.update(scratch=scratch.data_ptr(), scratch_size=scratch.shape[1])
+        if bias is not None:
+            bias = bias.to(x).expand(rows).contiguous()
+            job.update(bias=bias.data_ptr())
+        rounding = {"claim": self.layout.unit.lanes, "width": width, "rounded": job["rounded"]}
+        for first in range(0, tokens, most):
+            count = min(most, tokens - first)
+            run(self._round, threads, **rounding, total=count, x=x[first].data_ptr())
+            run(self._matmul, threads, **job, tokens=count, out=out[first].data_ptr())
+        return out

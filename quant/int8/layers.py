@@ -1,0 +1,67 @@
+"""Says which of a model's layers may multiply in int8, and marks their weights."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ..formats import PACKABLE, Format
+from ..tensor import is_quantized, params_of, with_params
+from . import EXACT, INT8, MATMULS
+from .selection import prepare
+
+logger = logging.getLogger("lazygguf")
+
+# A block has a number, and its layers have names below that. Embedders and final layers have not.
+_IN_A_BLOCK = re.compile(r"(^|\.)[0-9]+\.[^0-9]")
+# Modulation, embedders within blocks, and the routers of experts: an error there reaches every
+# channel of a token. `norm` is diffusers' name for a block's modulation.
+_SENSITIVE = re.compile(
+    r"(^|[._])(mods?|modulation|ada_?ln|emb|embed(der|ding)?s?|norm|final|router)([._0-9]|$)", re.I
+)
+
+
+def may_round(path: str) -> bool:
+    """Say whether the layer at this path in a model is one that int8 does no special harm to."""
+    return bool(_IN_A_BLOCK.search(path)) and not _SENSITIVE.search(path)
+
+
+def quant_formats(weight: Tensor) -> list[Format]:
+    """Return the quant types of a packed weight. One of floats has none, and so stays exact."""
+    if not is_quantized(weight):
+        return []
+    params = params_of(weight)
+    formats = (PACKABLE[each.qtype] for each in [part.params for part in params.parts] or [params])
+    return [fmt for fmt in formats if fmt.read]
+
+
+def announce(weights: Iterable[Tensor], device: torch.device, dtype: torch.dtype) -> None:
+    """Warn if these weights of a model will not be multiplied in int8."""
+    if formats := dict.fromkeys(fmt for weight in weights for fmt in quant_formats(weight)):
+        prepare(device, formats, dtype)
+    else:
+        logger.warning(
+            "lazygguf: matmul is exact and not int8, because the model's blocks have no quantized "
+            "Linear. Use a quant of it, such as Q8_0 or Q4_K_M."
+        )
+
+
+def set_matmul(model: Module, matmul: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Give a freshly loaded model its choice. `device` and `dtype` are what it will compute in."""
+    if matmul not in MATMULS:
+        raise ValueError(f"matmul is {matmul!r}. Choose {EXACT} or {INT8}.")
+    if matmul == EXACT:
+        return
+    marked = []
+    for path, layer in model.named_modules():
+        weight = layer._parameters.get("weight")
+        is_lookup = isinstance(layer, torch.nn.Embedding)
+        if weight is not None and quant_formats(weight) and may_round(path) and not is_lookup:
+            layer.weight = Parameter(with_params(weight, matmul=INT8), requires_grad=False)
+            marked.append(weight)
+    announce(marked, device, dtype)
