@@ -46,8 +46,9 @@ class Subject:
         subprocess.run([program, self.ours("F32"), path, mix], check=True, capture_output=True)
         return path
 
-    def error(self, path: Path) -> float:
-        return 100 * conditioning_error(self.original, open_model(path), self.prompts).error
+    def error(self, path: Path, matmul: str = "exact") -> float:
+        quant = open_model(path)
+        return 100 * conditioning_error(self.original, quant, self.prompts, CPU, matmul).error
 
     def padded_error(self, path: Path) -> float | None:
         """Measure the error as Flux runs T5: padded to 256 tokens, with no mask."""
@@ -72,6 +73,14 @@ def each_mix(subjects: dict[str, Subject], names: list[str]) -> Iterator[list[ob
         yield row
 
 
+def in_int8(subjects: dict[str, Subject], names: list[str]) -> Iterator[list[object]]:
+    def growth(subject: Subject, path: Path) -> str:
+        return f"{subject.error(path, 'int8') / subject.error(path):.3f}"
+
+    for mix in names:
+        yield [mix, *(growth(subject, subject.ours(mix)) for subject in subjects.values())]
+
+
 def beside_llama_cpp(subjects: dict[str, Subject], program: str) -> Iterator[list[object]]:
     for name, subject in subjects.items():
         for mix in BESIDE_LLAMA_CPP:
@@ -87,10 +96,14 @@ def main() -> None:
     parser.add_argument("models", nargs="+", metavar="NAME=FOLDER", help="Hugging Face folders")
     parser.add_argument("--llama-quantize", metavar="PATH")
     parser.add_argument("--types", nargs="*", default=QUANTIZED)
+    parser.add_argument("--int8", action="store_true", help="measure what that matmul adds instead")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folders = dict(model.split("=", 1) for model in args.models)
         subjects = {name: Subject(Path(folders[name]), Path(scratch, name)) for name in folders}
+        if args.int8:
+            title = "Conditioning error in int8, as a multiple of exact's"
+            return table(title, ["Type", *subjects], in_int8(subjects, args.types))
         columns = [each for name in subjects for each in (f"{name}, MB", "Plain", "Calibrated")]
         table("Conditioning error, %", ["Type", *columns], each_mix(subjects, args.types))
         if args.llama_quantize:

@@ -17,13 +17,14 @@ from ..container import GGUFFile
 from ..container.types import BLOCK_SIZES
 from ..container.writer import WriteTensor, plan_file, planned_size, writing
 from ..errors import GGUFError, printable
+from ..quant.allocator import keep_freed_memory
 from ..storage.inputs import InputFiles
 from ..storage.new_file import new_file
 from ..storage.safetensors_stream import DTYPES
 from ..storage.sizes import size_text
 from . import calibration, mixes, read_back
 from .blocks.packing import QUANTIZERS
-from .blocks.rows import keep_freed_chunks, quantize_rows
+from .blocks.rows import quantize_rows
 from .devices import working_device
 from .imatrix import read_imatrix
 from .llama_cpp_weights import stored_weights
@@ -139,7 +140,7 @@ def quantize(model: Model, path: str, options: Options, progress: Progress = no_
     for warning in _warnings(model, file, mix):
         logger.warning(printable(f"lazygguf: {Path(model.path).name}: {warning}"))
 
-    keep_freed_chunks()
+    keep_freed_memory()
 
     def counted(pieces: Iterable[tuple[Tensor, int]]) -> Iterator[np.ndarray]:
         for data, count in pieces:

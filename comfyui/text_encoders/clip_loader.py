@@ -160,7 +160,8 @@ def _build_clip(
     _fix_and_check(request, clip, loads)
     with naming_lack_of_memory(path):
         as_packed_patcher(clip.patcher)
-    set_matmul(clip.cond_stage_model, matmul, clip.patcher.load_device, torch.float32)
+    heads = common_fixes.output_heads(clip) if matmul != EXACT else ()
+    set_matmul(clip.cond_stage_model, matmul, clip.patcher.load_device, torch.float32, heads)
     skipping.enable_skipping(clip)
     clip.__class__ = CLIP
     clip.cond_stage_model.lazygguf_paths = paths_of(state_dicts)

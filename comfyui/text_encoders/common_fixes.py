@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import comfy.model_management
 import comfy.sd
 import torch
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from ...errors import printable
 from ...quant.tensor import is_quantized, pack_floats, with_params
@@ -129,6 +129,13 @@ def guard_embeddings_of_another_length(built: BuiltEncoder) -> None:
 
 def can_generate_text(clip: comfy.sd.CLIP) -> bool:
     return any(map(generates_text, clip.cond_stage_model.modules()))
+
+
+def output_heads(clip: comfy.sd.CLIP) -> list[Module]:
+    """Return the layer by which each language model makes its logits. A tied one has no other."""
+    models = (root.model for root in filter(generates_text, clip.cond_stage_model.modules()))
+    heads = (model.lm_head if hasattr(model, "lm_head") else model.embed_tokens for model in models)
+    return [head for head in heads if isinstance(head, Module)]
 
 
 def generates_text(root: object) -> bool:

@@ -6,22 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..allocator import empty_floats, keep_freed_memory
 from ..backends import torch_ops
 from ..backends.llvm_processors import host
 from ..backends.llvm_runtime import compiled, run
+from ..backends.self_check import is_close
 from ..formats import Format
 from ..samples import random_rows
 from . import dots, tiles
 from .instructions import LARGEST, IntegerUnit, unit_of
-from .layout import layout_of
+from .layout import FOLDED_RUN, own_layout, tile_layout
 from .rows import format_module
 
 # Up to so many, each token has its own dot products, and no quant is stored.
 DOT_TOKENS = 3
 # The most tokens for one job. DEPTH columns of them stay in the second-level cache.
 MOST_TOKENS = 256
-# The most rows in a claim. Their sums must stay in the second-level cache too.
-LARGEST_CLAIM = 96
 DOT_CLAIM = 64
 
 
@@ -29,6 +29,8 @@ DOT_CLAIM = 64
 _CHECKED_ROWS, _CHECKED_WIDTH = 37, 512
 # In one format or another, each of these bytes makes every quant its largest or its smallest.
 _EXTREME_BYTES = (0x00, 0xFF, 0x7F, 0x80, 0x77)
+# Folding changes a weight by about 1%, and a sum that saturates is far worse.
+_FOLDED_TOLERANCE = 0.04
 
 
 def _extreme_weight(fmt: Format) -> tuple[Tensor, Tensor]:
@@ -55,11 +57,12 @@ class CpuProduct:
     """Multiplies float32 tokens by the weights of one format."""
 
     def __init__(self, fmt: Format, unit: IntegerUnit | None = None) -> None:
+        keep_freed_memory()  # With products this quick, page faults would be a sixth of an encode.
         unit = unit or unit_of(host())
-        self.name, self.fmt, self.layout = unit.name, fmt, layout_of(fmt, unit)
+        self.name, self.fmt, self.layout = unit.name, fmt, tile_layout(fmt, unit)
         self._dot = compiled("dot", format_module, fmt, unit)
         self._unpack = compiled("unpack", format_module, fmt, unit)
-        self._dots = compiled("dot", dots.dot_driver, self.layout.run)
+        self._dots = compiled("dot", dots.dot_driver, own_layout(fmt, unit).run)
         self._round = compiled("round", tiles.tile_drivers, self.layout)
         self._matmul = compiled("matmul", tiles.tile_drivers, self.layout)
 
@@ -70,15 +73,19 @@ class CpuProduct:
         packed, weight = _extreme_weight(self.fmt)
         x = _extreme_tokens(2 * self.layout.unit.lanes * self.layout.unit.vectors - 1)
         for tokens in (DOT_TOKENS, self.layout.unit.lanes + 1, len(x)):
+            is_folded = tokens > DOT_TOKENS and self.layout.run == FOLDED_RUN
+            tolerance = _FOLDED_TOLERANCE if is_folded else 1e-5
             found = self.linear(x[:tokens], packed, None)
-            error = found - x[:tokens].double() @ weight.double().T
-            if not (error.abs() <= 1e-5 * LARGEST * weight.abs().sum(1)).all():
-                return False
+            expected = x[:tokens].double() @ weight.double().T
+            # The extreme sums are so large that they would hide a fault in the others.
+            for part in (np.s_[:], np.s_[2:, len(_EXTREME_BYTES) :]):
+                if not is_close(found[part], expected[part], tolerance):
+                    return False
         return True
 
     def linear(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         (tokens, width), (rows, row_bytes) = x.shape, packed.shape
-        out, threads = x.new_empty(tokens, rows), torch.get_num_threads()
+        out, threads = empty_floats(tokens, rows), torch.get_num_threads()
         job = {"packed": packed.data_ptr(), "total": rows, "row_bytes": row_bytes, "width": width}
         if tokens <= DOT_TOKENS:
             scratch = x.new_empty(threads * tokens * width * dots.BYTES_PER_COLUMN // 4)
@@ -86,10 +93,11 @@ class CpuProduct:
             run(self._dots, threads, **job, function=self._dot, scratch=scratch.data_ptr())
             return out if bias is None else out.add_(bias)
         # Several claims for each thread, so that none works alone for long.
-        claim = min(LARGEST_CLAIM, -(-rows // (8 * threads * tiles.CLAIM_STEP)) * tiles.CLAIM_STEP)
+        steps = -(-rows // (8 * threads * tiles.CLAIM_STEP))
+        claim = min(tiles.LARGEST_CLAIM, steps * tiles.CLAIM_STEP)
         most = min(tokens, MOST_TOKENS)
         rounded = x.new_empty(tiles.rounded_size(self.layout, most, width))
-        scratch = x.new_empty(threads, tiles.scratch_size(self.layout, claim, most))
+        scratch = x.new_empty(threads, tiles.scratch_size(self.layout, most))
         job.update(claim=claim, function=self._unpack, rounded=rounded.data_ptr())
         job.update(scratch=scratch.data_ptr(), scratch_size=scratch.shape[1])
         if bias is not None:

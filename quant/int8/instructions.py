@@ -46,7 +46,7 @@ class IntegerUnit:
         return self.instruction is Instruction.SDOT
 
 
-AVX512_VNNI = IntegerUnit("AVX-512 VNNI", AVX512, Instruction.VPDPBUSD, rows=8, vectors=2)
+AVX512_VNNI = IntegerUnit("AVX-512 VNNI", AVX512, Instruction.VPDPBUSD, rows=6, vectors=4)
 AVX_VNNI = IntegerUnit("AVX-VNNI", AVX2, Instruction.VPDPBUSD, rows=6, vectors=2)
 PLAIN_AVX2 = IntegerUnit("AVX2", AVX2, Instruction.VPMADDUBSW, rows=4, vectors=2)
 NEON_DOT = IntegerUnit("NEON dot product", NEON, Instruction.SDOT, rows=4, vectors=4)
@@ -78,23 +78,21 @@ class IntegerSum:
 
     def __init__(self, b: ir.IRBuilder, unit: IntegerUnit, span: int, start: ir.Value) -> None:
         self.b, self.unit, self.span, self.total = b, unit, span, start
-        self.lanes = start.type.count
+        # What vpmaddubsw has summed in 16 bits so far, and of how many vectors.
         self.pairs: ir.Value | None = None
         self.turns = 0
 
     def add_products(self, q: ir.Value, x: ir.Value) -> None:
         """Add the products of two vectors of bytes. `q` is signed if the unit takes it so."""
         b, kind = self.b, self.total.type
-        if self.unit.instruction is Instruction.SDOT:
-            name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-            self.total = self._pinned(intrinsic(b, name, kind, self.total, q, x))
-        elif self.unit.instruction is Instruction.VPDPBUSD:
+        if self.unit.instruction is Instruction.VPMADDUBSW:
+            return self._add_pairs(q, x)
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        if self.unit.instruction is Instruction.VPDPBUSD:
             # LLVM 22 wants bytes here, and converts this older form as it reads it.
-            name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
-            words = (b.bitcast(operand, kind) for operand in (q, x))
-            self.total = self._pinned(intrinsic(b, name, kind, self.total, *words))
-        else:
-            self._add_pairs(q, x)
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * kind.count}"
+            q, x = b.bitcast(q, kind), b.bitcast(x, kind)
+        self.total = self._pinned(intrinsic(b, name, kind, self.total, q, x))
 
     def _pinned(self, vector: ir.Value) -> ir.Value:
         """Have a vector in a register by now. LLVM would put the work off, and spill its inputs."""
@@ -103,7 +101,7 @@ class IntegerSum:
         return self.b.asm(signature, "", f"={register},0", [vector], side_effect=True)
 
     def _add_pairs(self, q: ir.Value, x: ir.Value) -> None:
-        b, words = self.b, ir.VectorType(I16, 2 * self.lanes)
+        b, words = self.b, ir.VectorType(I16, 2 * self.total.type.count)
         if self.unit.takes_signed(self.span):
             # A pair of products of magnitudes up to 128 and 127 just fits.
             x = intrinsic(b, "llvm.x86.avx2.psign.b", x.type, x, q)
@@ -116,9 +114,10 @@ class IntegerSum:
 
     def _widen(self) -> None:
         if self.pairs is not None:
-            b, ones = self.b, constant(I16, [1] * 2 * self.lanes)
+            b, ones = self.b, constant(I16, [1] * 2 * self.total.type.count)
             wide = intrinsic(b, "llvm.x86.avx2.pmadd.wd", self.total.type, self.pairs, ones)
-            self.total, self.pairs, self.turns = self._pinned(b.add(self.total, wide)), None, 0
+            self.total = self._pinned(b.add(self.total, wide))
+            self.pairs, self.turns = None, 0
 
     def value(self) -> ir.Value:
         self._widen()

@@ -51,17 +51,26 @@ def announce(weights: Iterable[Tensor], device: torch.device, dtype: torch.dtype
         )
 
 
-def set_matmul(model: Module, matmul: str, device: torch.device, dtype: torch.dtype) -> None:
-    """Give a freshly loaded model its choice. `device` and `dtype` are what it will compute in."""
+def set_matmul(
+    model: Module,
+    matmul: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: Iterable[Module] = (),
+) -> None:
+    """Give a freshly loaded model its choice. `device` and `dtype` are what it will compute in.
+
+    `heads` give a language model's logits. They are up to a third of what a generated token reads,
+    and take int8 as in llama.cpp.
+    """
     if matmul not in MATMULS:
         raise ValueError(f"matmul is {matmul!r}. Choose {EXACT} or {INT8}.")
     if matmul == EXACT:
         return
+    layers = (layer for path, layer in model.named_modules() if may_round(path))
     marked = []
-    for path, layer in model.named_modules():
-        weight = layer._parameters.get("weight")
-        is_lookup = isinstance(layer, torch.nn.Embedding)
-        if weight is not None and quant_formats(weight) and may_round(path) and not is_lookup:
+    for layer in (*layers, *heads):
+        if (weight := layer._parameters.get("weight")) is not None and quant_formats(weight):
             layer.weight = Parameter(with_params(weight, matmul=INT8), requires_grad=False)
             marked.append(weight)
     announce(marked, device, dtype)

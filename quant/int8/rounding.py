@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -24,18 +25,29 @@ class RoundedRun(NamedTuple):
     total: ir.Value
 
 
-def round_run(b: ir.IRBuilder, source: ir.Value, count: int) -> RoundedRun:
-    """Round the floats at `source`. If one is not finite, neither is the scale."""
+def largest_magnitude(b: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
+    """Return the largest magnitude of some floats. It is never 0, and NaN if one of them is."""
 
     def larger(left: ir.Value, right: ir.Value) -> ir.Value:
         return b.select(b.icmp_signed(">", left, right), left, right)
 
-    x, integers = load(b, source, F32, count), ir.VectorType(I32, count)
     # Without its sign, a float's bit pattern grows with its size, and NaN's is the largest.
-    magnitudes = b.and_(b.bitcast(x, integers), constant(I32, [0x7FFFFFFF] * count))
-    largest = b.bitcast(larger(reduce_lanes(b, magnitudes, larger), I32(_SMALLEST_BITS)), F32)
-    scaled = b.fmul(x, splat(b, b.fdiv(F32(LARGEST), largest), count))
-    bits = b.bitcast(b.fadd(scaled, constant(F32, [_ROUNDER] * count)), integers)
-    rounded = b.sub(bits, constant(I32, [_ROUNDER_BITS] * count))
+    mask = constant(I32, [0x7FFFFFFF] * vectors[0].type.count)
+    magnitudes = functools.reduce(larger, (b.and_(b.bitcast(v, mask.type), mask) for v in vectors))
+    return b.bitcast(larger(reduce_lanes(b, magnitudes, larger), I32(_SMALLEST_BITS)), F32)
+
+
+def nearest_integers(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Round floats of less than 2^22 to 32-bit integers."""
+    count = x.type.count
+    bits = b.bitcast(b.fadd(x, constant(F32, [_ROUNDER] * count)), ir.VectorType(I32, count))
+    return b.sub(bits, constant(I32, [_ROUNDER_BITS] * count))
+
+
+def round_run(b: ir.IRBuilder, source: ir.Value, count: int) -> RoundedRun:
+    """Round the floats at `source`. If one is not finite, neither is the scale."""
+    x = load(b, source, F32, count)
+    largest = largest_magnitude(b, x)
+    rounded = nearest_integers(b, b.fmul(x, splat(b, b.fdiv(F32(LARGEST), largest), count)))
     values = b.trunc(rounded, ir.VectorType(I8, count))
     return RoundedRun(values, b.fmul(largest, F32(1 / LARGEST)), reduce_lanes(b, rounded, b.add))

@@ -7,11 +7,14 @@ and `per_run` has the scale of each of its runs, and then the sum of each.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from llvmlite import ir
 
 from ..backends.llvm_builder import (
     F32,
     I8,
+    I16,
     I32,
     I64,
     Sum,
@@ -22,6 +25,7 @@ from ..backends.llvm_builder import (
     load,
     multiply_add,
     shuffle,
+    splat,
     sum_of_lanes,
     zeros,
 )
@@ -30,10 +34,15 @@ from ..backends.llvm_reader import LlvmVector, read_block
 from ..backends.llvm_rows import CONVERT, DOT, each_block, prefetch_ahead
 from ..formats import Format
 from .instructions import IntegerSum, IntegerUnit
-from .layout import LONGEST_RUN, Layout, layout_of
+from .layout import FOLDED_RUN, LONGEST_RUN, Layout, own_layout, quant_range, tile_layout
+from .rounding import largest_magnitude, nearest_integers
 
 # Where the parts of an unpacked row begin, and its length, in bytes.
 SCALES_AT, OFFSETS_AT, UNPACKED_BYTES = DEPTH, DEPTH + 64, DEPTH + 128
+
+
+# A folded block's largest magnitude. The rest of a byte's range is for the fixed point's error.
+_LARGEST_FOLDED = 126
 
 
 class _BlockBytes:
@@ -70,6 +79,41 @@ def _unpack(module: ir.Module, fmt: Format, layout: Layout) -> None:
             if values:
                 place = cell(b, address(b, out, at, I8), block.runs, number)
                 b.store(block.spread(values, block.runs), place, align=4)
+    b.ret_void()
+
+
+def _fold(module: ir.Module, fmt: Format, layout: Layout) -> None:
+    """Emit an `unpack` that rounds one block to bytes with one scale.
+
+    Each byte is the high half of `q * scale + offset` in 16-bit fixed point.
+    """
+    b, own = function(module, "unpack", CONVERT), replace(own_layout(fmt, layout.unit), shift=0)
+    packed, out, _ = b.function.args
+    packed.add_attribute("noalias")
+    block = _BlockBytes(b, fmt, packed, own)
+    runs, step = block.runs, 2 * layout.unit.lanes
+    scales = block.spread(block.scales, runs)
+    offsets = block.spread(block.offsets, runs) if block.offsets else zeros(F32, runs)
+    ends = (multiply_add(b, scales, constant(F32, [q] * runs), offsets) for q in quant_range(fmt))
+    largest = largest_magnitude(b, *ends)
+    scale = splat(b, b.fmul(largest, F32(1 / _LARGEST_FOLDED)), fmt.size // layout.run)
+    b.store(scale, address(b, out, SCALES_AT, I8), align=4)
+    factor = splat(b, b.fdiv(F32(256 * _LARGEST_FOLDED), largest), runs)
+    multipliers, addends = (nearest_integers(b, b.fmul(v, factor)) for v in (scales, offsets))
+    addends = b.add(addends, constant(I32, [256 * layout.shift + 128] * runs))
+    multipliers, addends = (b.trunc(v, ir.VectorType(I16, runs)) for v in (multipliers, addends))
+
+    def fixed_point(first: int) -> ir.Value:
+        at, count = first - first % LONGEST_RUN, LONGEST_RUN
+        q = shuffle(b, block.q(at, count), range(first - at, first - at + step))
+        picks = [(first + lane) // own.run for lane in range(step)]
+        product = b.mul(b.sext(q, ir.VectorType(I16, step)), shuffle(b, multipliers, picks))
+        return b.bitcast(b.add(product, shuffle(b, addends, picks)), ir.VectorType(I8, 2 * step))
+
+    for first in range(0, fmt.size, 2 * step):
+        halves = fixed_point(first), fixed_point(first + step)
+        high_bytes = b.shuffle_vector(*halves, constant(I32, range(1, 4 * step, 2)))
+        b.store(high_bytes, address(b, out, first, I8), align=1)
     b.ret_void()
 
 
@@ -123,7 +167,7 @@ class _SumInTurns:
 
 
 def format_module(fmt: Format, unit: IntegerUnit) -> ir.Module:
-    module, layout = ir.Module(), layout_of(fmt, unit)
-    _unpack(module, fmt, layout)
-    _dot(module, fmt, layout)
+    module, of_tiles = ir.Module(), tile_layout(fmt, unit)
+    (_fold if of_tiles.run == FOLDED_RUN else _unpack)(module, fmt, of_tiles)
+    _dot(module, fmt, own_layout(fmt, unit))
     return module

@@ -44,6 +44,10 @@ from .rows import OFFSETS_AT, SCALES_AT, UNPACKED_BYTES
 STRIP = 24
 # Whole strips, and whole vectors on every unit.
 CLAIM_STEP = 48
+# The most rows in a claim. Their sums must stay in the second-level cache.
+LARGEST_CLAIM = 192
+# A group has room for a few more, or all groups would compete for the same sets of cache lines.
+_ROWS_OF_SUMS = LARGEST_CLAIM + 8
 
 
 class _Runs:
@@ -65,9 +69,9 @@ def rounded_size(layout: Layout, tokens: int, width: int) -> int:
     return (tokens + -tokens % layout.unit.lanes) * width // layout.run * _Runs(layout).length
 
 
-def scratch_size(layout: Layout, claim: int, tokens: int) -> int:
+def scratch_size(layout: Layout, tokens: int) -> int:
     """Count the floats that a thread needs: a strip, and the sums of its claim's rows."""
-    return STRIP * UNPACKED_BYTES // 4 + claim * (tokens + -tokens % layout.unit.lanes)
+    return STRIP * UNPACKED_BYTES // 4 + _ROWS_OF_SUMS * (tokens + -tokens % layout.unit.lanes)
 
 
 def _group_size(b: ir.IRBuilder, job: DriverJob, layout: Layout) -> ir.Value:
@@ -96,10 +100,10 @@ def _round(module: ir.Module, layout: Layout) -> None:
 
 def _tiles(module: ir.Module, layout: Layout, vectors: int) -> ir.Function:
     """Emit a function that adds a strip's products with so many groups to their sums."""
-    signature = ir.FunctionType(VOID, [PTR, PTR, I64, I64, PTR, I64])
+    signature = ir.FunctionType(VOID, [PTR, PTR, I64, I64, PTR])
     b = function(module, f"tiles{vectors}", signature)
     b.function.attributes.add("noinline")  # So that it has every register to itself.
-    strip, groups, group_size, depth, all_sums, claim = b.function.args
+    strip, groups, group_size, depth, all_sums = b.function.args
     unit, runs = layout.unit, _Runs(layout)
     lanes, floats = unit.lanes, ir.VectorType(F32, unit.lanes)
     with loop(b, STRIP, unit.rows) as top, loop(b, b.udiv(depth, I64(layout.run))) as run:
@@ -131,7 +135,7 @@ def _tiles(module: ir.Module, layout: Layout, vectors: int) -> ir.Function:
         for i, (row, row_sums) in enumerate(zip(rows, sums, strict=True)):
             scale, offset = of_run(row, SCALES_AT), of_run(row, OFFSETS_AT)
             for v, products in enumerate(row_sums):
-                place = cell(b, address(b, tile, i * lanes), claim, v * lanes)
+                place = address(b, tile, (v * _ROWS_OF_SUMS + i) * lanes)
                 total = load(b, place, F32, lanes)
                 if layout.has_offsets:
                     total = multiply_add(b, offset, x_sums[v], total)
@@ -153,9 +157,8 @@ class _Claim:
         self.sums = address(b, self.strip, STRIP * UNPACKED_BYTES, I8)
 
     def _sums(self, group: ir.Value, row: ir.Value) -> ir.Value:
-        return cell(
-            self.b, self.sums, self.lanes, self.b.add(self.b.mul(group, self.job.claim), row)
-        )
+        first = self.b.mul(row, I64(self.lanes))
+        return cell(self.b, self.sums, _ROWS_OF_SUMS * self.lanes, group, first)
 
     def start_sums(self) -> None:
         """Set each sum to its row's bias, or to 0 if the job has none."""
@@ -179,7 +182,7 @@ class _Claim:
             groups, sums = cell(b, job.rounded, size, group, skipped), self._sums(group, top)
             for vectors, function_for_groups in tiles.items():
                 with b.if_then(b.icmp_signed("==", count, I64(vectors))):
-                    b.call(function_for_groups, [self.strip, groups, size, depth, sums, job.claim])
+                    b.call(function_for_groups, [self.strip, groups, size, depth, sums])
 
     def store_sums(self) -> None:
         """Store the sums as [tokens, rows]: whole squares of them at once, and the rest singly."""

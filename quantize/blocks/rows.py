@@ -21,15 +21,6 @@ def chunk_rows(width: int, device: torch.device) -> int:
     return max(1, (1 << 20 if device.type == "cpu" else 1 << 23) // max(width, 1))
 
 
-def keep_freed_chunks() -> None:
-    """Have glibc reuse one chunk's temporary tensors for the next, which halves the time.
-
-    It hands free memory back to the system beyond twice the largest block that it has freed, and
-    counts blocks only up to 32 MiB. So it is shown one of almost that size, which is never touched.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8)
-
-
 def is_finite(x: Tensor) -> bool:
     """Return whether all values are finite, several times faster than `isfinite().all()`.
 
