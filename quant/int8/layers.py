@@ -21,9 +21,11 @@ logger = logging.getLogger("lazygguf")
 _IN_A_BLOCK = re.compile(r"(^|\.)[0-9]+\.[^0-9]")
 # Modulation, embedders within blocks, and the routers of experts: an error there reaches every
 # channel of a token. `norm` is diffusers' name for a block's modulation.
-_SENSITIVE = re.compile(
-    r"(^|[._])(mods?|modulation|ada_?ln|emb|embed(der|ding)?s?|norm|final|router)([._0-9]|$)", re.I
+_SENSITIVE_WORDS = (
+    *("mod[cfx]*", "modulation", "ada_?ln", "scale_shift", "film", "norm"),
+    *("t?emb", "embed(der|ding)?s?", "time", "final", "router"),
 )
+_SENSITIVE = re.compile(rf"(^|[._])({'|'.join(_SENSITIVE_WORDS)})([._0-9]|$)", re.IGNORECASE)
 
 
 def may_round(path: str) -> bool:

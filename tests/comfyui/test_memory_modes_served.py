@@ -14,7 +14,10 @@ from safetensors.torch import save_file
 
 from lazygguf.cli.devices import default_device
 from lazygguf.loader import gguf_clip_loader
-from support import marks
+from lazygguf.quantize.demo import PROMPT
+from lazygguf.quantize.sources import open_model
+from lazygguf.quantize.write import Options, quantize
+from support import marks, sources
 from support.diffusion import lora_for, weights_of
 from support.files import Model, densified, random_t5_base
 from support.server import DIFFERENCE, node, serving
@@ -44,6 +47,27 @@ class SampledDifference:
 NODE_CLASS_MAPPINGS = {"SampledDifference": SampledDifference}
 """
 
+# Another: which of the pack's integer products encoded a prompt, and how often.
+PRODUCTS = """
+import collections, sys
+class Products:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"clip": ("CLIP",), "text": ("STRING",)}})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = ("CONDITIONING",), "run", True
+    def run(self, clip, text):
+        calls = collections.Counter()
+        def count(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "linear":
+                calls[type(frame.f_locals.get("self")).__name__] += 1
+        sys.setprofile(count)
+        try:
+            conditioning = clip.encode_from_tokens_scheduled(clip.tokenize(text))
+        finally:
+            sys.setprofile(None)
+        products = {name: count for name, count in calls.items() if name.endswith("Product")}
+        return {"ui": {"products": [products]}, "result": (conditioning,)}
+NODE_CLASS_MAPPINGS = {"Products": Products}
+"""
+
 
 @pytest.fixture(scope="module")
 def t5_base(tmp_path_factory):
@@ -71,6 +95,7 @@ def server(options, tmp_path_factory):
     (base / "custom_nodes").mkdir()
     (base / "custom_nodes/difference.py").write_text(DIFFERENCE)
     (base / "custom_nodes/sampled_difference.py").write_text(SAMPLED_DIFFERENCE)
+    (base / "custom_nodes/products.py").write_text(PRODUCTS)
     with serving(base, [*options, "--fp32-unet", "--fp32-text-enc"]) as running:
         yield running
     shutil.rmtree(base)
@@ -117,3 +142,35 @@ def test_sampling_with_a_lora_equals_the_dense_models(server):
             graph[name] = node("LoraLoaderModelOnly", model=[f"{name} loader", 0], **lora)
         assert server.run(graph)["result"]["error"][0] < 1e-4
     assert not re.search("in place of the|Pin error|lora key not loaded", server.log())
+
+
+def assert_int8_runs(name, options, server):
+    """The prompt is long enough for a GPU's product."""
+    graph = {"result": node("Difference", a=["int8", 0], b=["exact", 0])}
+    for matmul in ("exact", "int8"):
+        loader = node("CLIPLoaderGGUF", clip_name=name, type="stable_audio", matmul=matmul)
+        graph[f"{matmul} loader"] = loader
+        graph[matmul] = node("Products", clip=[f"{matmul} loader", 0], text=f"{PROMPT} " * 20)
+    outputs = server.run(graph)
+    assert outputs["exact"]["products"] == [{}]
+    if "--cpu" not in options and "has no fast int8 kernel" in server.log():
+        assert outputs["int8"]["products"] == [{}] and outputs["result"]["error"][0] < 1e-5
+        pytest.skip("comfy-kitchen has no fast int8 kernel for this GPU")
+    assert "and not int8" not in server.log()
+    (products,) = outputs["int8"]["products"]
+    assert list(products.values()) == [12 * 6]
+    assert "--cpu" not in options or "CpuProduct" in products
+    assert 1e-3 < outputs["result"]["error"][0] < 0.08
+
+
+@pytest.mark.parametrize("options", [pytest.param([], marks=ON_A_GPU)], indirect=True)
+def test_conditioning_in_int8_on_a_gpu(options, server, t5_base):
+    shutil.copy(t5_base, server.base / "models/text_encoders/int8.gguf")
+    assert_int8_runs("int8.gguf", options, server)
+
+
+@marks.full_size
+def test_real_t5_base_as_q4_k_m_runs_in_integers(options, server):
+    path = server.base / "models/text_encoders/real.gguf"
+    quantize(open_model(sources.t5_base()), str(path), Options("Q4_K_M"))
+    assert_int8_runs(path.name, options, server)

@@ -330,3 +330,25 @@ def test_a_second_run_is_refused_while_the_first_lasts(encode, out, monkeypatch)
     assert all(status == 1 and "another run is writing" in errors for status, _, errors in seconds)
     assert json.loads(contents(out)["settings.json"])["layer"] == -1
     assert list(encodings_in(out)) == PROMPTS[:9] and not list(out.glob(".*"))
+
+
+def test_matmul_is_one_of_a_folders_settings(encode, out, tmp_path):
+    options = {
+        "prompts": PROMPTS[:3],
+        "model": Model.fixture("qwen3").quantized().write(tmp_path / "q.gguf"),
+    }
+    assert encode("--matmul", "int8", **options)[0] == encode(to="exact", **options)[0] == 0
+    exact = encodings_in(tmp_path / "exact")
+    for prompt, tensors in encodings_in(out).items():
+        assert 1e-4 < error(tensors["hidden_states"], exact[prompt]["hidden_states"]) < 0.05
+    status, _, errors = encode(**options)
+    assert status == 1 and 'matmul "int8", not "exact"' in errors
+
+
+def test_a_folder_that_records_no_matmul_is_exact(encode, out):
+    encode(prompts=PROMPTS[:1])
+    settings = json.loads((out / "settings.json").read_text())
+    del settings["matmul"]
+    (out / "settings.json").write_text(json.dumps(settings))
+    assert 'matmul "exact", not "int8"' in encode("--matmul", "int8", prompts=PROMPTS[:2])[2]
+    assert "1 encoded, 1 already there" in encode(prompts=PROMPTS[:2])[1]

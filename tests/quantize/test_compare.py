@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from lazygguf.container import read_gguf
 from lazygguf.vocab import load_tokenizer
-from support.files import Model
+from support.files import Model, error
 from support.originals import FIXTURES, comfy_weights, original_model, projector_of, seeded
 from support.sources import comfyui_file, hugging_face_folder
 
@@ -140,3 +140,19 @@ def test_export_of_a_quantized_diffusion_model(command, tmp_path):
     assert torch.equal(found["img_in.bias"], weights["img_in.bias"])
     assert safe_open(path, "pt").metadata() == {"format": "pt", "config": "{}"}
     assert "--force" in command("export", source, "-o", path)[2]
+
+
+@pytest.mark.parametrize("name", ["t5", "llama"])
+def test_int8s_error_is_that_of_what_encode_gives(name, quantized, compared, command, tmp_path):
+    path, states = quantized(hugging_face_folder(name, tmp_path / "folder"), "Q8_0"), {}
+    for matmul in ("exact", "int8"):
+        output = tmp_path / f"{matmul}.safetensors"
+        assert command("encode", path, *PROMPTS, "-o", output, "--matmul", matmul)[0] == 0
+        with safe_open(output, "pt") as file:
+            assert file.metadata()["matmul"] == matmul
+            states[matmul] = [file.get_tensor(f"hidden_states.{n}") for n in range(len(PROMPTS))]
+    expected = list(map(error, states["int8"], states["exact"]))
+    found = compared(path, path, "--matmul", "int8")
+    assert found["weight_error"] == 0 and min(expected) > 1e-4
+    assert found["conditioning"]["errors"] == pytest.approx(expected, rel=0.2)
+    assert found["notes"] == ["B ran with --matmul int8, and A exactly."]

@@ -414,3 +414,13 @@ def test_an_assigned_weight_gets_no_stale_hit(t5, folder, caplog):
     weight.data = weight.data * 2
     assert not torch.equal(with_cache(t5).encode_from_tokens(tokens_of(t5)), before)
     assert "has replaced a weight" in warnings_in(caplog)[-1]
+
+
+def test_each_matmul_has_entries_of_its_own(t5):
+    exact, _ = attempt(t5)
+    rounded, was_a_hit = attempt(load("stable_audio", matmul="int8"))
+    assert not was_a_hit and not torch.equal(rounded[0][0], exact[0][0])
+    for matmul, expected in (("exact", exact), ("int8", rounded)):
+        found, was_a_hit = attempt(load("stable_audio", matmul=matmul))
+        assert was_a_hit
+        assert_identical(found, expected)

@@ -42,6 +42,22 @@ def test_one_graph_serves_with_and_without_a_lora(backend, unets):
 
 
 @each_backend
+def test_a_compiled_model_keeps_its_matmul(backend, unets):
+    x, found = seeded("x", (2, 3, 256)), {}
+    for matmul in ("exact", "int8"):
+        flux = Subject.of_model("flux", unets, Type.Q4_K, "default", "default", False, matmul)
+        layer = flux.both[0].model.diffusion_model.double_blocks[0].img_mlp[0]
+        found[matmul] = layer(x)
+        for function in (
+            layer,
+            lambda x, layer=layer: functional.linear(x, layer.weight, layer.bias),
+        ):
+            compiled = torch.compile(function, backend=backend, fullgraph=True)
+            assert error(compiled(x), found[matmul]) < 1e-6
+    assert 1e-3 < error(found["int8"], found["exact"]) < 0.02
+
+
+@each_backend
 def test_f_linear_on_a_packed_weight_compiles(backend, flux):
     ours, stock = (model.model.diffusion_model.img_in.weight for model in flux.both)
     x = seeded("x", (2, 3, 64))

@@ -9,16 +9,15 @@ from gguf import GGMLQuantizationType as Type
 
 pytest.importorskip("llvmlite")
 
-from llvmlite import binding as llvm
 
 from lazygguf.quant.backends import handover, llvm_kernels
 from lazygguf.quant.backends.llvm_matmul import Tiling, matmul_drivers, tiling_for
-from lazygguf.quant.backends.llvm_processors import AVX2, AVX512, NEON, Processor, host, optimized
+from lazygguf.quant.backends.llvm_processors import AVX2, AVX512, NEON, Processor, host
 from lazygguf.quant.backends.llvm_rows import format_module
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support import marks
-from support.files import error
+from support.assembly import assembly
 from support.ggml import reference_values
 
 X86 = "+avx2,+fma,+f16c"
@@ -92,13 +91,6 @@ def test_few_lanes_are_spent_on_padding(unit):
         assert tiling_for(unit, tokens).padded(tokens) <= 1.1 * (tokens + 3)
 
 
-def assembly(module, processor):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = processor.machine()
-    return machine.emit_assembly(optimized(module, machine))
-
-
 def innermost_loop(text, name):
     body = re.search(rf"^_?{name}:(.*?)\bretq?\b", text, re.S | re.M)[1]
     blocks = re.split(r"^\.?LBB\w+:|^\s+(?:j[a-z]+|b\.\w+)\s", body, flags=re.M)
@@ -130,46 +122,13 @@ def test_an_old_processor_is_refused():
         _ = Processor("x86_64-pc-windows-msvc", "sandybridge", "+avx,-avx2").unit
 
 
-class TestHandover:
-    """The clock is the test's, so nothing here depends on the machine's speed."""
-
-    FORMAT = FORMATS[Type.Q8_0]
-
-    @pytest.fixture
-    def run(self, monkeypatch):
-        monkeypatch.setattr(handover, "_torch_won", {})
-        monkeypatch.setattr(handover, "TRIAL_WEIGHTS", 16 * 64)
-        monkeypatch.delenv(handover.CHOICE, raising=False)
-
-        def run(tokens, torchs_times=(), rows=40):
-            times = iter(torchs_times)
-            monkeypatch.setattr(
-                handover,
-                "_seconds",
-                lambda matmul, *_: next(times) if matmul is llvm_kernels._by_torch else 1.0,
-            )
-            packed, x = random_rows(Type.Q8_0, rows, 64), torch.ones(tokens, 64)
-            weight = torch.from_numpy(reference_values(packed, Type.Q8_0))
-            operands = (x, torch.from_numpy(packed), self.FORMAT)
-            assert error(llvm_kernels.matmul(*operands), x @ weight.T) < 1e-6
-            assert next(times, None) is None
-            return handover.faster("llvm", "torch", *operands)
-
-        return run
-
-    def test_torch_must_win_clearly_in_every_round(self, run):
-        assert run(40, [0.5, 0.5, 0.5]) == "torch"
-        assert run(80, [0.5, 0.95]) == "llvm"
-        assert run(600, [2]) == "llvm"
-
-    def test_one_trial_serves_a_doubling_of_the_tokens(self, run):
-        assert run(512, [0.5] * 3) == run(5000) == "torch"
-        assert run(256, [2]) == run(511) == "llvm"
-
-    def test_few_tokens_and_small_layers_have_no_trial(self, run):
-        assert run(31) == run(100, rows=15) == "llvm"
-
-    @pytest.mark.parametrize("name", ["llvm", "torch"])
-    def test_the_choice_can_be_fixed(self, name, run, monkeypatch):
-        monkeypatch.setenv(handover.CHOICE, name)
-        assert run(100) == name
+@pytest.mark.parametrize("has_matrix_unit", [False, True])
+def test_torch_takes_over_by_the_shapes_and_the_processor_alone(has_matrix_unit, monkeypatch):
+    monkeypatch.setattr(handover, "_HAS_MATRIX_UNIT", has_matrix_unit)
+    monkeypatch.delenv(handover.CHOICE, raising=False)
+    large = handover.FEWEST_WEIGHTS
+    assert handover.is_for_torch(32, large) == has_matrix_unit
+    for choice in ("llvm", "torch"):
+        monkeypatch.setenv(handover.CHOICE, choice)
+        assert handover.is_for_torch(32, large) == (choice == "torch")
+        assert not handover.is_for_torch(31, large) and not handover.is_for_torch(32, large - 1)
