@@ -15,7 +15,7 @@ from contenders import medians, timed, tokens_of_length
 
 # Each number of tokens, and how many encodes of it are timed after an untimed one.
 LENGTHS = {32: 3, 256: 2}
-GENERATED = 32
+GENERATED, GENERATIONS = 16, 3
 CONTENDERS = ["lazygguf", "int8", "torch-only", "ComfyUI-GGUF", "dense", "llama.cpp"]
 COLUMNS = [
     "Load, s",
@@ -26,13 +26,13 @@ COLUMNS = [
 ]
 
 
-def _generation_rate(clip: Any, count: int) -> float:
+def _generation_rate(clip: Any, count: int, runs: int) -> float:
     def generate(count: int) -> list[int]:
         return clip.generate(tokens_of_length(clip, 1), do_sample=False, max_length=count)
 
     generate(1)
-    seconds, generated = timed(lambda: generate(count))
-    return len(generated) / seconds
+    timings = (timed(lambda: generate(count)) for _ in range(runs))
+    return statistics.median(len(generated) / seconds for seconds, generated in timings)
 
 
 def worker(args: argparse.Namespace) -> None:
@@ -59,7 +59,8 @@ def worker(args: argparse.Namespace) -> None:
             assert states.isfinite().all()
         peak = (memory("VmHWM") - idle) / 1e9 or None
         generates = args.generates and args.worker != "ComfyUI-GGUF"
-        rate = _generation_rate(clip, 1 if is_slow else GENERATED) if generates else None
+        amount = (1, 1) if is_slow else (GENERATED, GENERATIONS)
+        rate = _generation_rate(clip, *amount) if generates else None
     print(json.dumps([*figures, rate, peak, states[0, :, :8].flatten().tolist()]))
 
 
@@ -78,7 +79,7 @@ def _llama_bench(args: argparse.Namespace, generates: bool) -> list[Any]:
         return min(statistics.median(result["samples_ns"]) for result in results) / 1e9
 
     encodes = [seconds("-p", length, "-n", 0, "-r", count) for length, count in LENGTHS.items()]
-    rate = GENERATED / seconds("-p", 0, "-n", GENERATED, "-r", 1) if generates else None
+    rate = GENERATED / seconds("-p", 0, "-n", GENERATED, "-r", GENERATIONS) if generates else None
     return [None, None, *encodes, rate, None, None]
 
 

@@ -247,7 +247,8 @@ class GGMLOps(comfy.ops.manual_cast):
         def run(self, x: Tensor) -> Tensor:
             """Compute the layer's output. A compiled graph calls this through `custom_ops`."""
             # As attributes, torch finds these only after a lookup has failed.
-            weight, bias = self._parameters["weight"], self._parameters["bias"]
+            stored: dict[str, Any] = self._parameters
+            weight, bias = stored["weight"], stored["bias"]
             if self._needs_no_cast(x, weight, bias):
                 return self._linear(x, weight, bias)
             with self._cast_bias_weight(x.device, x.dtype) as (weight, bias):

@@ -44,7 +44,7 @@ _UNPACKED = 32
 # No format changes its scale more often, and no vector is longer.
 _SHORTEST_RUN = 16
 # How far ahead `dot` asks for the bytes of a weight.
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 8192
 
 
 class _BlockFloats:

@@ -22,7 +22,8 @@ from .rows import format_module
 DOT_TOKENS = 3
 # The most tokens for one job. DEPTH columns of them stay in the second-level cache.
 MOST_TOKENS = 256
-DOT_CLAIM = 64
+# The claims for each thread: several, so that none works alone for long.
+_DOT_CLAIMS, _TILE_CLAIMS = 4, 8
 
 
 # Two steps of columns, and a claim that ends within a strip and within a vector.
@@ -89,11 +90,12 @@ class CpuProduct:
         job = {"packed": packed.data_ptr(), "total": rows, "row_bytes": row_bytes, "width": width}
         if tokens <= DOT_TOKENS:
             scratch = x.new_empty(threads * tokens * width * dots.BYTES_PER_COLUMN // 4)
-            job.update(x=x.data_ptr(), tokens=tokens, out=out.data_ptr(), claim=DOT_CLAIM)
+            # Memory is the limit here, and each claim starts with nothing fetched. So they are few.
+            job.update(claim=-(-rows // (_DOT_CLAIMS * threads)))
+            job.update(x=x.data_ptr(), tokens=tokens, out=out.data_ptr())
             run(self._dots, threads, **job, function=self._dot, scratch=scratch.data_ptr())
             return out if bias is None else out.add_(bias)
-        # Several claims for each thread, so that none works alone for long.
-        steps = -(-rows // (8 * threads * tiles.CLAIM_STEP))
+        steps = -(-rows // (_TILE_CLAIMS * threads * tiles.CLAIM_STEP))
         claim = min(tiles.LARGEST_CLAIM, steps * tiles.CLAIM_STEP)
         most = min(tokens, MOST_TOKENS)
         rounded = x.new_empty(tiles.rounded_size(self.layout, most, width))
