@@ -19,7 +19,7 @@ from .comfyui.text_encoders import clip_loader, type_advice
 from .comfyui.ui import editor, folders, inspection, is_changed, token_counts
 from .families.mmproj import AUTO, NONE
 from .families.node_names import TITLES
-from .quant.int8 import EXACT, MATMULS
+from .quant.matmuls import EXACT, MATMULS
 from .quantize.mixes import MIXES
 from .storage.cache import DEFAULT_LIMIT
 
@@ -45,7 +45,7 @@ def _input(kind: Any, tooltip: str, **options: Any) -> tuple[Any, dict[str, Any]
 _MATMUL = _input(
     list(MATMULS),
     "int8 multiplies in 8 bits: about twice as fast on a CPU, and meant to be faster on a recent "
-    "GPU. It changes the result a little. At 4 or 5 bits that adds almost nothing to the file's "
+    "GPU. It changes the result a little. At 4 bits that adds a few percent to the file's "
     "own error, and at Q8_0 it can double it.",
     default=EXACT,
 )

@@ -25,7 +25,7 @@ from .dequant import (
     swap_row_groups,
 )
 from .quant import dispatch
-from .quant.int8 import INT8
+from .quant.matmuls import INT8
 from .quant.params import GGMLParams, Part
 from .quant.tensor import (
     GGMLTensor,

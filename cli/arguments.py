@@ -6,7 +6,7 @@ import argparse
 import re
 from collections.abc import Sequence
 
-from ..quant.int8 import EXACT, MATMULS
+from ..quant.matmuls import EXACT, MATMULS
 
 DTYPES = ("float16", "bfloat16", "float32")
 

@@ -16,7 +16,7 @@ from torch.types import Device
 from .. import ops
 from ..dequant import DtypeOption, dequantize_tensor, option_dtype
 from ..errors import GGUFError
-from ..quant.int8 import EXACT
+from ..quant.matmuls import EXACT
 from ..quant.tensor import StateDict, is_quantized, packed_bytes, params_of, with_params
 from .patching import custom_ops
 from .patching.patched_layer import PatchedLayer

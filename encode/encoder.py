@@ -16,7 +16,7 @@ from ..hf.batches import batch_tokens, by_length, require_embeddings, token_ids
 from ..hf.config import supported_family
 from ..hf.model import hidden_states_of_batch, load_model
 from ..quant.backends.selection import suggest_llvmlite
-from ..quant.int8 import EXACT
+from ..quant.matmuls import EXACT, as_setting
 from ..storage.cache import EncodingCache
 from ..storage.fingerprints import file_digest
 from ..storage.inputs import InputFiles
@@ -60,7 +60,7 @@ class TransformersEncoder:
     def settings(self) -> dict[str, Any]:
         """Return all that decides the results. The model is hashed only when this is asked for."""
         files = [{"encoder": list(map(file_digest, part_paths(self.path))), "mmproj": []}]
-        return {"files": files, "layer": self.layer, "chat": self.chat, "matmul": self.matmul}
+        return {"files": files, "layer": self.layer, "chat": self.chat} | as_setting(self.matmul)
 
     def count_tokens(self, prompt: str) -> int:
         ids = token_ids(self.tokenizer, prompt, self.chat)

@@ -19,7 +19,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..errors import GGUFError, brief, printable
-from ..quant.int8 import EXACT
+from ..quant.matmuls import EXACT
 from ..storage import results
 from ..storage.atomic import remove_dead_partials, replacing, write_whole
 from ..storage.fingerprints import fingerprint
@@ -180,8 +180,7 @@ def stored_settings(folder: Path) -> dict[str, Any] | None:
     if version != FORMAT_VERSION:
         found = f"it is of format version {brief(version)}"
         raise GGUFError(folder, found, "Update lazygguf, or choose another --output-dir.")
-    # Version 0.1.0 recorded neither: it had no int8, and read every prompt with ComfyUI's syntax.
-    stored = {"matmul": EXACT} | stored
+    # Version 0.1.0 read every prompt with ComfyUI's syntax, and did not record that.
     return {"syntax": "comfyui"} | stored if "comfyui" in stored else stored
 
 
@@ -217,6 +216,7 @@ def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str
     if ("comfyui" in stored) != ("comfyui" in wanted):
         yield "with --comfyui" if "comfyui" in stored else "without --comfyui"
         return
+    stored, wanted = ({"matmul": EXACT} | settings for settings in (stored, wanted))
     for key, value in wanted.items():
         if key == "files" and stored.get(key) != value:
             yield f"other files than these, the first named {brief(stored.get('model'))}"

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..container import is_gguf_name
 from ..errors import GGUFError, printable
+from ..quant.matmuls import as_setting
 from ..storage import results
 from ..storage.inputs import InputFiles
 from ..storage.new_file import new_file
@@ -103,4 +104,4 @@ def output_file(
 def recorded_settings(model_path: str, layer: int, chat: bool, matmul: str) -> dict[str, str]:
     """Return the settings as the file's metadata spells them."""
     name = printable(os.path.basename(model_path))
-    return {"model": name, "layer": str(layer), "chat": json.dumps(chat), "matmul": matmul}
+    return {"model": name, "layer": str(layer), "chat": json.dumps(chat)} | as_setting(matmul)

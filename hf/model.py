@@ -17,8 +17,8 @@ from ..dequant import dequantize_tensor
 from ..errors import GGUFError, some
 from ..families import Family
 from ..families.detect import IdentifiedFile
-from ..quant.int8 import EXACT
 from ..quant.int8.layers import set_matmul
+from ..quant.matmuls import EXACT
 from ..quant.tensor import StateDict, is_quantized, pack_halves, with_params
 from ..weights.text_encoder import ROPE_FREQS, read_with_rope_freqs
 from .batches import Batch

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from . import dispatch
-from .backends import selection, torch_ops
+from .backends import selection, self_check
 from .backends.interface import FLOAT_DTYPES
 from .formats import Format
 from .samples import random_rows
@@ -46,9 +46,7 @@ def _reference(packed: np.ndarray, fmt: Format) -> torch.Tensor:
     try:
         return torch.from_numpy(gguf.dequantize(packed, gguf.GGMLQuantizationType(fmt.qtype)))
     except (ValueError, NotImplementedError):  # gguf-py 0.19 has no Q2_0, and cannot read Q1_0.
-        weight = torch.empty(len(packed), fmt.width(packed.shape[1]))
-        torch_ops.dequantize(torch.from_numpy(packed), fmt, weight)
-        return weight
+        return self_check.values_of(torch.from_numpy(packed), fmt)
 
 
 def _matches_reference(fmt: Format, device: torch.device) -> bool:

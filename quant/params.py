@@ -14,7 +14,7 @@ import torch
 from comfy_kitchen.tensor.base import BaseLayoutParams
 from torch import Tensor
 
-from .int8 import EXACT
+from .matmuls import EXACT
 
 
 class Patches(Protocol):

@@ -192,7 +192,7 @@ class GGMLTensor(QuantizedTensor):
         with torch.inference_mode(self.is_inference()), torch._C.DisableTorchFunctionSubclass():
             before, dtype = self._copy_with(), new.dtype
             if is_quantized(new) and params_of(new).patches in (None, params_of(self).patches):
-                value = with_params(new)
+                value = with_params(new, matmul=self._params.matmul)
             else:
                 new = new.dequantize() if isinstance(new, QuantizedTensor) else new.detach()
                 value = _as_packed(new if new.dtype in _PLAIN_QTYPES else new.float(), dtype)

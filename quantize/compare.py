@@ -17,7 +17,7 @@ from ..container.writer import stored_bytes
 from ..errors import GGUFError, some
 from ..families.detect import FileKind
 from ..hf.batches import Batch, by_length
-from ..quant.int8 import EXACT, INT8
+from ..quant.matmuls import EXACT, INT8
 from ..storage.safetensors_stream import DTYPES
 from ..weights.text_encoder import ROPE_FREQS
 from . import running

@@ -14,8 +14,8 @@ from ..container import GGUFFile
 from ..encode.prompts import read_prompts
 from ..hf.batches import Batch, require_embeddings, tokenize_prompts
 from ..hf.config import SUPPORTED_FAMILIES
-from ..quant.int8 import INT8
 from ..quant.int8.layers import announce, may_round
+from ..quant.matmuls import INT8
 from ..quant.tensor import with_params
 from ..vocab import load_tokenizer
 from ..weights.text_encoder import ROPE_FREQS

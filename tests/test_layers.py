@@ -33,6 +33,7 @@ LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 WITHOUT_TORCH = (
     "errors",
     "quant.formats",
+    "quant.matmuls",
     "container",
     "vocab",
     "damage",

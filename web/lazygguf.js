@@ -9,8 +9,8 @@ const READERS = {
   TokenizeGGUF: { indent: 0, size: [380, 440] },
   SaveAsGGUF: { indent: 0, size: [380, 360] },
 };
-const CLIP_LOADER = /^(Dual|Triple|Quadruple)?CLIPLoaderGGUF$/;
-const OPTIONS = { device: "default", mmproj: "auto" };
+const LOADER = /^((Dual|Triple|Quadruple)?CLIPLoaderGGUF|UnetLoaderGGUF(Advanced)?)$/;
+const OPTIONS = { device: "default", mmproj: "auto", matmul: "exact" };
 const WARNINGS = "lazygguf_warnings";
 const REPORT = "lazygguf_report";
 
@@ -141,25 +141,25 @@ function clearError() {
   failedNode = undefined;
 }
 
-// `device` and `mmproj`. A loader that was saved with ComfyUI-GGUF has no room for these two rows.
+// The optional inputs. A loader that was saved before they were added has no room for their rows.
 
-const optionsOf = (node) => Object.keys(OPTIONS).map((name) => widgetOf(node, name));
-const hasHiddenOptions = (node) =>
-  CLIP_LOADER.test(node?.comfyClass) && optionsOf(node).some((widget) => widget?.hidden);
+const optionsOf = (node) =>
+  LOADER.test(node?.comfyClass) ? (node.widgets ?? []).filter(({ name }) => name in OPTIONS) : [];
+const hiddenOptionsOf = (node) => optionsOf(node).filter((widget) => widget.hidden);
 
 function hideOptionsWithoutRoom(node, saved) {
   const isLinked = (widget) =>
     node.inputs.some((input) => input.name === widget.name && input.link != null);
-  const isUnused = (widget) => widget?.value === OPTIONS[widget?.name] && !isLinked(widget);
-  const options = optionsOf(node);
-  if (saved.size && options.every(isUnused) && saved.size[1] < node.computeSize()[1]) {
-    for (const widget of options) widget.hidden = true;
-    node.setSize([saved.size[0], saved.size[1]]);
+  for (const widget of optionsOf(node).reverse()) {
+    const isUsed = widget.value !== OPTIONS[widget.name] || isLinked(widget);
+    if (isUsed || !saved.size || saved.size[1] >= node.computeSize()[1]) break;
+    widget.hidden = true;
+    node.setSize([saved.size[0], Math.max(saved.size[1], node.computeSize()[1])]);
   }
 }
 
 function showOptions(node) {
-  if (!hasHiddenOptions(node)) return;
+  if (!hiddenOptionsOf(node).length) return;
   for (const widget of optionsOf(node)) widget.hidden = false;
   grow(node);
   app.canvas.bringToFront(node);
@@ -170,7 +170,7 @@ app.registerExtension({
 
   nodeCreated(node) {
     if (node.comfyClass in READERS) chain(node, "onExecuted", (output) => showReport(node, output));
-    if (CLIP_LOADER.test(node.comfyClass) && optionsOf(node).every(Boolean)) {
+    if (optionsOf(node).length) {
       chain(node, "onConfigure", (saved) => hideOptionsWithoutRoom(node, saved));
     }
   },
@@ -181,8 +181,9 @@ app.registerExtension({
   },
 
   getNodeMenuItems(node) {
-    const item = { content: "Show device and mmproj", callback: () => showOptions(node) };
-    return hasHiddenOptions(node) ? [item] : [];
+    const names = hiddenOptionsOf(node).map(({ name }) => name);
+    const content = `Show ${new Intl.ListFormat("en-GB").format(names)}`;
+    return names.length ? [{ content, callback: () => showOptions(node) }] : [];
   },
 
   async setup() {

@@ -13,6 +13,7 @@ import torch
 
 from ...encode.bulk import MAX_CHARACTERS, Encoded
 from ...errors import GGUFError, is_out_of_memory
+from ...quant.matmuls import as_setting
 from ...storage.cache import EncodingCache
 from ...storage.inputs import InputFiles
 from ..caching import keys
@@ -85,9 +86,9 @@ class ComfyUIEncoder:
             "files": files,
             "comfyui": comfyui_version.__version__,
             "type": type_name,
-            "matmul": matmul,
             "layer": layer,
             "syntax": syntax,
+            **as_setting(matmul),
         }
         # Version 0.1.0 gave other results for these files, so its folders must not be continued.
         if has_qwen3_vls_tower(self.clip):

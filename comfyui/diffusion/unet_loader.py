@@ -14,8 +14,8 @@ from ...container import GGUFFile, read_gguf
 from ...dequant import DtypeOption
 from ...errors import GGUFError, naming_lack_of_memory
 from ...families.detect import FileKind, IdentifiedFile, identify, misplaced
-from ...quant.int8 import EXACT
 from ...quant.int8.layers import set_matmul
+from ...quant.matmuls import EXACT
 from ...quant.tensor import StateDict
 from ...weights import rows
 from ...weights.diffusion import PREDICTION_MARKERS, read_diffusion_weights

@@ -17,8 +17,8 @@ from ...errors import GGUFError, brief, naming_lack_of_memory
 from ...families.mmproj import AUTO, warn_of_leaving_out
 from ...families.node_names import CLIP_LOADER, DUAL_CLIP_LOADER
 from ...quant.backends.selection import suggest_llvmlite
-from ...quant.int8 import EXACT
 from ...quant.int8.layers import set_matmul
+from ...quant.matmuls import EXACT
 from ..caching.build_record import record_build
 from ..layers import GGMLOps
 from ..loading.load_hooks import LoadRecord, ShapeMismatch, record_loads

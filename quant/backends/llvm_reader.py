@@ -114,13 +114,12 @@ class _LlvmReader:
         b, rows = self.b, codebooks.on_device(codebook, torch.device("cpu"))
         kind, row = F32 if rows.is_floating_point() else I8, rows.shape[1]
 
-        def in_register(picks: Picks) -> ir.Value:  # There are 16 or 32.
+        def in_register(picks: Picks) -> ir.Value:  # There are 16, 32 or 64.
+            if (count := len(picks)) > 16:
+                halves = in_register(picks[: count // 2]), in_register(picks[count // 2 :])
+                return b.shuffle_vector(*halves, constant(I32, range(count)))
             entries = constant(I8, rows.flatten().tolist())
-            halves = [
-                intrinsic(b, self.unit.byte_lookup, entries.type, entries, index.emit(half))
-                for half in (picks[:16], picks[-16:])
-            ]
-            return b.shuffle_vector(*halves, constant(I32, range(len(picks))))
+            return intrinsic(b, self.unit.byte_lookup, entries.type, entries, index.emit(picks))
 
         def from_memory(picks: Picks) -> ir.Value:
             whole_row, found = ir.IntType(8 * rows[0].nbytes), []

@@ -24,12 +24,17 @@ def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool((found.cpu().double() - expected).norm() <= tolerance * expected.norm())
 
 
+def values_of(packed: Tensor, fmt: Format) -> Tensor:
+    """Dequantize rows with torch on the CPU, which is the reference."""
+    weight = packed.new_empty(len(packed), fmt.width(packed.shape[1]), dtype=torch.float32)
+    torch_ops.dequantize(packed, fmt, weight)
+    return weight
+
+
 def sample_weight(fmt: Format, rows: int, width: int) -> tuple[Tensor, Tensor]:
     """Return random packed rows on the CPU, and their values."""
     packed = torch.from_numpy(random_rows(fmt.qtype, rows, width))
-    weight = torch.empty(rows, width, dtype=torch.float32, device="cpu")
-    torch_ops.dequantize(packed, fmt, weight)
-    return packed, weight
+    return packed, values_of(packed, fmt)
 
 
 def find_mismatch(

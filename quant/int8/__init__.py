@@ -1,8 +1,5 @@
 """Multiplying packed weights in 8-bit integers, for the models whose user has chosen that.
 
 `layers.py` marks a model's weights, and `selection.py` finds a `Product` for them: `kitchen.py` on
-a GPU, and `cpu.py` on a CPU. This module imports nothing, so that the command's help is quick.
+a GPU, and `cpu.py` on a CPU.
 """
-
-# The values of the loaders' `matmul`, and of `--matmul`.
-EXACT, INT8 = MATMULS = ("exact", "int8")

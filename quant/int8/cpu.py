@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..allocator import empty_floats, keep_freed_memory
-from ..backends import torch_ops
 from ..backends.llvm_processors import host
 from ..backends.llvm_runtime import compiled, run
-from ..backends.self_check import is_close
 from ..formats import Format
-from ..samples import random_rows
 from . import dots, tiles
-from .instructions import LARGEST, IntegerUnit, unit_of
+from .extremes import is_right_at_the_extremes
+from .instructions import IntegerUnit, unit_of
 from .layout import FOLDED_RUN, own_layout, tile_layout
 from .rows import format_module
 
@@ -24,34 +21,6 @@ DOT_TOKENS = 3
 MOST_TOKENS = 256
 # The claims for each thread: several, so that none works alone for long.
 _DOT_CLAIMS, _TILE_CLAIMS = 4, 8
-
-
-# Two steps of columns, and a claim that ends within a strip and within a vector.
-_CHECKED_ROWS, _CHECKED_WIDTH = 37, 512
-# In one format or another, each of these bytes makes every quant its largest or its smallest.
-_EXTREME_BYTES = (0x00, 0xFF, 0x7F, 0x80, 0x77)
-# Folding changes a weight by about 1%, and a sum that saturates is far worse.
-_FOLDED_TOLERANCE = 0.04
-
-
-def _extreme_weight(fmt: Format) -> tuple[Tensor, Tensor]:
-    """Return packed rows and their values. The first have equal quants, and the rest are random."""
-    assert fmt.struct
-    rows = random_rows(fmt.qtype, _CHECKED_ROWS, _CHECKED_WIDTH)
-    for blocks, byte in zip(rows.view(fmt.struct.dtype), _EXTREME_BYTES, strict=False):
-        for name in fmt.struct.fields.keys() - fmt.struct.scales.keys():
-            blocks[name].view(np.uint8)[:] = byte
-    packed = torch.from_numpy(rows)
-    weight = torch.empty(_CHECKED_ROWS, _CHECKED_WIDTH, dtype=torch.float32, device="cpu")
-    torch_ops.dequantize(packed, fmt, weight)
-    return packed, weight
-
-
-def _extreme_tokens(count: int) -> Tensor:
-    """Return tokens that rounding leaves as they are. The first two are as large as can be."""
-    x = np.random.default_rng(0).integers(-LARGEST, LARGEST, (count, _CHECKED_WIDTH))
-    x[:, ::16], x[0], x[1] = LARGEST, LARGEST, -LARGEST
-    return torch.from_numpy(x.astype(np.float32))
 
 
 class CpuProduct:
@@ -71,17 +40,12 @@ class CpuProduct:
         return True
 
     def is_right(self) -> bool:
-        packed, weight = _extreme_weight(self.fmt)
-        x = _extreme_tokens(2 * self.layout.unit.lanes * self.layout.unit.vectors - 1)
-        for tokens in (DOT_TOKENS, self.layout.unit.lanes + 1, len(x)):
+        """Check the dot products, a last tile of one group, and tiles of the greatest width."""
+        unit = self.layout.unit
+        for tokens in (DOT_TOKENS, DOT_TOKENS + 1, 2 * unit.lanes * unit.vectors - 1):
             is_folded = tokens > DOT_TOKENS and self.layout.run == FOLDED_RUN
-            tolerance = _FOLDED_TOLERANCE if is_folded else 1e-5
-            found = self.linear(x[:tokens], packed, None)
-            expected = x[:tokens].double() @ weight.double().T
-            # The extreme sums are so large that they would hide a fault in the others.
-            for part in (np.s_[:], np.s_[2:, len(_EXTREME_BYTES) :]):
-                if not is_close(found[part], expected[part], tolerance):
-                    return False
+            if not is_right_at_the_extremes(self, self.fmt, tokens, is_folded):
+                return False
         return True
 
     def linear(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:

@@ -51,7 +51,7 @@ def _fast_backend(device: torch.device, dtype: torch.dtype) -> str:
 
 class KitchenProduct:
     def __init__(self, device: torch.device, fmt: Format, dtype: torch.dtype) -> None:
-        self.name = f"comfy-kitchen's {_fast_backend(device, dtype)}"
+        self.name = f"comfy-kitchen {_fast_backend(device, dtype)}"
         self.device, self.fmt, self.dtype = device, fmt, dtype
         self._kernels = selection.choose(device, fmt, dtype).kernels
 

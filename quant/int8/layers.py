@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ..formats import PACKABLE, Format
+from ..matmuls import EXACT, INT8, MATMULS
 from ..tensor import is_quantized, params_of, with_params
-from . import EXACT, INT8, MATMULS
 from .selection import prepare
 
 logger = logging.getLogger("lazygguf")

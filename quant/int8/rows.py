@@ -1,6 +1,8 @@
 """The functions that the integer kernels compile for each format. They work on a row of weights.
 
 `unpack(packed, out, width)` stores up to DEPTH quants as bytes, with each run's scale and offset.
+Where the tiles' layout is folded, it is given one block, and folds that.
+
 `dot(packed, x, width, per_run)` multiplies the packed bytes by one token. `x` is the token's bytes,
 and `per_run` has the scale of each of its runs, and then the sum of each.
 """
@@ -52,7 +54,7 @@ class _BlockBytes:
         self.b, self.runs = b, fmt.size // layout.run
         q, scales, self.offsets = read_block(b, fmt, start, layout.unit.floats)
         assert scales
-        self._q, self.scales = q.converted(I8, "trunc") + layout.shift, scales
+        self.q, self.scales = q.converted(I8, "trunc") + layout.shift, scales
 
     def spread(self, values: LlvmVector, lanes: int) -> ir.Value:
         """Return the scales or the offsets, each repeated so that they fill these lanes."""
@@ -61,12 +63,6 @@ class _BlockBytes:
             return values.emit(tuple(picks))
         return shuffle(self.b, values.run(0, values.count), picks)
 
-    def q(self, first: int, count: int) -> ir.Value:
-        if count <= LONGEST_RUN:
-            return self._q.run(first, count)
-        halves = (self.q(at, count // 2) for at in (first, first + count // 2))
-        return self.b.shuffle_vector(*halves, constant(I32, range(count)))
-
 
 def _unpack(module: ir.Module, fmt: Format, layout: Layout) -> None:
     b = function(module, "unpack", CONVERT)
@@ -74,7 +70,9 @@ def _unpack(module: ir.Module, fmt: Format, layout: Layout) -> None:
     with each_block(b, fmt) as number:
         block = _BlockBytes(b, fmt, cell(b, packed, fmt.nbytes, number, kind=I8), layout)
         for first in range(0, fmt.size, LONGEST_RUN):
-            b.store(block.q(first, LONGEST_RUN), cell(b, out, fmt.size, number, first, I8), align=1)
+            b.store(
+                block.q.run(first, LONGEST_RUN), cell(b, out, fmt.size, number, first, I8), align=1
+            )
         for at, values in ((SCALES_AT, block.scales), (OFFSETS_AT, block.offsets)):
             if values:
                 place = cell(b, address(b, out, at, I8), block.runs, number)
@@ -105,7 +103,7 @@ def _fold(module: ir.Module, fmt: Format, layout: Layout) -> None:
 
     def fixed_point(first: int) -> ir.Value:
         at, count = first - first % LONGEST_RUN, LONGEST_RUN
-        q = shuffle(b, block.q(at, count), range(first - at, first - at + step))
+        q = shuffle(b, block.q.run(at, count), range(first - at, first - at + step))
         picks = [(first + lane) // own.run for lane in range(step)]
         product = b.mul(b.sext(q, ir.VectorType(I16, step)), shuffle(b, multipliers, picks))
         return b.bitcast(b.add(product, shuffle(b, addends, picks)), ir.VectorType(I8, 2 * step))
@@ -139,7 +137,7 @@ def _dot(module: ir.Module, fmt: Format, layout: Layout) -> None:
         for first in range(0, fmt.size, step):
             integers = IntegerSum(b, unit, layout.span, zeros(I32, lanes))
             activations = load(b, cell(b, x, fmt.size, number, first, I8), I8, step)
-            integers.add_products(block.q(first, step), activations)
+            integers.add_products(block.q.run(first, step), activations)
             picks = [(first + 4 * lane) * wide // fmt.size for lane in range(lanes)]
             floats = b.sitofp(integers.value(), ir.VectorType(F32, lanes))
             products.add_product(floats, shuffle(b, both_scales, picks))

@@ -72,6 +72,8 @@ def product_for(device: torch.device, fmt: Format, dtype: torch.dtype) -> Produc
 def prepare(device: torch.device, formats: Iterable[Format], dtype: torch.dtype) -> None:
     """Check the products of a model that is being loaded, so that its loader gives any warning."""
     device = torch.empty(0, device=device).device  # A tensor's device has its index.
-    faults = [each for fmt in formats if isinstance(each := choose(device, fmt, dtype), str)]
-    if faults:
+    products = [choose(device, fmt, dtype) for fmt in formats]
+    if faults := [each for each in products if isinstance(each, str)]:
         _warn(device, faults[0])
+    elif not isinstance(product := products[0], str):
+        logger.info("lazygguf: matmul is int8 on %s, by the %s kernel", device, product.name)

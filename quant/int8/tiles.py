@@ -146,7 +146,7 @@ def _tiles(module: ir.Module, layout: Layout, vectors: int) -> ir.Function:
     return b.function
 
 
-class _Claim:
+class _IntegerClaim:
     """The work on the rows that a thread has claimed."""
 
     def __init__(self, b: ir.IRBuilder, job: DriverJob, layout: Layout) -> None:
@@ -209,7 +209,7 @@ def _matmul(module: ir.Module, layout: Layout) -> None:
     """Emit the matmul's driver. A claim must be a multiple of CLAIM_STEP."""
     tiles = {count: _tiles(module, layout, count) for count in range(1, layout.unit.vectors + 1)}
     with driver(module, "matmul") as (b, job):
-        claim = _Claim(b, job, layout)
+        claim = _IntegerClaim(b, job, layout)
         claim.start_sums()
         with loop(b, job.width, DEPTH) as column, loop(b, job.count, STRIP) as top:
             depth = smaller(b, b.sub(job.width, column), DEPTH)

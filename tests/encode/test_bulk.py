@@ -343,12 +343,4 @@ def test_matmul_is_one_of_a_folders_settings(encode, out, tmp_path):
         assert 1e-4 < error(tensors["hidden_states"], exact[prompt]["hidden_states"]) < 0.05
     status, _, errors = encode(**options)
     assert status == 1 and 'matmul "int8", not "exact"' in errors
-
-
-def test_a_folder_that_records_no_matmul_is_exact(encode, out):
-    encode(prompts=PROMPTS[:1])
-    settings = json.loads((out / "settings.json").read_text())
-    del settings["matmul"]
-    (out / "settings.json").write_text(json.dumps(settings))
-    assert 'matmul "exact", not "int8"' in encode("--matmul", "int8", prompts=PROMPTS[:2])[2]
-    assert "1 encoded, 1 already there" in encode(prompts=PROMPTS[:2])[1]
+    assert 'matmul "exact", not "int8"' in encode("--matmul", "int8", to="exact", **options)[2]

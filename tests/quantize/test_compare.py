@@ -149,7 +149,7 @@ def test_int8s_error_is_that_of_what_encode_gives(name, quantized, compared, com
         output = tmp_path / f"{matmul}.safetensors"
         assert command("encode", path, *PROMPTS, "-o", output, "--matmul", matmul)[0] == 0
         with safe_open(output, "pt") as file:
-            assert file.metadata()["matmul"] == matmul
+            assert file.metadata().get("matmul", "exact") == matmul
             states[matmul] = [file.get_tensor(f"hidden_states.{n}") for n in range(len(PROMPTS))]
     expected = list(map(error, states["int8"], states["exact"]))
     found = compared(path, path, "--matmul", "int8")

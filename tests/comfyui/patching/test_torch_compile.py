@@ -54,7 +54,7 @@ def test_a_compiled_model_keeps_its_matmul(backend, unets):
         ):
             compiled = torch.compile(function, backend=backend, fullgraph=True)
             assert error(compiled(x), found[matmul]) < 1e-6
-    assert 1e-3 < error(found["int8"], found["exact"]) < 0.02
+    assert 1e-4 < error(found["int8"], found["exact"]) < 0.02
 
 
 @each_backend

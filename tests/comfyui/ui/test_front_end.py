@@ -193,22 +193,35 @@ def test_the_menus_of_projectors_and_split_files(page, server):
 def test_a_loader_saved_with_comfyui_gguf_keeps_its_size(page):
     rows = {"CLIPLoaderGGUF": [T5, "stable_audio"], "DualCLIPLoaderGGUF": [T5, T5, "flux"]}
     rows |= {"TripleCLIPLoaderGGUF": [T5] * 3, "QuadrupleCLIPLoaderGGUF": [T5] * 4}
+    rows |= {"UnetLoaderGGUF": [WAN], "UnetLoaderGGUFAdvanced": [WAN, "default", "default", False]}
     nodes = [
         dict(id=n + 1, type=name, pos=[150, 120 + 160 * n], size=[315, 34 + 24 * len(values)])
         | dict(widgets_values=values, flags={}, order=n, mode=0, properties={})
         for n, (name, values) in enumerate(rows.items())
     ]
     saved = dict(nodes=nodes, links=[], version=0.4, extra={"ds": {"scale": 1, "offset": [0, 0]}})
-    sizes = "[1, 2, 3, 4].map(id => [...app.graph.getNodeById(id).size])"
-    for _ in range(2):  # And when it is saved again, with the two inputs.
+    sizes = "[1, 2, 3, 4, 5, 6].map(id => [...app.graph.getNodeById(id).size])"
+    for _ in range(2):  # And when it is saved again, with the new inputs.
         page.evaluate("saved => app.loadGraphData(JSON.parse(saved))", json.dumps(saved))
         page.evaluate("app.canvas.draw(true, true)")
         assert page.evaluate(sizes) == [each["size"] for each in nodes]
         saved = page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
     page.mouse.click(300, 105, button="right")
-    page.get_by_text("Show device and mmproj").click()
-    assert page.evaluate(sizes)[0] == [315, 82 + 2 * 24]
+    page.get_by_text("Show device, mmproj and matmul").click()
+    assert page.evaluate(sizes)[0] == [315, 82 + 3 * 24]
     screenshot(page, "migrated")
+
+
+@pytest.mark.parametrize("matmul", [[], ["int8"]], ids=["without matmul", "with it in use"])
+def test_a_loader_hides_only_what_is_unused_and_has_no_room(matmul, page):
+    loader = dict(id=1, type="CLIPLoaderGGUF", pos=[150, 120], size=[315, 130], flags={}, mode=0)
+    loader["widgets_values"] = [T5, "stable_audio", "cpu", "auto", *matmul]
+    saved = dict(nodes=[loader], links=[], version=0.4)
+    page.evaluate("saved => app.loadGraphData(JSON.parse(saved))", json.dumps(saved))
+    hidden = page.evaluate("app.graph.nodes[0].widgets.filter(w => w.hidden).map(w => w.name)")
+    assert hidden == ([] if matmul else ["matmul"])
+    inputs = page.evaluate("async () => (await app.graphToPrompt()).output[1].inputs")
+    assert (inputs["device"], inputs["matmul"]) == ("cpu", "int8" if matmul else "exact")
 
 
 @pytest.mark.parametrize("name", NODE_CLASS_MAPPINGS)

@@ -218,9 +218,10 @@ def test_the_torch_path_never_holds_the_whole_weight(monkeypatch, fresh_choices)
 def test_the_portable_thread_pool_gives_the_same_matmul(monkeypatch):
     pytest.importorskip("llvmlite")
     from lazygguf.quant.backends import llvm_kernels as llvm
+    from lazygguf.quant.backends import llvm_runtime
 
     monkeypatch.setattr(torch.backends.openmp, "is_available", lambda: False)
-    monkeypatch.setattr(llvm, "_launcher", llvm._launcher.build)
+    monkeypatch.setattr(llvm_runtime, "_launcher", llvm_runtime._launcher.build)
     packed, weight = sample(FORMATS[Type.Q6_K], 500, 256)
     x = torch.ones(20, 256)
     assert error(llvm.matmul(x, packed, FORMATS[Type.Q6_K]), x @ weight.T) < 1e-5

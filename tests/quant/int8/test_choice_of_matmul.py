@@ -99,6 +99,9 @@ def test_the_choice_follows_a_weight_and_not_its_source():
     weight = packed()
     layer = in_a_block(weight)
     assert params_of(weight).matmul == "exact"
+    other = in_a_block(packed(), "exact")
+    other.weight.data, layer.weight.data = layer.weight.data, other.weight.data
+    assert params_of(other.weight).matmul == "exact"
     for copy in (pickle.loads(pickle.dumps(layer.weight)), layer.weight.to(torch.bfloat16)):
         assert params_of(copy).matmul == "int8"
 
