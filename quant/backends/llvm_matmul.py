@@ -7,6 +7,8 @@ The innermost loop is a tile: a few rows by a few vectors of tokens, summed in r
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -124,29 +126,28 @@ def _tiles(module: ir.Module, tiling: Tiling, vectors: int) -> ir.Function:
     return b.function
 
 
-def convert_strip(
-    b: ir.IRBuilder,
-    job: DriverJob,
-    strip: ir.Value,
-    shape: tuple[int, int],
-    top: ir.Value,
-    column: ir.Value,
-    depth: ir.Value,
-) -> None:
-    """Run the job's function on `depth` columns of some rows, into a strip of `shape` floats.
+@contextlib.contextmanager
+def each_strip(
+    b: ir.IRBuilder, job: DriverJob, strip: ir.Value, rows: int, stride: int
+) -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
+    """Loop over a claim's weights, which the job's function puts into `rows` by `stride` floats.
 
-    `top` is counted from the claim's first row. Past the weight's last row, that one repeats.
+    Yield each strip's first row, counted from the claim's, its first column and its depth. Past the
+    weight's last row, that one repeats.
     """
-    skipped, size = (b.udiv(b.mul(n, job.row_bytes), job.width) for n in (column, depth))
-    first, last, (rows, stride) = b.add(job.first, top), b.sub(job.total, I64(1)), shape
-    with loop(b, rows) as i:
-        packed = address(b, packed_row(b, job, smaller(b, b.add(first, i), last)), skipped, I8)
-        # The processor cannot foresee reads that jump from row to row. This is the row's next
-        # part, but for the line that it shares with this one.
-        following = address(b, packed, b.add(size, I64(CACHE_LINE - 1)), I8)
-        with loop(b, size, CACHE_LINE) as line:
-            prefetch(b, address(b, following, line, I8))
-        call(b, job, CONVERT, packed, cell(b, strip, stride, i), depth)
+    with loop(b, job.width, DEPTH) as column, loop(b, job.count, rows) as top:
+        depth = smaller(b, b.sub(job.width, column), DEPTH)
+        skipped, size = (b.udiv(b.mul(n, job.row_bytes), job.width) for n in (column, depth))
+        first, last = b.add(job.first, top), b.sub(job.total, I64(1))
+        with loop(b, rows) as i:
+            packed = address(b, packed_row(b, job, smaller(b, b.add(first, i), last)), skipped, I8)
+            # The processor cannot foresee reads that jump from row to row. This is the row's next
+            # part, but for the line that it shares with this one.
+            following = address(b, packed, b.add(size, I64(CACHE_LINE - 1)), I8)
+            with loop(b, size, CACHE_LINE) as line:
+                prefetch(b, address(b, following, line, I8))
+            call(b, job, CONVERT, packed, cell(b, strip, stride, i), depth)
+        yield top, column, depth
 
 
 class _Claim:
@@ -196,9 +197,7 @@ def _matmul(module: ir.Module, tiling: Tiling) -> None:
     with driver(module, "matmul") as (b, job):
         claim = _Claim(b, job, tiling)
         claim.clear_sums()
-        with loop(b, job.width, DEPTH) as column, loop(b, job.count, unit.sums) as top:
-            depth = smaller(b, b.sub(job.width, column), DEPTH)
-            convert_strip(b, job, claim.strip, (unit.sums, _STRIDE), top, column, depth)
+        with each_strip(b, job, claim.strip, unit.sums, _STRIDE) as (top, column, depth):
             claim.multiply_strip(tiles, top, column, depth)
         claim.store_sums()
 

@@ -34,7 +34,7 @@ from ..backends.llvm_builder import (
     zeros,
 )
 from ..backends.llvm_drivers import DriverJob, driver
-from ..backends.llvm_matmul import DEPTH, convert_strip
+from ..backends.llvm_matmul import each_strip
 from .instructions import IntegerSum
 from .layout import Layout
 from .rounding import round_run
@@ -211,9 +211,7 @@ def _matmul(module: ir.Module, layout: Layout) -> None:
     with driver(module, "matmul") as (b, job):
         claim = _IntegerClaim(b, job, layout)
         claim.start_sums()
-        with loop(b, job.width, DEPTH) as column, loop(b, job.count, STRIP) as top:
-            depth = smaller(b, b.sub(job.width, column), DEPTH)
-            convert_strip(b, job, claim.strip, (STRIP, UNPACKED_BYTES // 4), top, column, depth)
+        with each_strip(b, job, claim.strip, STRIP, UNPACKED_BYTES // 4) as (top, column, depth):
             claim.multiply_strip(tiles, top, column, depth)
         claim.store_sums()
 

@@ -17,11 +17,9 @@ from lazygguf.quant.backends.llvm_rows import format_module
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
 from support import marks
-from support.assembly import assembly
+from support.assembly import WIDE, X86, assembly
 from support.ggml import reference_values
 
-X86 = "+avx2,+fma,+f16c"
-WIDE = X86 + ",+avx512f,+avx512bw,+avx512vl"
 PROCESSORS = {
     Processor("x86_64-pc-windows-msvc", "alderlake", X86 + ",-avx512f"): AVX2,
     Processor("x86_64-unknown-linux-gnu", "znver3", X86): AVX2,

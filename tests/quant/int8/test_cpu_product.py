@@ -35,7 +35,7 @@ from lazygguf.quant.int8.interface import Unavailable
 from lazygguf.quant.int8.layout import FOLDED_RUN, own_layout, quant_range, tile_layout
 from lazygguf.quant.samples import random_rows
 from support import marks
-from support.assembly import assembly
+from support.assembly import WIDE, X86, assembly
 from support.files import error
 from support.ggml import reference_values
 
@@ -173,8 +173,6 @@ def test_the_check_finds_sums_that_saturate(qtype, monkeypatch):
     assert not CpuProduct(FORMATS[qtype], replace(PLAIN_AVX2)).is_right()
 
 
-X86 = "+avx2,+fma,+f16c"
-WIDE = X86 + ",+avx512f,+avx512bw,+avx512vl"
 PROCESSORS = {
     Processor("x86_64-pc-windows-msvc", "alderlake", X86 + ",+avxvnni,-avx512f"): AVX_VNNI,
     Processor("x86_64-pc-windows-msvc", "znver3", X86): PLAIN_AVX2,
