@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .quant import dispatch
-from .quant.params import GGMLParams, RowGroups
+from .quant.params import GGMLParams, RowFactors, RowGroups
 from .quant.tensor import LAYOUT, GGMLTensor, is_quantized, packed_bytes, params_of
 
 __all__ = ["dequantize_tensor", "is_quantized"]
@@ -72,7 +72,7 @@ def dequantize_unpatched(data: Tensor, params: GGMLParams, dtype: torch.dtype) -
 
 def dequantize_rows(data: Tensor, params: GGMLParams, dtype: torch.dtype) -> Tensor:
     """Return the values of packed rows. Any may be given if `params.rows_stand_alone`."""
-    factors = factors_of(params, data.device)
+    factors = factors_of(params, data)
     if factors is None:
         dense = dispatch.dequantize(data, params.qtype, dtype)
     else:
@@ -83,10 +83,12 @@ def dequantize_rows(data: Tensor, params: GGMLParams, dtype: torch.dtype) -> Ten
     return dense
 
 
-def factors_of(params: GGMLParams, device: torch.device) -> Tensor | float | None:
-    """Return what multiplies the stored values: one number, one for each row, or nothing."""
+def factors_of(params: GGMLParams, data: Tensor) -> Tensor | float | None:
+    """Return what multiplies the values in `data`: one number, one for each row, or nothing."""
+    if isinstance(params.row_factors, RowFactors) and not dispatch.is_traced(data):
+        return params.row_factors.on(data.device)
     if params.row_factors:
-        return torch.frombuffer(bytearray(params.row_factors), dtype=torch.float32).to(device)
+        return torch.frombuffer(bytearray(params.row_factors), dtype=torch.float32).to(data.device)
     return None if params.factor == 1 else params.factor
 
 

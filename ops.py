@@ -121,7 +121,7 @@ def _rearranged_matmul(tokens: Tensor, data: Tensor, params: GGMLParams, int8: b
     if params.parts:
         parts = [_rearranged_matmul(tokens, p.bytes_in(data), p.params, int8) for p in params.parts]
         out = torch.cat(parts, dim=1)
-    elif (factors := factors_of(params, tokens.device)) is not None:
+    elif (factors := factors_of(params, data)) is not None:
         # Until the factor is applied, the result can be beyond float16's range.
         upcast = tokens.float() if tokens.dtype == torch.float16 else tokens
         out = _matmul(upcast, data, params, None, int8).float() * factors

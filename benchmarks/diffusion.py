@@ -6,11 +6,13 @@ import argparse
 import gc
 import importlib
 import json
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).parent))  # Portable ComfyUI's Python leaves it out.
 from common import (
     ROOT,
     backends_on,

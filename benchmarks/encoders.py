@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).parent))  # Portable ComfyUI's Python leaves it out.
 import contenders
 from common import ROOT, import_folder, memory, table
 from contenders import medians, timed, tokens_of_length

@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 import torch
 
+sys.path.insert(0, str(Path(__file__).parent))  # Portable ComfyUI's Python leaves it out.
 from common import ROOT, backends_on, find_comfyui, import_folder, table
 
 # By when, in seconds from the start, each part must have ended. What one saves, the next may use.

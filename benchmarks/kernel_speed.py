@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import importlib
 import io
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch.nn.functional import linear
 
+sys.path.insert(0, str(Path(__file__).parent))  # Portable ComfyUI's Python leaves it out.
 from common import ROOT, backends_on, forcing, import_folder, race, table
 
 import_folder("lazygguf", ROOT, run=False)

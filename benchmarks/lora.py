@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).parent))  # Portable ComfyUI's Python leaves it out.
 from common import ROOT, find_comfyui, import_folder, race, start_comfyui, table
 
 LAYERS, WIDTH, LORAS, RANK, TOKENS = 4, 3072, 4, 32, 1024

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Iterable, Iterator
-from typing import IO, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -27,6 +29,9 @@ _SAMPLE_GAP = (4 << 20) - SHORTEST_RUN
 # So much is mapped at a time, and so much of that stays in the processor's cache for two passes.
 _WINDOW_BYTES, _PIECE_BYTES = 64 << 20, 4 << 20
 
+# Windows takes a fault for each page of a new map. There, pieces are read into one buffer.
+_buffers = threading.local()
+
 
 class OpenFile(Protocol):
     """A file to scan. Its lock is held to seek and read, because ComfyUI shares the handle."""
@@ -35,7 +40,7 @@ class OpenFile(Protocol):
     def path(self) -> str: ...
 
     @property
-    def handle(self) -> IO[bytes]: ...
+    def handle(self) -> io.FileIO: ...
 
     @property
     def lock(self) -> threading.Lock: ...
@@ -55,6 +60,15 @@ class _FileBytes:
         with self._file.lock:
             self._file.handle.seek(at)
             return np.frombuffer(self._file.handle.read(count), np.uint8)
+
+    def piece(self, at: int, count: int) -> np.ndarray:
+        """Read some bytes into this thread's buffer, where they stay until its next piece."""
+        self._require(at + count)
+        if not hasattr(_buffers, "piece"):
+            _buffers.piece = np.empty(_PIECE_BYTES, np.uint8)
+        with self._file.lock:
+            self._file.handle.seek(at)
+            return _buffers.piece[: self._file.handle.readinto(_buffers.piece[:count])]
 
     def window(self, at: int, count: int) -> np.ndarray:
         """Map some bytes by themselves, so that their pages leave this process when freed."""
@@ -116,13 +130,15 @@ class Scanner:
         """Read all of a tensor, and yield its damage. One finding may come several times."""
         block = BLOCK_SIZES[info.qtype][1]
         window_bytes, piece_bytes = _WINDOW_BYTES // block * block, _PIECE_BYTES // block * block
-        end = info.offset + info.nbytes
+        fetch, end = self._bytes.window, info.offset + info.nbytes
+        if sys.platform == "win32":
+            fetch, window_bytes = self._bytes.piece, piece_bytes
         for start in range(info.offset, end, window_bytes):
             if finding := self._last_word:
                 yield finding
                 return
             count = min(window_bytes, end - start)
-            data = (self._bytes.read if count < 1 << 16 else self._bytes.window)(start, count)
+            data = (self._bytes.read if count < 1 << 16 else fetch)(start, count)
             for at in range(0, count, piece_bytes):
                 if finding := judge_values(info, data[at : at + piece_bytes]):
                     yield finding

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import threading
 from collections.abc import Callable
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from ..container import GGUFFile
 from .finding import Finding
@@ -22,7 +23,7 @@ class Verdict(NamedTuple):
 
 class _VerifiedFile(NamedTuple):
     path: str
-    handle: IO[bytes]
+    handle: io.FileIO
     lock: threading.Lock
 
 

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import pickle
+import pkgutil
 import signal
 import socket
 import tempfile
@@ -38,6 +39,8 @@ _DEFAULTS = {
     "RAY_BACKEND_LOG_LEVEL": "fatal",
 }
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+_START_API_SERVER, _TESTED_RAY = "ray._private.node.Node.start_api_server", "2.61.0"
 
 
 class _Attempts:
@@ -100,22 +103,31 @@ def _import_ray(address: str) -> Any:
     return ray
 
 
+def _without_api_server(ray: Any) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which Ray starts no API server, or refuse a Ray that has moved it.
+
+    Even with no dashboard and no usage statistics, that server asks which cloud it is in.
+    """
+    try:
+        pkgutil.resolve_name(_START_API_SERVER)
+    except (ImportError, AttributeError) as error:
+        found = f"Ray {ray.__version__} cannot be kept from probing cloud metadata addresses"
+        remedy = f'Run `pip install "ray[data]=={_TESTED_RAY}"`, or leave out --ray.'
+        raise GGUFError("--ray local", found, remedy) from error
+    return mock.patch(_START_API_SERVER)
+
+
 def _start_local_cluster(ray: Any, folder: str, workers: int | None) -> None:
     """Start a cluster on this machine, whose workers import this very copy of the package.
 
-    The package may not be installed, so `folder` gets a `lazygguf` that leads to it.
+    The package may not be installed, so the current folder, `folder`, gets a `lazygguf` that leads
+    to it. PYTHONPATH would not do, because portable ComfyUI's Python ignores that.
     """
     Path(folder, "lazygguf").mkdir()
     package = str(Path(__file__).resolve().parents[1])
     Path(folder, "lazygguf/__init__.py").write_text(f"__path__ = [{package!r}]\n", "utf-8")
-    search_path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-    with (
-        mock.patch.dict(os.environ, PYTHONPATH=search_path),
-        # Even with no dashboard and no usage statistics, this server asks which cloud it is in.
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        cpus = workers if workers and workers > (os.cpu_count() or 1) else None
-        ray.init(LOCAL, num_cpus=cpus, include_dashboard=False, **_QUIET)
+    cpus = workers if workers and workers > (os.cpu_count() or 1) else None
+    ray.init(LOCAL, num_cpus=cpus, include_dashboard=False, **_QUIET)
 
 
 def _join_cluster(ray: Any, address: str) -> None:
@@ -129,6 +141,7 @@ def _join_cluster(ray: Any, address: str) -> None:
 def _connected(address: str, workers: int | None) -> Iterator[Any]:
     """Start or join a cluster, and yield the `ray` module until it is shut down."""
     ray = _import_ray(address)
+    no_server = _without_api_server(ray) if address == LOCAL else contextlib.nullcontext()
     here, on_sigterm = os.getcwd(), signal.getsignal(signal.SIGTERM)
     with tempfile.TemporaryDirectory(prefix="lazygguf-") as folder:
         try:
@@ -136,7 +149,8 @@ def _connected(address: str, workers: int | None) -> Iterator[Any]:
             os.chdir(folder)
             try:
                 if address == LOCAL:
-                    _start_local_cluster(ray, folder, workers)
+                    with no_server:
+                        _start_local_cluster(ray, folder, workers)
                 else:
                     _join_cluster(ray, address)
             except (OSError, ValueError) as error:

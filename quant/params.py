@@ -14,6 +14,7 @@ import torch
 from comfy_kitchen.tensor.base import BaseLayoutParams
 from torch import Tensor
 
+from . import lasting
 from .matmuls import EXACT
 
 
@@ -55,6 +56,24 @@ class RowGroups(NamedTuple):
     kept: int = 0
 
 
+class RowFactors(bytes):
+    """The float32 factors of a weight's rows, which are uploaded once to each device.
+
+    An upload at each call would make the GPU wait, and cannot be captured in a CUDA graph.
+    """
+
+    def on(self, device: torch.device) -> Tensor:
+        copies = vars(self).setdefault("copies", {})
+        if device not in copies:
+            # Autograd refuses a tensor that was made in inference mode.
+            with lasting.allocation(), torch.inference_mode(False):
+                copies[device] = torch.frombuffer(bytearray(self), dtype=torch.float32).to(device)
+        return copies[device]
+
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return type(self), (bytes(self),)
+
+
 class Part(NamedTuple):
     """A tensor of the file that is some rows of a weight. `start` is its first byte in those."""
 
@@ -75,7 +94,7 @@ class GGMLParams(BaseLayoutParams):
     parts: if the file has the weight as several tensors, those in the order of their rows. The
         bytes are then [1, all that they span], and each part has its own type.
     factor: multiplies every value. NVFP4 and scaled fp8 have such a scale for the whole tensor.
-    row_factors: the same for each row, as the bytes of float32s.
+    row_factors: the same for each row, as the bytes of float32s. `RowFactors` keeps their uploads.
     column_groups: `(a, b)` if the columns are stored as [b, a, n] and meant as [a, b, n].
     row_groups: how the rows of each matrix are reordered.
     zero_rows: how many rows of zeros follow those that are stored.

@@ -7,12 +7,12 @@ python tools/run.py test ARGUMENTS    one run of pytest, in one process
 python tools/run.py lint              ruff and mypy
 """
 
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -40,7 +40,12 @@ def comfyui_requirements() -> list[str]:
 
 def install(extra: str, others: list[str]) -> None:
     if not PYTHON.exists():
-        venv.create(ROOT / ".venv", with_pip=True)
+        if importlib.util.find_spec("venv") is None:
+            raise SystemExit(
+                "This Python has no venv, like portable ComfyUI's. Use one from python.org, or "
+                f"run a command directly: {sys.executable} {ROOT} COMMAND"
+            )
+        subprocess.check_call([sys.executable, "-m", "venv", ROOT / ".venv"])
     wanted = "\n".join([(ROOT / "pyproject.toml").read_text("utf-8"), *others])
     done = ROOT / ".venv" / f"installed-{extra}"
     if not done.exists() or done.read_text("utf-8") != wanted:

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..container import GGUFMetadata
 from ..dequant import dequantize_tensor
 from ..errors import GGUFError, brief, printable
+from ..quant.params import RowFactors
 from ..quant.tensor import StateDict, has_plain_rows, pack_floats, with_params
 from . import rows
 
@@ -163,5 +164,5 @@ def _scaled(weight: Tensor, scale: Tensor) -> Tensor:
     if weight.ndim == 2 and has_plain_rows(packed := pack_floats(weight)):
         if scale.numel() == 1:
             return with_params(packed, factor=scale.item())
-        return with_params(packed, row_factors=scale.numpy().tobytes())
+        return with_params(packed, row_factors=RowFactors(scale.numpy().tobytes()))
     return dequantize_tensor(weight, torch.float32) * scale.view(-1, *[1] * (weight.ndim - 1))

@@ -86,9 +86,13 @@ class Nvidia(Vendor):
         return self.compile_for_capability(source, 10 * card.major + card.minor)
 
     def compile_for_capability(self, source: str, capability: int) -> bytes:
-        """Compile to machine code, or to PTX for a card that is newer than NVRTC."""
+        """Compile to machine code, or to PTX for a card that is newer than NVRTC.
+
+        ZLUDA's NVRTC lists no architectures, and makes only PTX.
+        """
         count = c_int()
-        self.compiler.call("GetNumSupportedArchs", byref(count))
+        if self.compiler.status("GetNumSupportedArchs", byref(count)):
+            return self.compile(source, f"--gpu-architecture=compute_{capability}", "PTX")
         known = (c_int * count.value)()
         self.compiler.call("GetSupportedArchs", known)
         older = [arch for arch in known if arch < capability]

@@ -24,6 +24,20 @@ def rows_per_tile(rows: int, row_bytes: int, tile_bytes: int) -> int:
     return min(rows, -(-rows // (tiles * 16)) * 16)
 
 
+def _tile_bytes(x: Tensor, rows: int, bias: Tensor | None) -> int:
+    """Return how large a tile may be.
+
+    cuBLAS fuses a bias only into a whole output. In several tiles the output is written twice, so
+    a weight that is no larger than its output is one tile.
+    """
+    if x.is_cpu:
+        return CPU_TILE_BYTES
+    tokens, width = x.shape
+    if x.is_cuda and bias is not None and width <= tokens:
+        return rows * width * x.element_size()
+    return GPU_TILE_BYTES
+
+
 def tiled_linear(
     kernels: Kernels,
     x: Tensor,
@@ -33,8 +47,7 @@ def tiled_linear(
     tile_bytes: int | None = None,
 ) -> Tensor:
     (tokens, width), rows = x.shape, packed.shape[0]
-    tile_bytes = tile_bytes or (CPU_TILE_BYTES if x.is_cpu else GPU_TILE_BYTES)
-    step = rows_per_tile(rows, width * x.element_size(), tile_bytes)
+    step = rows_per_tile(rows, width * x.element_size(), tile_bytes or _tile_bytes(x, rows, bias))
     buffer = x.new_empty(step, width)
     # CPU BLAS is up to twice as fast with the long side first.
     flipped = x.is_cpu and tokens < step

@@ -10,7 +10,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from .. import codebooks
+from .. import codebooks, lasting
+from ..byte_shifts import safe_byte_shifts
 from ..formats import Format
 from ..formats.reader import BlockValues, Codebook
 from ..once import Once
@@ -33,7 +34,8 @@ _WORDS = {4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 @Once
 def _shifts(shifts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(shifts, dtype=dtype, device=device)[:, None]
+    with lasting.allocation():
+        return torch.tensor(shifts, dtype=dtype, device=device)[:, None]
 
 
 @Once
@@ -41,7 +43,9 @@ def _four_at_once(codebook: Codebook, device: torch.device) -> Tensor:
     """Widen a 16-entry codebook to answer four indices in one lookup."""
     key = torch.arange(1 << 16, device=device)
     indices = torch.stack([key >> shift & 15 for shift in (0, 8, 4, 12)], dim=1)
-    return codebooks.on_device(codebook, device)[:, 0][indices].view(torch.int32).flatten()
+    entries = codebooks.on_device(codebook, device)[:, 0]
+    with lasting.allocation():
+        return entries[indices].view(torch.int32).flatten()
 
 
 def _in_each_byte(mask: int, size: int) -> int:
@@ -118,7 +122,8 @@ def _signed(x: Tensor) -> Tensor:
 def read_blocks(blocks: Tensor, fmt: Format) -> BlockValues:
     """Return the signed quants, the scales and the offsets of [blocks, bytes]."""
     assert fmt.read
-    values = fmt.read(_TorchReader(blocks))
+    with safe_byte_shifts(blocks.device):
+        values = fmt.read(_TorchReader(blocks))
     return values._replace(q=_signed(values.q))
 
 

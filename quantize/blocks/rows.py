@@ -6,6 +6,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from ...quant.byte_shifts import safe_byte_shifts
 from .packing import QUANTIZERS, QuantizedBlocks, Quantizer
 from .scale_search import Scales, nearest_quants, reciprocal, search_scales
 
@@ -53,7 +54,8 @@ def pack_blocks(quantizer: Quantizer, q: Tensor, scales: Scales) -> Tensor:
         each.to(torch.int16).to(torch.uint8).view(len(q), -1) if quantizer.scale_levels else each
         for each in (scales.scales, scales.mins)
     )
-    return quantizer.pack(QuantizedBlocks(q, *halves, *integers)).view(len(scales.d), -1)
+    with safe_byte_shifts(q.device):
+        return quantizer.pack(QuantizedBlocks(q, *halves, *integers)).view(len(scales.d), -1)
 
 
 def quantize_rows(rows: Tensor, qtype: int, importance: Tensor | None = None) -> Tensor:
