@@ -10,6 +10,10 @@ NODE_CLASS_MAPPINGS: dict[str, type] = {}
 NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 
 if find_spec("folder_paths") and find_spec("comfy"):
+    from .comfyui import host
+
+    host.NODES.require()
+
     from . import dequant, loader, nodes, ops  # noqa: F401  (other packs look for these)
     from .comfyui.compat import other_packs
     from .comfyui.ui import editor, folders
@@ -18,5 +22,7 @@ if find_spec("folder_paths") and find_spec("comfy"):
     NODE_DISPLAY_NAME_MAPPINGS.update(nodes.NODE_DISPLAY_NAME_MAPPINGS)
     folders.register_folders()
     with editor.collecting_warnings(to_log_too=True) as _warnings:
-        other_packs.announce(sys.modules[__name__], list(NODE_CLASS_MAPPINGS))
-    editor.register_routes(_warnings)
+        host.OTHER_PACKS.attempt(
+            other_packs.announce, sys.modules[__name__], [*NODE_CLASS_MAPPINGS]
+        )
+    host.NODE_WARNINGS.attempt(editor.register_routes, _warnings)

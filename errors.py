@@ -7,6 +7,10 @@ import errno
 import os
 from collections.abc import Iterable, Iterator
 
+# The same as in pyproject.toml. An installed package lacks that file, and a plain folder has no
+# metadata of its own.
+VERSION = "0.2.0"
+
 StrPath = str | os.PathLike[str]
 
 # The first is only for a file that shows signs of a bad download. A file whose header is in order

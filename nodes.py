@@ -331,7 +331,7 @@ class InspectGGUF(_ReportNode):
         reports = [inspection.report_on_file(*file) for file in self._files(gguf_name)]
         if len(reports) > 1:
             reports.insert(0, f"{len(reports)} files have this name.")
-        return editor.ShownOutputs(("\n\n".join(reports),))
+        return editor.shown(("\n\n".join(reports),))
 
 
 class TokenizeGGUF(_ReportNode):
@@ -364,7 +364,7 @@ class TokenizeGGUF(_ReportNode):
         self, gguf_name: str, text: str, add_special: bool = True, clip: CLIP | None = None
     ) -> tuple[str, int]:
         path, _ = self._files(gguf_name)[0]
-        return editor.ShownOutputs(token_counts.report_on_tokens(path, text, add_special, clip))
+        return editor.shown(token_counts.report_on_tokens(path, text, add_special, clip))
 
 
 class SaveAsGGUF:
@@ -408,7 +408,7 @@ class SaveAsGGUF:
         prompts: str = "",
     ) -> tuple[str]:
         text = save_files.save(model, clip, type, filename_prefix, prompts if calibrate else None)
-        return editor.ShownOutputs((text,))
+        return editor.shown((text,))
 
 
 _Node = UnetLoaderGGUF | _CLIPLoader | _ReportNode | SaveAsGGUF | CLIPCacheGGUF

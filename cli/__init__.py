@@ -13,12 +13,8 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
+from ..errors import VERSION, GGUFError, OutOfMemory, brief, is_out_of_memory, printable
 from .arguments import mark_literals
-
-# The same as in pyproject.toml. An installed package lacks that file, and a plain folder has no
-# metadata of its own.
-VERSION = "0.2.0"
 
 COMMANDS = (
     "inspect",

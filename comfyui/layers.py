@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import comfy.model_management
 import comfy.ops
 import torch
 from torch import Tensor
@@ -16,11 +15,15 @@ from torch.types import Device
 from .. import ops
 from ..dequant import DtypeOption, dequantize_tensor, option_dtype
 from ..errors import GGUFError
+from ..quant import lasting
 from ..quant.matmuls import EXACT
 from ..quant.tensor import StateDict, is_quantized, packed_bytes, params_of, with_params
+from . import host
 from .patching import custom_ops
 from .patching.patched_layer import PatchedLayer
 from .text_encoders import encode_progress
+
+lasting.allocation = host.outside_allocation_graph
 
 # A dense weight of more elements than this is not upcast to the model's dtype.
 _LARGEST_UPCAST = 1 << 16
@@ -33,14 +36,6 @@ _TOKEN_ROWS = ("embed_tokens.weight", "lm_head.weight")
 def _unpacked_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype to dequantize to: bfloat16 in place of fp8, which is only for storage."""
     return dtype if dtype.itemsize > 1 else torch.bfloat16
-
-
-def _is_training() -> bool:
-    """Say whether ComfyUI is training, which runs some of its passes without gradients.
-
-    ComfyUI 0.8.0 has no such flag, and no such pass.
-    """
-    return vars(comfy.model_management).get("in_training", False)
 
 
 def is_near_vocab_size(rows: int, declared: int) -> bool:
@@ -120,6 +115,7 @@ class GGMLLayer(PatchedLayer):
         if given is not None:
             self.fit_to_vocabulary(key, given)
         if prefix + "comfy_quant" in state_dict and not hasattr(self, "uses_comfy_quant"):
+            host.COMFY_QUANTS.require()
             dtype = _unpacked_dtype(self.factory_kwargs["dtype"])
             self._switch_to_comfy_quant(
                 comfy.ops.mixed_precision_ops({}, dtype, full_precision_mm=self.full_precision_mm)
@@ -171,9 +167,9 @@ class GGMLLayer(PatchedLayer):
         )
         try:
             self._prepare_patches(device, stream=offload[0] if offload else None)
-            yield weight, bias
+            yield self._with_own_patches(weight, device) if stays_packed else weight, bias
         finally:
-            self.patch_copies.use_stream(None)
+            self.patch_copies.end_call(device)
             comfy.ops.uncast_bias_weight(self, weight, bias, offload)
 
 
@@ -259,7 +255,7 @@ class GGMLOps(comfy.ops.manual_cast):
             rounds = rounding not in (None, torch.float32, x.dtype) and is_quantized(weight)
             if rounds and params_of(weight).matmul == EXACT:
                 return functional.linear(x, _rounded(weight, rounding, x.dtype), bias)
-            return ops.linear(x, weight, bias, exact=_is_training())
+            return ops.linear(x, weight, bias, exact=host.is_training())
 
     class Embedding(GGMLLayer, comfy.ops.manual_cast.Embedding):
         max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
@@ -365,4 +361,4 @@ class GGMLOps(comfy.ops.manual_cast):
                     return self.expert_linear(input, i)
             weight, bias = self._resident
             bias_of_expert = None if bias is None else bias[i]
-            return ops.linear(input, ops.expert(weight, i), bias_of_expert, _is_training())
+            return ops.linear(input, ops.expert(weight, i), bias_of_expert, host.is_training())

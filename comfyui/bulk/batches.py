@@ -73,6 +73,11 @@ class _Encode:
 _current: ContextVar[_Encode | None] = ContextVar("lazygguf_batch", default=None)
 
 
+def is_gathering() -> bool:
+    """Say whether this encode is one of those of a `run_together`."""
+    return _current.get() is not None
+
+
 def _as_call(
     forward: Callable[..., Any], transformer: Transformer, arguments: Arguments
 ) -> _Call | None:

@@ -16,9 +16,11 @@ from ...errors import GGUFError, is_out_of_memory
 from ...quant.matmuls import as_setting
 from ...storage.cache import EncodingCache
 from ...storage.inputs import InputFiles
+from .. import host
 from ..caching import keys
 from ..caching.build_record import NotCacheable, build_record_of
-from ..loading.reporting import error_summary, wrap_errors
+from ..feature import error_summary
+from ..loading.reporting import wrap_errors
 from ..text_encoders.clip import arguments_of
 from ..text_encoders.clip_loader import load_clip
 from ..text_encoders.z_image import has_qwen3_vls_tower
@@ -67,6 +69,9 @@ class ComfyUIEncoder:
         cache: EncodingCache,
     ) -> None:
         self.path, self.cache, self._is_literal = paths[0], cache, syntax == "literal"
+        host.DISK_CACHE.require()  # Each shard records its prompts' keys.
+        if self._is_literal:
+            host.LITERAL_PROMPTS.require()
         with torch.inference_mode():
             self.clip = load_clip(
                 paths, type_name, "cpu" if device.type == "cpu" else "default", mmproj, matmul
@@ -108,10 +113,11 @@ class ComfyUIEncoder:
         if self._is_literal or len(prompt) > MAX_CHARACTERS or not MAY_BE_SYNTAX.search(prompt):
             return False
         try:
+            host.LITERAL_PROMPTS.require()
             with without_prompt_syntax():
                 literal = self.cache_key(prompt)
             return literal != self.cache_key(prompt)
-        except GGUFError:  # The job reports this prompt.
+        except GGUFError:  # The job reports a bad prompt.
             return False
 
     def _cache_key(self, tokens: Any) -> str:

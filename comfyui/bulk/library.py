@@ -42,5 +42,5 @@ def start_comfyui(path: str, device: torch.device) -> None:
         _import_comfyui(folder, device)
     except ImportError as error:
         found = f"this Python cannot run ComfyUI ({brief(error)})"
-        remedy = "With ComfyUI's own Python, run `python custom_nodes/lazygguf encode ...`."
+        remedy = "With ComfyUI's own Python, run `python custom_nodes/lazygguf COMMAND`."
         raise GGUFError(path, found, remedy) from error

@@ -18,6 +18,7 @@ import folder_paths
 from ...errors import GGUFError, brief, is_out_of_memory
 from ...storage.cache import DEFAULT_LIMIT, EncodingCache
 from ...storage.fingerprints import NotData
+from .. import host
 from .build_record import NotCacheable, build_record_of
 from .keys import encoder_key, entry_key
 
@@ -43,6 +44,8 @@ def with_cache(clip: comfy.sd.CLIP, gigabytes: float) -> comfy.sd.CLIP:
             "lazygguf: nothing is cached, because the files of this text encoder are unknown. "
             "Load it with CLIPLoader (GGUF) or one of its siblings. They take safetensors too."
         )
+        return clip
+    if not host.DISK_CACHE.works():
         return clip
     clone = clip.clone()
     limit = round(gigabytes * 10**9)

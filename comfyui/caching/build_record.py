@@ -18,6 +18,7 @@ from ..text_encoders.state_dicts import EncoderFiles, EncoderStateDict
 
 # ComfyUI sets these as it moves a model, and anew for each encode.
 _TRANSIENT = {"device", "execution_device", "layer", "layer_idx", "return_projected_pooled"}
+_TRANSIENT |= {"image_spans"}  # Qwen-Image 2.1's.
 _TRANSIENT_PREFIXES = ("_", "model_", "lowvram_", "current_", "comfy_", "dynamic_", "lazygguf_")
 
 

@@ -3,49 +3,38 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import time
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import comfy.sd
+import comfy.weight_adapter
 import comfyui_version
-from comfy.weight_adapter import WeightAdapterBase
 
 from ...errors import brief
 from ...storage.cache import FORMAT_VERSION
 from ...storage.fingerprints import NotData, file_digest, fingerprint
+from ..source_digest import SourceWasUpdated, digest_of_sources
+from ..text_encoders import skipping
 from .build_record import BuildRecord, NotCacheable, build_record_of, is_plain, settings_of
 from .foreign_code import refuse_foreign_code
 
-_STARTED = time.time()
 _OUR_FOLDER = Path(__file__).resolve().parents[2]
-
-
-def _digest_of_sources(root: Path, paths: list[Path]) -> str:
-    digest = hashlib.sha256()
-    for name, path in sorted((path.relative_to(root).as_posix(), path) for path in paths):
-        if _STARTED < path.stat().st_mtime <= time.time():
-            raise NotCacheable(f"{brief(path, 300)} was updated, and ComfyUI needs a restart")
-        # git on Windows changes the line ends.
-        digest.update(name.encode() + path.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()
 
 
 @functools.cache
 def code_digests() -> tuple[str, str]:
-    """Return a digest of ComfyUI's source and one of lazygguf's.
-
-    A version number would not do, because most users run commits between two releases.
-    """
+    """Return a digest of ComfyUI's source and one of lazygguf's."""
     comfy_folder = Path(comfy.sd.__file__).parent
     configs = [*comfy_folder.glob("*.json"), *comfy_folder.glob("text_encoders/*.json")]
     ours = list(_OUR_FOLDER.glob("*.py"))
     for package in _OUR_FOLDER.glob("*/__init__.py"):
         ours += [*package.parent.rglob("*.py"), *package.parent.rglob("*.h")]
     theirs = [*comfy_folder.rglob("*.py"), *configs]
-    return _digest_of_sources(comfy_folder, theirs), _digest_of_sources(_OUR_FOLDER, ours)
+    try:
+        return digest_of_sources(comfy_folder, theirs), digest_of_sources(_OUR_FOLDER, ours)
+    except SourceWasUpdated as path:
+        raise NotCacheable(f"{brief(path, 300)} was updated, and ComfyUI needs a restart") from None
 
 
 def file_digests(record: BuildRecord, digest_folder: Path) -> list[dict[str, list[str]]]:
@@ -60,12 +49,13 @@ def file_digests(record: BuildRecord, digest_folder: Path) -> list[dict[str, lis
     ]
 
 
-def _adapter_as_data(value: object) -> object:
+def _adapter_as_data(value: Any) -> object:
     """Return one of ComfyUI's weight adapters, such as a LoRA or a LoKr, as data to digest.
 
     Any other value is refused, because another pack's class could apply its weights in any way.
     """
-    if isinstance(value, WeightAdapterBase) and type(value).__module__.startswith("comfy."):
+    is_adapter = isinstance(value, comfy.weight_adapter.WeightAdapterBase)
+    if is_adapter and type(value).__module__.startswith("comfy."):
         return [type(value).__name__, value.weights]
     raise NotData(value)
 
@@ -123,6 +113,7 @@ def encoder_key(clip: comfy.sd.CLIP, digest_folder: Path) -> str:
             "type": record.type_name,
             "matmul": record.matmul,
             "dtype": record.dtype,
+            "skipping": skipping.is_switched_on(),
             "clip": _settings_of_clip(clip),
             "patches": patcher.patches,
             "hooks": _hooks(clip),

@@ -22,8 +22,8 @@ from ...quant.tensor import StateDict
 from ...weights.diffusion import read_diffusion_weights
 from ...weights.ltx_config import missing_metadata
 from ...weights.read import map_tensors
+from .. import host
 from ..loading.comfy_quants import require_formats
-from ..patching.memory import is_dynamic
 from ..patching.patcher import as_packed_patcher
 
 __all__ = ["IMG_ARCH_LIST", "GGUFModelPatcher", "gguf_clip_loader", "gguf_sd_loader"]
@@ -64,7 +64,9 @@ class GGUFModelPatcher:
         It is a legacy patcher, as ComfyUI-GGUF's is, unless ComfyUI can load this model again. For
         hooks and torch.compile, ComfyUI swaps a dynamic patcher for a legacy one by doing that.
         """
-        if is_dynamic(patcher) and patcher.cached_patcher_init is None and not args:
+        may_change = host.is_dynamic(patcher) and host.LEGACY_PATCHER.is_expected and not args
+        if may_change and (not host.DYNAMIC_VRAM.works() or patcher.cached_patcher_init is None):
+            host.LEGACY_PATCHER.require()
             same_model = patcher.get_clone_model_override()
             options |= {"disable_dynamic": True, "model_override": same_model}
         return as_packed_patcher(patcher.clone(*args, **options))

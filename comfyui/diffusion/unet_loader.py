@@ -21,11 +21,13 @@ from ...weights import rows
 from ...weights.diffusion import PREDICTION_MARKERS, read_diffusion_weights
 from ...weights.ltx_config import missing_metadata
 from ...weights.read import map_tensors
+from .. import host
+from ..feature import error_summary
 from ..layers import GGMLOps
 from ..loading.comfy_quants import require_formats
-from ..loading.load_hooks import ShapeMismatch, record_loads
+from ..loading.load_hooks import UNSEEN_LOAD, ShapeMismatch, record_loads
 from ..loading.patcher_choice import dynamic_option
-from ..loading.reporting import LoadProgress, error_summary, log_load, wrap_errors
+from ..loading.reporting import LoadProgress, log_load, wrap_errors
 from ..loading.unexpected_keys import check_unexpected_keys
 from ..patching.memory import as_loaded_by_comfyui
 from ..patching.patcher import as_packed_patcher
@@ -59,6 +61,7 @@ def _from_diffusers(state_dict: StateDict) -> tuple[StateDict, list[str]]:
     `convert_diffusers_mmdit` would fuse Q, K and V into dense weights. So it is given stand-ins,
     which show where each row goes, and the real rows follow as bytes.
     """
+    host.DIFFUSERS_NAMES.require()
     weights = list(state_dict.values())
     stand_ins = {key: _row_labels(number, weights[number]) for number, key in enumerate(state_dict)}
     converted = comfy.model_detection.convert_diffusers_mmdit(stand_ins, "")
@@ -95,6 +98,7 @@ def _build(
 
     `options` is ComfyUI's `model_options`.
     """
+    host.require_loader(host.DIFFUSION_MODELS)
     progress, file, kind = LoadProgress(3), identified.file, identified.kind
     path = file.path
     if identified.family or kind in _CERTAINLY_OTHER:
@@ -111,22 +115,20 @@ def _build(
         found = "ComfyUI could not build a diffusion model from it"
         return GGUFError(path, found, _UPDATE_OR_CONVERT, error_summary(error))
 
-    comfy_loader = comfy.sd.load_diffusion_model_state_dict
     with wrap_errors(path, explain), record_loads() as loads:
         weights, unused = _read_state_dict(file, metadata)
         metadata |= missing_metadata(file, weights)
         state_dict = as_loaded_by_comfyui(weights, path)
         options["custom_operations"].Linear.full_precision_mm = False
         progress.step()
-        patcher = comfy_loader(
-            state_dict,
-            model_options=options,
-            metadata=metadata,
-            **dynamic_option(comfy_loader, disable_dynamic),
+        patcher = comfy.sd.load_diffusion_model_state_dict(
+            state_dict, model_options=options, metadata=metadata, **dynamic_option(disable_dynamic)
         )
         if patcher is None:
             raise LookupError("it recognises no model by these tensors")
     loads = [load for load in loads if load.root is patcher.model.diffusion_model]
+    if not loads:
+        raise host.DIFFUSION_MODELS.refusal(UNSEEN_LOAD)
     # ComfyUI has taken the keys that it used out of the state dict.
     unexpected = [*state_dict, *(key for load in loads for key in load.unexpected)]
     unexpected = [key for key in unexpected if not PREDICTION_MARKERS.match(key)]
@@ -147,9 +149,11 @@ def load_unet(
     identified = identify(read_gguf(path))
     options = {"custom_operations": GGMLOps(dequant_dtype, patch_dtype)}
     patcher, _ = _build(identified, options, disable_dynamic)
-    set_matmul(patcher.model, matmul, patcher.load_device, _compute_dtype(patcher))
+    set_matmul(
+        patcher.model, host.usable_matmul(matmul), patcher.load_device, _compute_dtype(patcher)
+    )
     patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype, matmul))
-    wrong_encoder.explain_wrong_encoder(patcher, path)
+    host.WRONG_ENCODER_ADVICE.attempt(wrong_encoder.explain_wrong_encoder, patcher, path)
     title = type(patcher.model).__name__
     log_load(identified.file, title, patcher.load_device, _compute_dtype(patcher))
     return patcher

@@ -6,12 +6,13 @@ import functools
 import re
 from typing import Any
 
+import comfy.patcher_extension
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import WrappersMP
 
 from ...errors import GGUFError, brief
 from ...families.node_names import TITLES
 from ...families.required_files import RequiredFiles, required_files_of
+from .. import host
 
 # The first layer that reads the conditioning is a packed Linear, a dense one or a norm. Each says
 # in its own words which width it was given, and which it wanted.
@@ -35,20 +36,27 @@ def _remedy(model: Any) -> str:
     return f"For {known.model}, load {known.encoder} in {TITLES[known.node]}{with_type}."
 
 
+def _widths(executor: Any) -> set[int]:
+    conds = executor.class_obj.conds.values()
+    prompts = (cond.get("cross_attn") for each in conds for cond in each)
+    return {prompt.shape[-1] for prompt in prompts if hasattr(prompt, "shape")}
+
+
 def _sample(path: str, executor: Any, *args: Any, **options: Any) -> Any:
-    guider = executor.class_obj
-    prompts = (cond.get("cross_attn") for conds in guider.conds.values() for cond in conds)
-    widths = {prompt.shape[-1] for prompt in prompts if hasattr(prompt, "shape")}
+    advice = host.WRONG_ENCODER_ADVICE
+    widths = advice.attempt(_widths, executor) or set()
     try:
         return executor(*args, **options)
     except RuntimeError as error:
         for pattern in _WRONG_WIDTH:
             match = re.search(pattern, str(error))
-            if match and int(match["given"]) in widths - {int(match["wanted"])}:
+            if not match or int(match["given"]) not in widths - {int(match["wanted"])}:
+                continue
+            if remedy := advice.attempt(lambda: _remedy(executor.class_obj.model_patcher.model)):
                 raise GGUFError(
                     path,
                     "the text encoder does not fit this model",
-                    _remedy(guider.model_patcher.model),
+                    remedy,
                     f"the prompt's conditioning is {match['given']} wide, and the model takes "
                     f"{match['wanted']} ({brief(error)})",
                 ) from error
@@ -61,4 +69,5 @@ def explain_wrong_encoder(patcher: ModelPatcher, path: str) -> None:
     The wrapper stands around the whole sampling, so it costs no step anything.
     """
     wrapper = functools.partial(_sample, path)
-    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "lazygguf", wrapper)
+    kind = comfy.patcher_extension.WrappersMP.OUTER_SAMPLE
+    patcher.add_wrapper_with_key(kind, "lazygguf", wrapper)

@@ -22,6 +22,8 @@ from ...weights.diffusion import restore_shape
 from ...weights.text_encoder import is_placeholder
 from ..layers import GGMLLayer
 
+UNSEEN_LOAD = "it fills the model without load_state_dict, so missing weights would go unnoticed"
+
 
 @dataclass
 class LoadRecord:

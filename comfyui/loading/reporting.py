@@ -8,15 +8,15 @@ import os
 from collections.abc import Callable, Iterator
 
 import comfy.model_management
-import comfy.utils
 import torch
 
 from ...container import GGUFFile
-from ...errors import GGUFError, brief, naming_lack_of_memory, printable
+from ...errors import GGUFError, naming_lack_of_memory, printable
 from ...quant.backends.selection import choose
 from ...quant.formats import FORMATS
 from ...reports.report import bytes_by_type
 from ...storage.sizes import size_text
+from ..progress import NodeProgress
 
 logger = logging.getLogger("lazygguf")
 
@@ -25,11 +25,11 @@ class LoadProgress:
     """The node's progress bar. Each step is also a chance to cancel."""
 
     def __init__(self, steps: int) -> None:
-        self.bar = comfy.utils.ProgressBar(steps)
+        self.bar = NodeProgress(steps)
 
     def step(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
-        self.bar.update(1)
+        self.bar.move_to(self.bar.current + 1)
 
 
 @contextlib.contextmanager
@@ -50,10 +50,6 @@ def wrap_errors(path: str, explain: Callable[[Exception], GGUFError]) -> Iterato
         raise
     except Exception as error:
         raise explain(error) from error
-
-
-def error_summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {brief(error, 300)}"
 
 
 def log_load(file: GGUFFile, title: str, device: torch.device, dtype: torch.dtype) -> None:

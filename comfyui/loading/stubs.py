@@ -24,6 +24,10 @@ class Stub:
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise GGUFError(*self.message)
 
+    def modules(self) -> tuple[()]:
+        """Have no modules. Dynamic VRAM asks this of each part that a model names."""
+        return ()
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)

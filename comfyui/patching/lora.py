@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import comfy.lora
+import comfy.weight_adapter
 import torch
-from comfy.weight_adapter import LoRAAdapter, WeightAdapterBase
 from torch import Tensor
 from torch.nn import functional
 
 from ...quant.dispatch import is_traced
+from .. import host
 from . import custom_ops
 from .patch_copies import PatchCopies
 
@@ -31,7 +32,7 @@ def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """
     if type(value) is Tensor:
         return function(value)
-    if isinstance(value, WeightAdapterBase):
+    if isinstance(value, comfy.weight_adapter.WeightAdapterBase):
         adapter = copy.copy(value)
         adapter.weights = _map_tensors(tuple(value.weights), function)
         return adapter
@@ -53,18 +54,19 @@ def _kind(value: object) -> str | None:
     return value[0] if isinstance(value, tuple) and len(value) == 2 else None
 
 
-def resizes(patches: Iterable[Patch], shape: Sequence[int]) -> bool:
-    """Say whether a patch changes the weight's shape, as Flux's control LoRAs do.
-
-    This mirrors `comfy.lora.calculate_shape`, which ComfyUI 0.8.0 lacks.
-    """
+def resizes(patches: Sequence[Patch], weight: Tensor, key: str) -> bool:
+    """Say whether a patch changes the weight's shape, as Flux's control LoRAs do."""
+    if not patches:
+        return False
+    if host.HAS_CALCULATE_SHAPE:
+        return tuple(comfy.lora.calculate_shape(patches, weight, key)) != weight.shape
     for _, value, _, offset, _ in patches:
         new_shape = None
-        if isinstance(value, LoRAAdapter):
+        if isinstance(value, comfy.weight_adapter.LoRAAdapter):
             new_shape = value.weights[5]
         elif _kind(value) == "diff" and len(value[1]) > 1 and value[1][1]["pad_weight"]:
             new_shape = value[1][0].shape
-        if offset is None and new_shape is not None and tuple(new_shape) != tuple(shape):
+        if offset is None and new_shape is not None and tuple(new_shape) != weight.shape:
             return True
     return False
 
@@ -78,13 +80,14 @@ class PlainLoRA(NamedTuple):
     offset: Offset
 
 
-def _plain_lora(patch: Patch, shape: Sequence[int]) -> PlainLoRA | None:
+def plain_lora(patch: Patch, shape: Sequence[int]) -> PlainLoRA | None:
     """Return the patch as a `PlainLoRA`, or None if it is more than that.
 
     It is plain if `comfy.lora.calculate_weight` would only add the matmul of two factors.
     """
     strength, adapter, strength_model, offset, function = patch
-    if type(adapter) is not LoRAAdapter or strength_model != 1 or function is not None:
+    is_lora = type(adapter) is comfy.weight_adapter.LoRAAdapter
+    if not is_lora or strength_model != 1 or function is not None:
         return None
     # The rest are a LoCon's middle, a DoRA's scale and a change of shape.
     up, down, alpha, *extras = adapter.weights
@@ -124,7 +127,7 @@ class WeightPatches:
         copies: PatchCopies,
     ) -> None:
         self.key, self.patches, self.patch_dtype, self.copies = key, patches, patch_dtype, copies
-        loras = [_plain_lora(patch, shape) for patch in patches]
+        loras = [host.LOW_RANK.attempt(plain_lora, patch, shape) for patch in patches]
         self.are_low_rank = all(lora is not None for lora in loras)
         self._handle = custom_ops.handle_for(self)
         self._kept_scales: dict[tuple[Offset, torch.device], Tensor] = {}
@@ -160,7 +163,8 @@ class WeightPatches:
         if key not in self._kept_scales:
             options: dict[str, Any] = {"dtype": torch.float32, "device": device}
             parts = [torch.full((len(lora.down),), lora.scale, **options) for lora in loras]
-            self._kept_scales[key] = torch.cat(parts)
+            with host.outside_allocation_graph():
+                self._kept_scales[key] = torch.cat(parts)
         return self._kept_scales[key]
 
     def _factors(

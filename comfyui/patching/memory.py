@@ -9,8 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import sys
-import threading
+import pkgutil
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -24,19 +23,18 @@ from torch.nn import Parameter
 
 from ...quant import mapped
 from ...quant.tensor import StateDict, is_quantized, packed_bytes
+from .. import host
 from ..layers import GGMLLayer, GGMLOps
 from .patch_copies import has_room_to_pin, pin
 
-
-def _memory_management(name: str) -> Any:
-    """Return an attribute of `comfy.memory_management`, or None. Old releases lack the module."""
-    return getattr(sys.modules.get("comfy.memory_management"), name, None)
+# aimdo's own handle to each mapped file, which stays open for as long as that does.
+_aimdo_files: weakref.WeakKeyDictionary[mapped.MappedFile, Any] = weakref.WeakKeyDictionary()
 
 
 def as_loaded_by_comfyui(weights: StateDict, path: str) -> StateDict:
     """Make a state dict like one from `comfy.utils.load_torch_file`."""
     # Without dynamic VRAM, ComfyUI's key conversions write into the tensors that they are given.
-    if not _memory_management("aimdo_enabled"):
+    if not host.uses_dynamic_vram():
         weights = mapped.writable(weights)
     # This lets ComfyUI 0.42 find out whether the disk is so fast that it needs no copy in RAM.
     real_path = os.path.realpath(path)
@@ -45,14 +43,25 @@ def as_loaded_by_comfyui(weights: StateDict, path: str) -> StateDict:
     return weights
 
 
-def is_dynamic(patcher: ModelPatcher) -> bool:
-    return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
-
-
 def _weights(patcher: ModelPatcher) -> Iterator[Tensor]:
     for weight in itertools.chain(patcher.model.parameters(), patcher.model.buffers()):
         if isinstance(weight, QuantizedTensor) or type(weight) in (Tensor, Parameter):
             yield weight
+
+
+def _handle_for_aimdo(file: mapped.MappedFile) -> Any:
+    """Return a handle that aimdo has opened, or ours if the name no longer leads to that file.
+
+    On Windows its threads would take turns at ours, which lacks FILE_FLAG_OVERLAPPED.
+    """
+    if file not in _aimdo_files:
+        try:
+            opened = pkgutil.resolve_name("comfy_aimdo.model_mmap:ModelMMAP")(file.path)
+            is_the_same = os.path.samestat(os.stat(file.path), os.fstat(file.handle.fileno()))
+        except (OSError, RuntimeError):
+            is_the_same = False
+        _aimdo_files[file] = opened if is_the_same else None
+    return file.handle if _aimdo_files[file] is None else _aimdo_files[file].get_file_handle()
 
 
 def _allow_reading_from_the_file(patcher: ModelPatcher) -> None:
@@ -61,17 +70,15 @@ def _allow_reading_from_the_file(patcher: ModelPatcher) -> None:
     This mirrors `comfy.utils.load_safetensors`. Else the map and ComfyUI's pinned copy both fill
     RAM.
     """
-    file_slice = _memory_management("TensorFileSlice")
-    if file_slice is None:
-        return
+    file_slice = pkgutil.resolve_name("comfy.memory_management:TensorFileSlice")
     for weight in _weights(patcher):
         data = packed_bytes(weight) if isinstance(weight, QuantizedTensor) else weight
         if mapped.is_mapped(data) and (extent := mapped.extent_of(data)):
             if data.untyped_storage().nbytes() != data.nbytes:  # Such as the K of a fused QKV.
                 mapped.replace_storage(data, extent.tensor_like(data))
-            # In older releases of ComfyUI, this field is the loading thread's id and not a lock.
-            guard = extent.file.lock if "lock" in file_slice._fields else threading.get_ident()
-            where = file_slice(extent.file.handle, guard, extent.offset, extent.nbytes)
+            file, offset, size = extent
+            handle = _handle_for_aimdo(file)
+            where = file_slice(file_ref=handle, lock=file.lock, offset=offset, size=size)
             data.untyped_storage()._comfy_tensor_file_slice = where  # type: ignore[attr-defined]
 
 
@@ -88,8 +95,8 @@ def _give_dense_weights_own_memory(patcher: ModelPatcher) -> None:
 
 def prepare_weight_memory(patcher: ModelPatcher) -> None:
     """Fit the mapped weights to the patcher, for a model that is new to that kind of patcher."""
-    if is_dynamic(patcher):
-        _allow_reading_from_the_file(patcher)
+    if host.is_dynamic(patcher):
+        host.FILE_READS.attempt(_allow_reading_from_the_file, patcher)
     else:
         _give_dense_weights_own_memory(patcher)
 
@@ -130,10 +137,12 @@ def keeping_packed_weights_resident(patcher: ModelPatcher) -> Iterator[None]:
     """
 
     def is_pristine(layer: Any) -> bool:
-        has_bias_patch = getattr(layer, "bias_lowvram_function", None) is not None
-        return hasattr(layer, "_v") and is_quantized(layer.weight) and not has_bias_patch
+        has_bias_patch = vars(layer).get("bias_lowvram_function") is not None
+        has_view = "_v" in vars(layer) and is_quantized(vars(layer).get("_v_weight"))
+        return has_view and is_quantized(layer.weight) and not has_bias_patch
 
-    layers = [module for module in patcher.model.modules() if isinstance(module, GGMLLayer)]
+    modules = patcher.model.modules() if host.KEPT_SIGNATURES.works() else ()
+    layers = [module for module in modules if isinstance(module, GGMLLayer)]
     signatures = {layer: layer._v_signature for layer in layers if is_pristine(layer)}
     yield
     for layer, signature in signatures.items():

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from .. import host
+
 _CPU = torch.device("cpu")
 
 # Pinning leaves this much RAM free, as the dynamic patcher's own pinning does.
@@ -25,7 +27,8 @@ _SPARE_RAM = 2 << 30
 def has_room_to_pin(nbytes: int) -> bool:
     management = comfy.model_management
     return (
-        management.TOTAL_PINNED_MEMORY + nbytes <= management.MAX_PINNED_MEMORY
+        host.PINNING.works()
+        and management.TOTAL_PINNED_MEMORY + nbytes <= management.MAX_PINNED_MEMORY
         and nbytes + _SPARE_RAM <= psutil.virtual_memory().available
     )
 
@@ -80,12 +83,24 @@ class PatchCopies:
         if device != self.device:
             self.device, self._resident, self._pinned = device, {}, {}
         if device.type != "cpu" and len(self._resident) < len(self._sources):
-            for key in self._sources.keys() - self._resident.keys():
-                self._resident[key] = self._sources[key].to(device)
+            with host.outside_allocation_graph():
+                for key in self._sources.keys() - self._resident.keys():
+                    self._resident[key] = self._sources[key].to(device)
 
     def use_stream(self, stream: Any) -> None:
-        """Send on this offload stream of ComfyUI's for one call. None ends the call."""
-        self._stream, self._sent = stream, []
+        """Send on this offload stream of ComfyUI's, until `end_call`."""
+        self._stream = stream
+
+    def end_call(self, device: torch.device) -> None:
+        """Free what was sent for the call, once the stream has been told to wait for its readers.
+
+        cudaMallocAsync frees on the stream that allocated, and may at once give that memory to
+        another. `uncast_bias_weight` is no help: under dynamic VRAM it does not always wait.
+        """
+        if self._sent:
+            self._stream.wait_stream(comfy.model_management.current_stream(device))
+            self._sent = []
+        self._stream = None
 
     def get(self, source: Tensor, device: torch.device) -> Tensor:
         """Return `source` on `device`: itself, its resident copy, or a copy sent for this call."""
@@ -103,6 +118,5 @@ class PatchCopies:
         sent = management.cast_to(nearest, None, device, non_blocking, stream=self._stream)
         if self._stream is not None:
             management.sync_stream(device, self._stream)
-            # Once freed, its memory could take the stream's next copy before this one is read.
             self._sent.append(sent)
         return sent

@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 from ...dequant import DtypeOption, dequantize_tensor, option_dtype
 from ...quant.tensor import is_quantized, params_of, set_assignment_hook, with_params
+from .. import host
 from .lora import Patch, WeightPatches, tensors_of
 from .patch_copies import PatchCopies
 
@@ -72,7 +73,7 @@ class PatchedLayer(torch.nn.Module):
         )
         self.weight = self.weight  # For `register_parameter`.
         # Dynamic VRAM keeps its own view of a resident weight.
-        if is_quantized(getattr(self, "_v_weight", None)):
+        if is_quantized(vars(self).get("_v_weight")):
             self._v_weight: Tensor = with_params(self._v_weight, patches=self._patches)
 
     def register_parameter(self, name: str, param: Any) -> None:
@@ -112,8 +113,24 @@ class PatchedLayer(torch.nn.Module):
         """Ready the patches for one call on `device`, whose weight ComfyUI has just fetched."""
         self.patch_copies.use_stream(stream)
         if "_v" in vars(self):
-            is_resident = getattr(self, "_v_signature", None) is not None
+            is_resident = vars(self).get("_v_signature") is not None
             self.patch_copies.move_to(device if is_resident else self.weight.device)
+
+    def _with_own_patches(self, fetched: Tensor, device: torch.device) -> Tensor:
+        """Return the weight that ComfyUI has fetched, with just the layer's patches on it.
+
+        That is `fetched` itself, unless ComfyUI has kept an older view or patched it on its own.
+        """
+        if is_quantized(fetched):
+            if params_of(fetched).patches is self._patches:
+                return fetched
+            host.KEPT_SIGNATURES.turn_off("a resident weight kept its earlier patches")
+            return with_params(fetched, patches=self._patches)
+        if self._patches is None:
+            return fetched
+        if device.type != "cpu":  # There, dynamic VRAM always gives a dense copy.
+            host.PACKED_CASTS.turn_off("cast_bias_weight dequantized a weight")
+        return self.weight.to(device)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out `patch_copies`, so that a copy of the layer makes its own."""

@@ -14,17 +14,18 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+import comfy.model_patcher
+import comfy.patcher_extension
 import comfy.utils
 import torch
-from comfy.hooks import HookGroup
-from comfy.model_patcher import LowVramPatch, ModelPatcher
-from comfy.patcher_extension import CallbacksMP
+from comfy.model_patcher import ModelPatcher
 from torch.nn import Module, Parameter
 
 from ...dequant import dequantize_tensor
 from ...families.node_names import SAVE_NODE, TITLES
 from ...quant.tensor import is_quantized
-from . import memory
+from .. import host
+from . import memory, self_check
 from .lora import Patch, resizes, tensors_of
 from .patched_layer import PatchedLayer
 
@@ -62,14 +63,16 @@ class PackedModelPatcher(ModelPatcher):
             return weight
         _give_patches(self, layer)
         if device_to is not None and not layer.is_held_back and (key in self.patches or force_cast):
-            if memory.is_dynamic(self):  # It unloads such a weight by restoring the backup.
+            if host.is_dynamic(self):  # It unloads such a weight by restoring the backup.
                 backup = SimpleNamespace(weight=layer.weight, inplace_update=False)
                 self.backup.setdefault(key, backup)
             layer.weight = Parameter(layer.weight.to(device_to), requires_grad=False)
         return None
 
-    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
-        super().unpatch_model(device_to, unpatch_weights=unpatch_weights)
+    def unpatch_model(
+        self, device_to: Any = None, unpatch_weights: bool = True, *args: Any, **options: Any
+    ) -> None:
+        super().unpatch_model(device_to, unpatch_weights, *args, **options)
         if unpatch_weights:
             for module in _patchable_modules(self):
                 _remove_lowvram_patches(module)
@@ -77,10 +80,7 @@ class PackedModelPatcher(ModelPatcher):
                     module.set_patches(())
 
     def model_state_dict_for_saving(self, *args: Any, **options: Any) -> Any:
-        """Warn that the stock save nodes write dense weights.
-
-        They call this method, except in ComfyUI 0.8.0.
-        """
+        """Warn that the stock save nodes, which call this, write dense weights."""
         message = "lazygguf: this node writes dense weights. For a file as small as the one that "
         logger.warning(message + "was loaded, use %s.", TITLES[SAVE_NODE])
         return super().model_state_dict_for_saving(*args, **options)
@@ -88,13 +88,16 @@ class PackedModelPatcher(ModelPatcher):
     # Hooks.
 
     def patch_hook_weight_to_device(
-        self, hooks: HookGroup, combined_patches: Any, key: str, *args: Any, **options: Any
+        self, hooks: Any, combined_patches: Any, key: str, *args: Any, **options: Any
     ) -> None:
         if _packed_layer(self, key) is None:
             super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **options)
 
-    def patch_hooks(self, hooks: HookGroup | None) -> None:
-        super().patch_hooks(hooks)
+    def patch_hooks(self, hooks: Any, *args: Any, **options: Any) -> None:
+        super().patch_hooks(hooks, *args, **options)
+        if hooks is None:
+            return
+        _require_what_it_uses(self)
         for key, patches in self.get_combined_hook_patches(hooks).items():
             if layer := _packed_layer(self, key):
                 layer.set_hook_patches(patches)
@@ -107,9 +110,8 @@ class PackedModelPatcher(ModelPatcher):
     # Memory. A layer's patches count as a part of it, and a weight that is held back does not.
 
     def model_size(self) -> int:
-        keys = set(self.patches).union(*self.hook_patches.values())
-        patches = sum(_patch_bytes(self, key) for key in keys)
-        return super().model_size() + patches - sum(map(_held_back_bytes, _patched_layers(self)))
+        _require_what_it_uses(self)  # ComfyUI asks this first, and a patch's size needs its names.
+        return super().model_size() + (host.MEMORY_ACCOUNTING.attempt(_extra_bytes, self) or 0)
 
     def _load_list(self, *args: Any, **options: Any) -> list[tuple[Any, ...]]:
         """Add each layer's patches to its size, and take off a weight that is held back.
@@ -117,28 +119,28 @@ class PackedModelPatcher(ModelPatcher):
         The legacy patcher and DisTorch choose the resident layers by these sizes.
         """
         entries = super()._load_list(*args, **options)
-        if memory.is_dynamic(self):
+        if host.is_dynamic(self):
             return entries
-        resized = []
-        for *order, size, path, module, parameters in entries:
-            size += _patch_bytes(self, f"{path}.weight") - _held_back_bytes(module)
-            resized.append((*order, size, path, module, parameters))
-        return resized
+        return host.MEMORY_ACCOUNTING.attempt(_resized, self, entries) or entries
 
     def loaded_size(self) -> int:
         """Add the resident patches to the dynamic patcher's size.
 
         The legacy patcher has counted the patches as it loaded them.
         """
-        return super().loaded_size() + (_resident_bytes(self) if memory.is_dynamic(self) else 0)
+        return super().loaded_size() + (_resident_bytes(self) if host.is_dynamic(self) else 0)
 
     def load(self, device_to: torch.device | None = None, *args: Any, **options: Any) -> None:
-        if not memory.is_dynamic(self):
+        _require_what_it_uses(self)
+        if not host.is_dynamic(self):
             super().load(device_to, *args, **options)
         # MultiGPU's DualCLIPLoader loads to no device, which the dynamic patcher would refuse.
         elif device_to is not None:
             with memory.keeping_packed_weights_resident(self):
                 super().load(device_to, *args, **options)
+            # No self-check can run this patcher, so its callback is not trusted to have come last.
+            if any(vars(layer).get("weight_lowvram_function") for layer in _patched_layers(self)):
+                _patch_each_weight_once(self)
 
     def partially_load(
         self, device_to: torch.device, extra_memory: float = 0, *args: Any, **options: Any
@@ -147,11 +149,7 @@ class PackedModelPatcher(ModelPatcher):
 
         For new patches, the legacy patcher would unload the whole model and send it again.
         """
-        model, loaded = self.model, self.model.model_loaded_weight_memory
-        is_resident = loaded > 0 and not model.model_lowvram and model.device == device_to
-        has_other_patches = model.current_weight_patches_uuid != self.patches_uuid
-        would_reload = is_resident and has_other_patches and not memory.is_dynamic(self)
-        if would_reload and loaded + extra_memory > self.model_size():
+        if loaded := host.MEMORY_ACCOUNTING.attempt(_would_reload, self, device_to, extra_memory):
             # This restores the dense weights and moves nothing. The load replaces our patches.
             super().unpatch_model(None)
             extra_memory += loaded
@@ -162,7 +160,7 @@ class PackedModelPatcher(ModelPatcher):
     ) -> int:
         before = _resident_bytes(self)
         freed = super().partially_unload(device_to, memory_to_free, *args, **options)
-        if memory.is_dynamic(self):
+        if host.is_dynamic(self):
             # Else a layer that was evicted gives up its patches' tensors when it next runs.
             if freed < memory_to_free:
                 for layer in _patched_layers(self):
@@ -172,11 +170,20 @@ class PackedModelPatcher(ModelPatcher):
             _patch_each_weight_once(self)
         return freed
 
-    def pin_weight_to_device(self, key: str) -> None:
+    def pin_weight_to_device(self, key: str, *args: Any, **options: Any) -> None:
         if is_quantized(comfy.utils.get_attr(self.model, key)):
-            memory.pin_packed_weight(self, key)
+            host.PINNING.attempt(memory.pin_packed_weight, self, key)
         else:
-            super().pin_weight_to_device(key)
+            super().pin_weight_to_device(key, *args, **options)
+
+
+def _require_what_it_uses(patcher: ModelPatcher) -> None:
+    """Refuse the patches that this ComfyUI would have us drop, or apply twice."""
+    has_hooks = any(patcher.hook_patches.values())
+    if patcher.patches or has_hooks:
+        host.PATCHES.require()
+    if has_hooks:
+        host.HOOKS.require()
 
 
 @contextlib.contextmanager
@@ -211,7 +218,7 @@ def _takes_patches(patcher: ModelPatcher, layer: Module) -> bool:
     """
     if not isinstance(layer, PatchedLayer) or not layer.patch_key or not is_quantized(layer.weight):
         return False
-    return not resizes(patcher.patches.get(layer.patch_key, ()), layer.weight.shape)
+    return not resizes(patcher.patches.get(layer.patch_key, ()), layer.weight, layer.patch_key)
 
 
 def _packed_layer(patcher: ModelPatcher, key: str) -> PatchedLayer | None:
@@ -240,12 +247,36 @@ def _held_back_bytes(layer: Module) -> int:
     return 0
 
 
+def _extra_bytes(patcher: ModelPatcher) -> int:
+    keys = set(patcher.patches).union(*patcher.hook_patches.values())
+    patches = sum(_patch_bytes(patcher, key) for key in keys)
+    return patches - sum(map(_held_back_bytes, _patched_layers(patcher)))
+
+
+def _resized(patcher: ModelPatcher, entries: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    resized = []
+    for *order, size, path, module, parameters in entries:
+        size += _patch_bytes(patcher, f"{path}.weight") - _held_back_bytes(module)
+        resized.append((*order, size, path, module, parameters))
+    return resized
+
+
+def _would_reload(patcher: ModelPatcher, device: torch.device, extra_memory: float) -> int:
+    """Return the size of a resident model that would be sent again only for its patches, or 0."""
+    model, loaded = patcher.model, patcher.model.model_loaded_weight_memory
+    is_resident = loaded > 0 and not model.model_lowvram and model.device == device
+    has_other_patches = model.current_weight_patches_uuid != patcher.patches_uuid
+    would_reload = is_resident and has_other_patches and not host.is_dynamic(patcher)
+    return loaded if would_reload and loaded + extra_memory > patcher.model_size() else 0
+
+
 def _resident_bytes(patcher: ModelPatcher) -> int:
     return sum(layer.patch_copies.resident_bytes for layer in _patched_layers(patcher))
 
 
 def _give_patches(patcher: ModelPatcher, layer: PatchedLayer) -> None:
     """Hand a layer its weight's patches, and remove ComfyUI's own means of applying them."""
+    _require_what_it_uses(patcher)
     key = layer.patch_key
     layer.set_patches(patcher.patches.get(key, ()), _patches_of_all_hooks(patcher, key))
     _remove_lowvram_patches(layer, ("weight",))
@@ -254,9 +285,8 @@ def _give_patches(patcher: ModelPatcher, layer: PatchedLayer) -> None:
 
 def _remove_lowvram_patches(module: Any, names: tuple[str, ...] = ("weight", "bias")) -> None:
     for name in names:
-        functions = getattr(module, f"{name}_function")
-        if any(isinstance(function, LowVramPatch) for function in functions):
-            others = [function for function in functions if not isinstance(function, LowVramPatch)]
+        if (functions := getattr(module, f"{name}_function")) and not host.PATCHES.fault():
+            others = [f for f in functions if not isinstance(f, comfy.model_patcher.LowVramPatch)]
             setattr(module, f"{name}_function", others)
 
 
@@ -277,10 +307,8 @@ def _patch_each_weight_once(patcher: ModelPatcher, *_: object) -> None:
             key = module.patch_key.removesuffix("weight") + name
             is_patched = key in patcher.backup or getattr(module, f"{name}_lowvram_function", None)
             if key in patcher.patches and not is_patched:
-                functions = getattr(module, f"{name}_function")
-                setattr(
-                    module, f"{name}_function", [LowVramPatch(key, patcher.patches), *functions]
-                )
+                patch = comfy.model_patcher.LowVramPatch(key, patcher.patches)
+                setattr(module, f"{name}_function", [patch, *getattr(module, f"{name}_function")])
 
 
 @functools.cache
@@ -296,7 +324,7 @@ def _on_clone(parent: ModelPatcher, patcher: ModelPatcher) -> None:
     # A clone is of its parent's class, unless ComfyUI makes a legacy one of a dynamic one.
     patcher.__class__ = _mixed_into(patcher.__class__)
     patcher.size = parent.size  # ComfyUI passed `model_size()`, which counts the parent's patches.
-    if memory.is_dynamic(parent) and not memory.is_dynamic(patcher):
+    if host.is_dynamic(parent) and not host.is_dynamic(patcher):
         memory.prepare_weight_memory(patcher)
 
 
@@ -305,6 +333,9 @@ def as_packed_patcher(patcher: ModelPatcher) -> ModelPatcher:
 
     The patcher is changed in place, and its clones inherit the change.
     """
+    host.PACKED_LAYERS.require()
+    if host.is_dynamic(patcher) and host.DYNAMIC_VRAM.is_expected:
+        host.DYNAMIC_VRAM.require()  # Only another pack, or a ComfyUI with no other, gives this.
     for path, module in patcher.model.named_modules():
         if hasattr(module, "weight_function"):
             module.patch_key = f"{path}.weight"
@@ -319,8 +350,15 @@ def as_packed_patcher(patcher: ModelPatcher) -> ModelPatcher:
                 setattr(module, name, dense)
                 patcher.size = 0
     patcher.__class__ = _mixed_into(patcher.__class__)
-    if not patcher.get_callbacks(CallbacksMP.ON_LOAD, "lazygguf"):
-        patcher.add_callback_with_key(CallbacksMP.ON_LOAD, "lazygguf", _patch_each_weight_once)
-        patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "lazygguf", _on_clone)
+    callbacks = comfy.patcher_extension.CallbacksMP
+    if not patcher.get_callbacks(callbacks.ON_LOAD, "lazygguf"):
+        patcher.add_callback_with_key(callbacks.ON_LOAD, "lazygguf", _patch_each_weight_once)
+        patcher.add_callback_with_key(callbacks.ON_CLONE, "lazygguf", _on_clone)
     memory.prepare_weight_memory(patcher)
     return patcher
+
+
+host.PACKED_LAYERS.self_check = functools.partial(self_check.loading, as_packed_patcher)
+host.PATCHES.self_check = functools.partial(self_check.patches, as_packed_patcher)
+host.HOOKS.self_check = functools.partial(self_check.hooks, as_packed_patcher)
+host.LOW_RANK.self_check = self_check.low_rank

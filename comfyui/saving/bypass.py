@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-import sys
+import pkgutil
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn import Module, functional
 
 from ...errors import GGUFError, brief, is_out_of_memory
 from ...families.node_names import SAVE_NODE, TITLES
+from .. import host
 
 # Where each kind of adapter has its DoRA scale, which a bypass leaves out.
 _DORA_SCALE = {"lora": 4, "loha": 7, "lokr": 8, "glora": 5, "oft": 3, "boft": 3}
@@ -25,11 +26,15 @@ _COLUMNS_AT_ONCE = 1024
 
 def bypass_hooks(injection: Any) -> list[Any] | None:
     """Return the hooks of ComfyUI's bypass LoRA, or None for an injection of any other kind."""
-    bypass = sys.modules.get("comfy.weight_adapter.bypass")  # ComfyUI 0.8.0 has none.
-    if bypass is None or not inspect.isfunction(injection.inject):
+    return host.BYPASS_LORAS.attempt(_hooks_in, injection)
+
+
+def _hooks_in(injection: Any) -> list[Any] | None:
+    if not inspect.isfunction(injection.inject):
         return None
     manager: Any = inspect.getclosurevars(injection.inject).nonlocals.get("self")
-    return list(manager.hooks) if type(manager) is bypass.BypassInjectionManager else None
+    of_comfyui = pkgutil.resolve_name("comfy.weight_adapter.bypass:BypassInjectionManager")
+    return list(manager.hooks) if type(manager) is of_comfyui else None
 
 
 def hooks_on(patcher: ModelPatcher) -> dict[Module, list[Any]]:

@@ -56,7 +56,7 @@ def weight_of(patcher: ModelPatcher, key: str, patched: bool = True) -> Weight:
         dense = dense.dequantize() if isinstance(dense, QuantizedTensor) else dense
         return comfy.lora.calculate_weight(patches, dense, key)
 
-    shape = merged().shape if resizes(patches, weight.shape) else weight.shape
+    shape = merged().shape if resizes(patches, weight, key) else weight.shape
     return Weight(tuple(shape), type_name_of(weight), merged)
 
 

@@ -6,7 +6,6 @@ import os
 
 import comfy.model_management
 import comfy.sd
-import comfy.utils
 import folder_paths
 from comfy.model_patcher import ModelPatcher
 
@@ -15,6 +14,8 @@ from ...errors import GGUFError, brief, some
 from ...quantize import running
 from ...quantize.write import Options, quantize
 from ...storage.sizes import size_text
+from .. import host
+from ..progress import NodeProgress
 from . import merged, unsaved
 from .diffusion_model import diffusion_model_of
 from .encoders import encoders_of
@@ -42,6 +43,7 @@ def save(
 
     `text` has the prompts to calibrate with, or is None for no calibration.
     """
+    host.SAVING.require()
     prompts = [] if text is None else prompts_in(text) or running.built_in_prompts("calibration")
     if model is None and clip is None:
         raise GGUFError(merged.TITLE, "there is nothing to save", "Connect a MODEL or a CLIP.")
@@ -56,13 +58,12 @@ def save(
     if clip is not None:
         settings = unsaved.settings_of(clip.patcher, clip)
         parts += [(f"{each.path}_{mix}", each, settings) for each in encoders_of(clip)]
-    bar, lines = comfy.utils.ProgressBar(_STEPS), []
+    bar, lines = NodeProgress(_STEPS), []
     total, done = sum(part.size for _, part, _ in parts), 0
 
     def progress(share: float) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
-        if (step := int(_STEPS * (done + share * part.size) / total)) > bar.current:
-            bar.update_absolute(step)
+        bar.move_to(int(_STEPS * (done + share * part.size) / total))
 
     for label, part, settings in parts:
         path = _next_path(prefix, label)

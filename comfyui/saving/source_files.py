@@ -17,6 +17,7 @@ from ...families.configs import OUTPUT_HEAD
 from ...quantize.model import Weight
 from ...quantize.safetensors_files import map_file, with_scales
 from ...storage.inputs import InputFiles
+from .. import host
 
 
 def _is_safetensors(path: str) -> bool:
@@ -34,7 +35,7 @@ class SourceFiles:
     """
 
     def __init__(self, patcher: ModelPatcher) -> None:
-        _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
+        _, arguments, *_ = host.patcher_init_of(patcher) or (None, ())
         first = arguments[0] if arguments else ()
         given = first if isinstance(first, list | tuple) else [first]
         paths = [os.fspath(path) for path in given if isinstance(path, str | os.PathLike)]

@@ -15,6 +15,7 @@ import comfy.sd
 from ...damage.finding import not_finite
 from ...storage.cache import EncodingCache
 from ...storage.results import has_only_finite_values
+from .. import host
 from ..caching import cached
 from ..caching.build_record import forget_build
 from .encode_progress import encode_progress_bar
@@ -70,6 +71,7 @@ class CLIP(comfy.sd.CLIP):
         return super().load_model(*args, **options)
 
     def generate(self, *args: Any, **options: Any) -> Any:
+        host.GENERATION.require()
         release_layers_that_will_run(self, to_generate=True)
         return super().generate(*args, **options)
 
@@ -91,8 +93,11 @@ class CLIP(comfy.sd.CLIP):
         With a schedule, ComfyUI does not call `encode_from_tokens`, which caches all other results.
         """
         stock = super().encode_from_tokens_scheduled
-        has_schedule = self.patcher.forced_hooks is not None and self.use_clip_schedule
-        if self.disk_cache is None or not has_schedule:
+        if (
+            self.disk_cache is None
+            or self.patcher.forced_hooks is None
+            or not self.use_clip_schedule
+        ):
             return self._checked(stock(*args, **options))
         # Of what a node adds to each conditioning, only these two change what is encoded.
         arguments = arguments_of(stock, *args, **options)

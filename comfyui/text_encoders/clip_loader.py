@@ -19,11 +19,13 @@ from ...families.node_names import CLIP_LOADER, DUAL_CLIP_LOADER
 from ...quant.backends.selection import suggest_llvmlite
 from ...quant.int8.layers import set_matmul
 from ...quant.matmuls import EXACT
+from .. import host
 from ..caching.build_record import record_build
+from ..feature import error_summary
 from ..layers import GGMLOps
 from ..loading.load_hooks import LoadRecord, ShapeMismatch, record_loads
 from ..loading.patcher_choice import dynamic_option
-from ..loading.reporting import error_summary, log_load, wrap_errors
+from ..loading.reporting import log_load, wrap_errors
 from ..patching.patcher import as_packed_patcher
 from . import common_fixes, model_fixes, skipping, type_advice, validate, z_image
 from .clip import CLIP
@@ -117,6 +119,8 @@ def build_clip(
     If the build fails with a projector that was only found in the folder, it is tried without that.
     A trial is not logged as a load, and its type is not the user's choice.
     """
+    host.require_loader(host.TEXT_ENCODERS)
+    matmul = host.usable_matmul(matmul)
     build = functools.partial(_build_clip, type_name, device, matmul, disable_dynamic, is_trial)
     try:
         return build(state_dicts)
@@ -148,21 +152,22 @@ def _build_clip(
         fix(request)
     for state_dict in state_dicts:
         validate.check_state_dict(state_dict)
-    path, comfy_loader = request.state_dicts[0].path, comfy.sd.load_text_encoder_state_dicts
+    path = request.state_dicts[0].path
     with wrap_errors(path, lambda error: _explain(request, error)), record_loads() as loads:
-        clip = comfy_loader(
+        clip = comfy.sd.load_text_encoder_state_dicts(
             state_dicts=[dict(state_dict) for state_dict in request.state_dicts],
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
             clip_type=clip_type,
             model_options=request.model_options,
-            **dynamic_option(comfy_loader, disable_dynamic),
+            **dynamic_option(disable_dynamic),
         )
     _fix_and_check(request, clip, loads)
     with naming_lack_of_memory(path):
         as_packed_patcher(clip.patcher)
     heads = common_fixes.output_heads(clip) if matmul != EXACT else ()
     set_matmul(clip.cond_stage_model, matmul, clip.patcher.load_device, torch.float32, heads)
-    skipping.enable_skipping(clip)
+    if skipping.is_switched_on():
+        host.SKIPPING.attempt(skipping.enable_skipping, clip)
     clip.__class__ = CLIP
     clip.cond_stage_model.lazygguf_paths = paths_of(state_dicts)
     record_build(clip, state_dicts, type_name, matmul, request.model_options)

@@ -17,9 +17,9 @@ from torch.nn import Module, Parameter
 
 from ...errors import printable
 from ...quant.tensor import is_quantized, pack_floats, with_params
+from .. import host
 from ..layers import GGMLOps, is_near_vocab_size
 from ..loading.stubs import Stub, around_each_generation, move_only_to_generate
-from ..patching.memory import is_dynamic
 from .fix_registry import BuiltEncoder, Fixes
 from .state_dicts import EncoderStateDict
 
@@ -49,7 +49,7 @@ def add_output_head(built: BuiltEncoder) -> None:
         head = GGMLOps.Linear(width, rows, bias=False, dtype=torch.float32)
         head.load_state_dict(stored | {"weight": pack_floats(stored["weight"])}, assign=True)
         root.model.config.lm_head = True
-        if is_dynamic(built.clip.patcher):
+        if host.is_dynamic(built.clip.patcher):
             root.model.lm_head = head
         else:
             move_only_to_generate(root, head)

@@ -11,8 +11,9 @@ import math
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-import comfy.utils
 from torch.nn import Linear, Module
+
+from ..progress import NodeProgress
 
 _STEPS = 100
 
@@ -30,14 +31,12 @@ class _EncodeProgress:
             if isinstance(layer, Linear) and not getattr(layer, "is_held_back", True)
         }
         self.total, self.done = sum(self.waiting.values()), 0
-        self.bar = comfy.utils.ProgressBar(_STEPS)
+        self.bar = NodeProgress(_STEPS)
 
     def reach(self, layer: Module) -> None:
         if share := self.waiting.pop(layer, 0):
-            step = _STEPS * self.done // self.total
+            self.bar.move_to(_STEPS * self.done // self.total)
             self.done += share
-            if step > self.bar.current:
-                self.bar.update_absolute(step)
 
 
 _current: ContextVar[_EncodeProgress | None] = ContextVar("lazygguf_progress", default=None)

@@ -21,6 +21,7 @@ from ...families.original_names import LTX_PROJECTION
 from ...families.vision_steps import CLIP_LIMIT_SUFFIXES
 from ...vocab.tokenizer_files import SPIECE_MODEL
 from ...weights import rows
+from .. import host
 from . import captioning, type_advice
 from .common_fixes import generates_text
 from .fix_registry import BuildRequest, BuiltEncoder, Fixes
@@ -153,9 +154,9 @@ def qwen25_vl_generate_text(built: BuiltEncoder) -> None:
     """
     if built.state_dict.te_model != "QWEN25_7B" or not generates_text(built.root):
         return
-    if not hasattr(built.root.model.config, "stop_tokens") and captioning.is_possible():
+    if not hasattr(built.root.model.config, "stop_tokens") and host.CAPTIONING.is_expected:
         built.root.model.config.stop_tokens = captioning.STOP_TOKENS
-        captioning.tokenize_for_generation_too(built.clip.tokenizer)
+        captioning.tokenize_for_generation_too(built.clip.tokenizer, built.state_dict.path)
         captioning.generate_with_image_positions(built.clip.cond_stage_model.qwen25_7b)
 
 

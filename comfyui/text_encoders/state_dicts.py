@@ -30,6 +30,7 @@ from ...quant.tensor import StateDict
 from ...storage.fingerprints import Stamps, stamps
 from ...vocab.tokenizer_files import TokenizerFile
 from ...weights.text_encoder import read_text_encoder, read_tower
+from .. import host
 from ..loading.comfy_quants import require_formats
 from ..loading.reporting import LoadProgress, wrap_errors
 from ..patching.memory import as_loaded_by_comfyui
@@ -124,6 +125,7 @@ def _read_safetensors(path: str) -> EncoderStateDict:
     def explain(error: Exception) -> GGUFError:
         return GGUFError(path, "ComfyUI cannot read this file", DOWNLOAD_AGAIN, brief(error))
 
+    host.SAFETENSORS.require()
     files = EncoderFiles.of(path)
     with wrap_errors(path, explain):
         weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
@@ -149,6 +151,7 @@ def read_state_dicts(paths: Sequence[str], mmproj: str = AUTO) -> list[EncoderSt
 
     `mmproj` is AUTO, NONE or a path. A projector among `paths` joins its encoder too.
     """
+    host.require_loader(host.TEXT_ENCODERS)
     progress = LoadProgress(len(paths))
     files = {path: identify(read_gguf(path)) for path in paths if is_gguf_name(path)}
     projectors = {path: file for path, file in files.items() if file.kind == FileKind.PROJECTOR}

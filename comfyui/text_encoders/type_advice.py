@@ -6,11 +6,19 @@ import logging
 import os
 from collections.abc import Sequence
 
+import comfy.sd
 import nodes as comfy_nodes
 
 from ...errors import printable
 from ...families.clip_types import CLIP_TYPE_ENTRIES, ClipTypeEntry, encoder_names, size_advice
-from ...families.node_names import CLIP_LOADER, QUADRUPLE_CLIP_LOADER, TITLES, TRIPLE_CLIP_LOADER
+from ...families.node_names import (
+    CLIP_LOADER,
+    DUAL_CLIP_LOADER,
+    QUADRUPLE_CLIP_LOADER,
+    TITLES,
+    TRIPLE_CLIP_LOADER,
+)
+from .. import host
 from .state_dicts import EncoderStateDict
 
 logger = logging.getLogger("lazygguf")
@@ -29,9 +37,33 @@ _KNOWN_TYPES = {"stable_diffusion", "stable_cascade", "sdxl"}.union(
 )
 
 
+def _stock_types(node: str) -> list[str]:
+    """Read the `type` menu of ComfyUI's loader of the same name, be it a V1 or a V3 node."""
+    name = node.removesuffix("GGUF")
+    # A V3 node lives in comfy_extras. A V1 node's id may have been taken over by another pack.
+    loader = vars(comfy_nodes).get(name) or comfy_nodes.NODE_CLASS_MAPPINGS[name]
+    inputs = loader.INPUT_TYPES()
+    kind, *options = (inputs.get("optional", {}) | inputs["required"])["type"]
+    types = options[0]["options"] if kind == "COMBO" else kind
+    if isinstance(types, str) or not types or not all(isinstance(each, str) for each in types):
+        raise TypeError(f"{name}'s type is no list of names")
+    return list(types)
+
+
 def offered_types(node: str) -> list[str]:
-    """Return a loader's `type` list, which is that of ComfyUI's loader of the same name."""
-    return getattr(comfy_nodes, node.removesuffix("GGUF")).INPUT_TYPES()["required"]["type"][0]
+    """Return a loader's `type` list: ComfyUI's own, or else every type that it knows."""
+    if types := host.TYPE_MENUS.attempt(_stock_types, node):
+        return types
+    known = [] if host.TEXT_ENCODERS.fault() else [each.name.lower() for each in comfy.sd.CLIPType]
+    return list(dict.fromkeys(["sdxl" if node == DUAL_CLIP_LOADER else "stable_diffusion", *known]))
+
+
+def _check_menus() -> None:
+    for node in (CLIP_LOADER, DUAL_CLIP_LOADER):
+        _stock_types(node)
+
+
+host.TYPE_MENUS.self_check = _check_menus
 
 
 def as_offered(entry: ClipTypeEntry) -> ClipTypeEntry | None:

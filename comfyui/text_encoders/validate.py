@@ -16,8 +16,9 @@ from ...families import FAMILIES
 from ...families.detect import FileKind, kind_by_names, misplaced
 from ...families.names import embedding_length
 from ...vocab.tokenizer_files import TOKENIZER_KEYS
+from .. import host
 from ..layers import GGMLLayer
-from ..loading.load_hooks import LoadRecord
+from ..loading.load_hooks import UNSEEN_LOAD, LoadRecord
 from ..loading.unexpected_keys import check_unexpected_keys
 from . import type_advice
 from .fix_registry import BuildRequest, BuiltEncoder
@@ -96,10 +97,23 @@ def has_other_shapes(request: BuildRequest, state_dict: EncoderStateDict, why: s
     return size_is_lacking(state_dict, why)
 
 
+def _require_all_loads_seen(
+    request: BuildRequest, clip: comfy.sd.CLIP, loads: list[LoadRecord]
+) -> None:
+    """Refuse an encoder with a weight that no recorded load has brought from one of the files."""
+    roots = (load.root for load in loads if any(map(load.took_from, request.state_dicts)))
+    seen = {module for root in roots for module in root.modules()}
+    for path, layer in clip.cond_stage_model.named_modules():
+        is_filled = isinstance(layer, GGMLLayer) and layer.weight is not None
+        if is_filled and "transformer" in path.split(".") and layer not in seen:
+            raise host.TEXT_ENCODERS.refusal(UNSEEN_LOAD)
+
+
 def match_loads(
     request: BuildRequest, clip: comfy.sd.CLIP, loads: list[LoadRecord]
 ) -> list[BuiltEncoder]:
     """Return the modules that the files went into. Each file must fill one, and no two the same."""
+    _require_all_loads_seen(request, clip, loads)
     encoders: list[BuiltEncoder] = []
     for state_dict in request.state_dicts:
         # ComfyUI also offers a file to modules that take none of its keys.

@@ -8,15 +8,15 @@ TextGenerate.
 from __future__ import annotations
 
 import functools
-import importlib
+import pkgutil
 from typing import Any
 
 import comfy.sd
-import comfy.text_encoders.llama
 
 from ...families.encoders.qwen import QWEN3, QWEN3_VL
 from ...families.names import embedding_length
 from ...weights.text_encoder import is_placeholder
+from .. import host
 from .common_fixes import tower_stub
 from .fix_registry import BuildRequest, BuiltEncoder, Fixes
 from .state_dicts import EncoderStateDict
@@ -31,7 +31,7 @@ _LAYER = -2
 
 def _qwen3vl() -> Any:
     """Import ComfyUI's module for the model, which old releases lack."""
-    return importlib.import_module("comfy.text_encoders.qwen3vl")
+    return pkgutil.resolve_name("comfy.text_encoders.qwen3vl")
 
 
 def _is_qwen3_vl_4b(state_dict: EncoderStateDict, type_name: str) -> bool:
@@ -53,8 +53,10 @@ def take_qwen3_vl_for_qwen3(request: BuildRequest) -> None:
     for state_dict in request.state_dicts:
         if not _is_qwen3_vl_4b(state_dict, request.type_name):
             continue
-        if state_dict.mmproj and "QWEN3VL_4B" not in comfy.sd.TEModel.__members__:
+        if state_dict.mmproj and not host.Z_IMAGE_TOWER.is_expected:
             continue  # The checks refuse that, and a projector that was only found is left out.
+        if state_dict.mmproj:
+            host.Z_IMAGE_TOWER.require()
         for key in [key for key in state_dict if key.startswith("model.visual.")]:
             if not is_placeholder(weight := state_dict.pop(key)):
                 state_dict[key.removeprefix("model.")] = weight
@@ -76,7 +78,8 @@ def encode_as_qwen3_and_generate_as_qwen3_vl(built: BuiltEncoder) -> None:
     tokenizer, no_tower = built.clip.tokenizer, tower_stub(built.state_dict, "an image")
     for_encoding = for_generation = tokenizer.tokenize_with_weights
     if has_tower := has_qwen3_vls_tower(built.clip):
-        built.root.model.config.rope_theta = comfy.text_encoders.llama.Qwen3_4BConfig().rope_theta
+        of_qwen3 = pkgutil.resolve_name("comfy.text_encoders.llama:Qwen3_4BConfig")()
+        built.root.model.config.rope_theta = of_qwen3.rope_theta
         for_generation = _qwen3vl().tokenizer(_MODEL_TYPE)().tokenize_with_weights
 
     def tokenize_with_weights(text: str, *args: Any, **options: Any) -> Any:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import os
+import pkgutil
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,10 +15,8 @@ from typing import Any, NamedTuple
 
 import folder_paths
 from aiohttp import web
-from comfy_api.latest import io
-from comfy_execution.progress import get_progress_state
-from comfy_execution.utils import get_executing_context
 
+from .. import host
 from . import folders
 
 logger = logging.getLogger("lazygguf")
@@ -25,11 +25,20 @@ _EVENT, _STARTUP_ROUTE = "lazygguf.warnings", "/lazygguf/startup_warnings"
 _MOST_REMEMBERED = 500
 
 
-class ShownOutputs(tuple[Any, ...], io.NodeOutput):
-    """A node's outputs, the first of which is text to show. To other callers it is a tuple."""
+@functools.cache
+def _shown_outputs_class() -> type:
+    node_output = pkgutil.resolve_name("comfy_api.latest:io.NodeOutput")
 
-    def __init__(self, outputs: tuple[Any, ...]) -> None:
-        io.NodeOutput.__init__(self, *outputs, ui={"text": [outputs[0]]})
+    def initialize(self: Any, outputs: tuple[Any, ...]) -> None:
+        node_output.__init__(self, *outputs, ui={"text": [outputs[0]]})
+
+    return type("ShownOutputs", (tuple, node_output), {"__init__": initialize})
+
+
+def shown(outputs: tuple[Any, ...]) -> Any:
+    """Return a node's outputs so that it shows the first. To other callers they are a tuple."""
+    as_v3 = host.SHOWN_TEXT.attempt(lambda: _shown_outputs_class()(outputs))
+    return as_v3 or {"ui": {"text": [outputs[0]]}, "result": outputs}
 
 
 class _CurrentNode(NamedTuple):
@@ -43,7 +52,8 @@ class _CurrentNode(NamedTuple):
 
 def _current_node() -> _CurrentNode | None:
     """Return the node that ComfyUI is asking or running, or None outside a prompt."""
-    context, prompt = get_executing_context(), get_progress_state().dynprompt
+    context = pkgutil.resolve_name("comfy_execution.utils:get_executing_context")()
+    prompt = pkgutil.resolve_name("comfy_execution.progress:get_progress_state")().dynprompt
     if context is None or not prompt.has_node(context.node_id):
         return None
     node, shown_id = prompt.get_node(context.node_id), prompt.get_display_node_id(context.node_id)
@@ -83,6 +93,9 @@ class _WarningHandler(logging.Handler):
         self.of_loaders: dict[str, tuple[str, list[str]]] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
+        host.NODE_WARNINGS.attempt(self._show, record)
+
+    def _show(self, record: logging.LogRecord) -> None:
         if (node := _current_node()) is None:
             return
         if self.running[0] != node:
@@ -104,6 +117,11 @@ def repeat_warnings(fingerprint: str) -> str:
     This is for `IS_CHANGED`, which is all that ComfyUI calls of a loader whose output it has
     cached. The editor may have been reloaded since the loader ran.
     """
+    host.NODE_WARNINGS.attempt(_repeat_warnings, fingerprint)
+    return fingerprint
+
+
+def _repeat_warnings(fingerprint: str) -> None:
     if node := _current_node():
         last, said = _warnings.of_loaders.pop(node.settings, (None, []))
         said = said if last == fingerprint else []
@@ -112,7 +130,6 @@ def repeat_warnings(fingerprint: str) -> str:
         if len(_warnings.of_loaders) > _MOST_REMEMBERED:
             del _warnings.of_loaders[next(iter(_warnings.of_loaders))]
         _send(node, said)
-    return fingerprint
 
 
 @contextlib.contextmanager

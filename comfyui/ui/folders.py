@@ -12,6 +12,7 @@ from ...container import is_gguf_name, read_architecture, read_gguf, split_model
 from ...errors import GGUFError
 from ...families.detect import DESTINATIONS, FileKind, identify
 from ...families.mmproj import PROJECTOR_ARCHITECTURES
+from .. import host
 
 # Other packs know these keys. Each lists the GGUF files in one of ComfyUI's own folders.
 UNET, CLIP = "unet_gguf", "clip_gguf"
@@ -67,8 +68,8 @@ def projector_names() -> list[str]:
     found = []
     for name in gguf_names(CLIP):
         with contextlib.suppress(OSError):
-            path = folder_paths.get_full_path_or_raise(CLIP, name)
-            if _may_be_projector(path, os.path.getsize(path), os.path.getmtime(path)):
+            path = folder_paths.get_full_path(CLIP, name)
+            if path and _may_be_projector(path, os.path.getsize(path), os.path.getmtime(path)):
                 found.append(name)
     return found
 
@@ -90,10 +91,14 @@ def _stray_names(folder: str) -> list[str]:
     return list(filter(is_gguf_name, _searches[folder][0]))
 
 
+def _all_stray_names() -> list[str]:
+    folders = (folder for key in _WRONG_KEYS for folder in folder_paths.get_folder_paths(key))
+    return _one_part_of_each([name for folder in folders for name in _stray_names(folder)])
+
+
 def names_anywhere() -> list[str]:
     """Return all GGUF files, with those that were put in a folder where no loader looks."""
-    folders = (folder for key in _WRONG_KEYS for folder in folder_paths.get_folder_paths(key))
-    strays = _one_part_of_each([name for folder in folders for name in _stray_names(folder)])
+    strays = host.MISPLACED_FILES.attempt(_all_stray_names) or []
     return sorted({*gguf_names(CLIP), *gguf_names(UNET), *strays})
 
 

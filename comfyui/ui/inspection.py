@@ -18,6 +18,7 @@ from ...reports import report_text
 from ...reports.report import Report, describe_file, unknown_size_note
 from ...reports.report_text import Rows
 from ...storage.sizes import size_text
+from .. import host
 from ..diffusion import unet_loader
 from ..diffusion.wrong_encoder import required_files_for
 from ..text_encoders import model_fixes
@@ -58,9 +59,10 @@ def _refuse(report: Report, refusal: GGUFError) -> Rows:
 def _accept(report: Report, size: int, warnings: list[str]) -> Rows:
     report.missing_is_checked = True
     report.notes += dict.fromkeys(warnings)
-    room = size_text(int(comfy.model_management.minimum_inference_memory()))
+    room = host.REPORTS.attempt(lambda: int(comfy.model_management.minimum_inference_memory()))
+    to_work_in = "" if room is None else f", and at least {size_text(room)} to work in"
     memory = [
-        f"about {size_text(size)} for its weights, and at least {room} to work in.",
+        f"about {size_text(size)} for its weights{to_work_in}.",
         "Weights that do not fit on the GPU are sent to it as they run, which is slower.",
     ]
     return {"Loads": "yes", "Memory": memory}

@@ -7,10 +7,11 @@ import re
 from typing import Any, NamedTuple
 
 import comfy.sd
-from comfy.sd1_clip import SDTokenizer
+import comfy.sd1_clip
 
 from ...reports import tokens
 from ...vocab import Tokenizer
+from .. import host
 
 _PROMPT_SYNTAX = re.compile(r"\(.*\)|embedding:", re.DOTALL)
 
@@ -19,11 +20,11 @@ class _EncoderInput(NamedTuple):
     """What one of a CLIP's encoders gets, without padding. An embedding's tokens are vectors."""
 
     name: str
-    tokenizer: SDTokenizer
+    tokenizer: comfy.sd1_clip.SDTokenizer
     tokens: list[Any]
 
 
-def _without_padding(row: list[Any], tokenizer: SDTokenizer) -> list[Any]:
+def _without_padding(row: list[Any], tokenizer: comfy.sd1_clip.SDTokenizer) -> list[Any]:
     def is_padding(token: object) -> bool:
         return isinstance(token, int) and token == tokenizer.pad_token
 
@@ -43,7 +44,7 @@ def _encode(clip: comfy.sd.CLIP, prompt: str) -> list[_EncoderInput]:
     for name, rows in clip.tokenize(prompt).items():
         for attribute in (name, f"clip_{name}"):
             tokenizer = getattr(clip.tokenizer, attribute, None)
-            if isinstance(tokenizer, SDTokenizer):
+            if isinstance(tokenizer, comfy.sd1_clip.SDTokenizer):
                 kept = (_without_padding([pair[0] for pair in row], tokenizer) for row in rows)
                 title = attribute if name in ("l", "g", "h") else name  # CLIP's are one letter.
                 found.append(_EncoderInput(title, tokenizer, list(itertools.chain(*kept))))
@@ -64,7 +65,7 @@ def report_on_tokens(
     tokenizer = tokens.read_tokenizer(path)
     ids = tokenizer.encode(prompt, add_special)
     count, heading = len(ids), [tokens.count_text(len(ids))]
-    if encoded := _encode(clip, prompt) if clip else []:
+    if encoded := host.REPORTS.attempt(_encode, clip, prompt) if clip else []:
         count = len(encoded[0].tokens)
         heading = [f"{tokens.count_text(len(each.tokens))} reach {each.name}" for each in encoded]
         if same := next((each for each in encoded if _has_the_same_tokens(tokenizer, each)), None):

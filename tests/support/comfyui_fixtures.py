@@ -10,6 +10,8 @@ import pytest
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from lazygguf.comfyui import host
+
 from . import marks
 from .diffusion import MODELS, accept_small_models
 from .places import COMFYUI
@@ -34,6 +36,9 @@ def _tokenizer_read_once(cls, path, **options):
 
 @pytest.fixture(autouse=True)
 def as_in_a_workflow(monkeypatch):
+    for feature in host.FEATURES:  # Before a test replaces anything, and apart from other tests.
+        monkeypatch.setattr(feature, "_fault", feature.fault() if feature.is_expected else None)
+        monkeypatch.setattr(feature, "_was_said", False)
     accept_small_models(monkeypatch)
     monkeypatch.setattr(
         PreTrainedTokenizerBase, "from_pretrained", classmethod(_tokenizer_read_once)

@@ -3,12 +3,17 @@
 An `SDClipModel`'s settings say which layers and positions of its transformer it reads. For the
 length of its `forward`, the transformer is given less to do: see `unread_layers.py` and
 `padding.py`. At any other time, such as to generate text, the model is as ComfyUI built it.
+
+On a ComfyUI whose encoders are not the tested ones, each kind of skipping must first pass its
+comparison in `proof.py`. `verdicts.py` remembers the outcome.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+import os
+from collections.abc import Collection
 from typing import Any
 
 import comfy.sd
@@ -16,22 +21,37 @@ import comfy.sd1_clip
 from torch.nn import Module
 
 from ....errors import is_out_of_memory
+from ... import host
+from ...attributes import temporary_attributes
 from ...bulk import batches
-from ...patching.memory import is_dynamic
-from . import padding, unread_layers
-from .known_transformers import Transformer, find_transformer, is_from_comfyui, temporary_attributes
+from . import padding, proof, unread_layers, verdicts
+from .known_transformers import Transformer, find_transformer, is_from_comfyui
+from .verdicts import Kind
+
+SWITCH = "LAZYGGUF_SKIPPING"
+
+
+def is_switched_on() -> bool:
+    return os.environ.get(SWITCH, "").strip().lower() not in ("off", "0", "false", "no")
 
 
 def _run_transformer(
-    clip_model: SkippingClipModel, transformer: Transformer, *args: Any, **options: Any
+    clip_model: SkippingClipModel,
+    transformer: Transformer,
+    kinds: Collection[Kind],
+    *args: Any,
+    **options: Any,
 ) -> Any:
-    """Run the transformer's `forward` without the layers and padding that `clip_model` ignores."""
+    """Run the transformer's `forward` with these kinds of skipping."""
     arguments = dict(inspect.signature(transformer.forward).bind(*args, **options).arguments)
-    forward = unread_layers.without_unread_layers(clip_model, transformer)
-    forward = batches.in_a_batch(forward, transformer)
-    if clip_model.zero_out_masked:
+    forward = transformer.forward
+    if Kind.LAYERS in kinds:
+        forward = unread_layers.without_unread_layers(clip_model, transformer)
+    if Kind.BATCH in kinds:
+        forward = batches.in_a_batch(forward, transformer)
+    if Kind.ZEROED_PADDING in kinds:
         return padding.run_without_zeroed_padding(forward, transformer, arguments)
-    if clip_model.padding_is_cut_off:
+    if Kind.CUT_PADDING in kinds:
         return padding.run_without_cut_padding(forward, transformer, arguments)
     return forward(**arguments)
 
@@ -40,36 +60,67 @@ class SkippingClipModel(comfy.sd1_clip.SDClipModel):
     """A mixin that precedes the class of an `SDClipModel`, and skips within its `forward`."""
 
     padding_is_cut_off = False
+    # What a proof tries, in place of what is wanted and trusted.
+    kinds_on_trial: Collection[Kind] | None = None
 
-    def forward(self, *args: Any, **options: Any) -> Any:
-        transformer = find_transformer(self)
-        if transformer is None or not is_from_comfyui(super().forward, "comfy.sd1_clip"):
-            return super().forward(*args, **options)
-        forward = functools.partial(_run_transformer, self, transformer)
+    def shortenable(self) -> Transformer | None:
+        """Return the transformer, if it is known and no other pack has a hand in the encode."""
+        is_stock = is_from_comfyui(super().forward, "comfy.sd1_clip")
+        return find_transformer(self) if is_stock else None
+
+    def _wanted_kinds(self, transformer: Transformer) -> list[Kind]:
+        total, masks = len(transformer.layers), transformer.traits.masks_padding
+        applies = {
+            Kind.LAYERS: unread_layers.layers_to_run(self, total) < total,
+            Kind.ZEROED_PADDING: masks and self.zero_out_masked,
+            Kind.CUT_PADDING: masks and self.padding_is_cut_off and not self.zero_out_masked,
+            Kind.BATCH: masks and batches.is_gathering(),
+        }
+        return [kind for kind in applies if applies[kind]]
+
+    def _trusted_kinds(self, transformer: Transformer, tokens: Any) -> list[Kind]:
+        """Return the wanted kinds that are proved, each together with those before it."""
+        trusted: list[Kind] = []
+        for kind in self._wanted_kinds(transformer):
+            prove = functools.partial(proof.of_clip_model, self, transformer, tokens, trusted, kind)
+            if verdicts.is_trusted(self, kind, prove):
+                trusted.append(kind)
+        return trusted
+
+    def forward(self, tokens: Any, *args: Any, **options: Any) -> Any:
+        transformer, kinds = self.shortenable(), self.kinds_on_trial
+        if transformer and kinds is None:
+            kinds = host.SKIPPING.attempt(self._trusted_kinds, transformer, tokens)
+        if not transformer or not kinds:
+            return super().forward(tokens, *args, **options)
+        forward = functools.partial(_run_transformer, self, transformer, kinds)
         with temporary_attributes(transformer.module, forward=forward):
-            return super().forward(*args, **options)
+            return super().forward(tokens, *args, **options)
 
 
 class SkippingLTX(Module):
     """A mixin that precedes LTX-2's `LTXAVTEModel`, which cuts off the padding on the left."""
 
-    def encode_token_weights(self, *args: Any, **options: Any) -> Any:
+    def encode_token_weights(self, tokens: Any, *args: Any, **options: Any) -> Any:
         """Encode without the left padding, and again in full if ComfyUI turns out to read that.
 
         No setting says that it cuts. But one position of NaN stands in for the padding, so a
         ComfyUI that reads the padding gives NaN or trips over the length.
         """
         encode = super().encode_token_weights  # type: ignore[misc]
-        for clip_model in _clip_models(self):
+        for clip_model in filter(SkippingClipModel.shortenable, _clip_models(self)):
+            prove = functools.partial(proof.of_ltx_cut, self, encode, clip_model, tokens)
+            if not host.SKIPPING.attempt(verdicts.is_trusted, clip_model, Kind.LTX_CUT, prove):
+                continue
             try:
                 with temporary_attributes(clip_model, padding_is_cut_off=True):
-                    result = encode(*args, **options)
+                    result = encode(tokens, *args, **options)
                 if result[0].isfinite().all():
                     return result
             except (RuntimeError, IndexError) as error:
                 if is_out_of_memory(error):
                     raise
-        return encode(*args, **options)
+        return encode(tokens, *args, **options)
 
 
 def _mix_in(module: Module, mixin: type) -> None:
@@ -93,7 +144,7 @@ def enable_skipping(clip: comfy.sd.CLIP) -> None:
         elif "LTXAVTEModel" in [each.__name__ for each in type(module).__mro__]:
             _mix_in(module, SkippingLTX)
     # Dynamic VRAM moves a weight only when its layer runs.
-    if not is_dynamic(clip.patcher):
+    if not host.is_dynamic(clip.patcher):
         for clip_model in _clip_models(clip.cond_stage_model):
             unread_layers.hold_back(clip_model)
 
@@ -104,4 +155,4 @@ def release_layers_that_will_run(clip: comfy.sd.CLIP, to_generate: bool = False)
     Call this before ComfyUI loads the model onto its device.
     """
     for clip_model in _clip_models(clip.cond_stage_model):
-        unread_layers.release(clip_model, clip.patcher, all_layers=to_generate)
+        host.SKIPPING.attempt(unread_layers.release, clip_model, clip.patcher, to_generate)

@@ -6,8 +6,7 @@ of `SDClipModel.transformer`.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.nn import Module, ModuleList
@@ -66,17 +65,3 @@ def find_transformer(clip_model: Any) -> Transformer | None:
                 return None
             return Transformer(module, traits, module.forward)
     return None
-
-
-@contextlib.contextmanager
-def temporary_attributes(module: Any, **attributes: object) -> Iterator[None]:
-    """Shadow attributes of a module for the length of the block.
-
-    The module's code finds them, but its submodules and state dict are unchanged.
-    """
-    vars(module).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(module)[name]

@@ -10,8 +10,10 @@ from comfy.model_patcher import ModelPatcher
 from torch.nn import Module
 
 from ....quant.tensor import is_quantized
+from ...attributes import temporary_attributes
 from ...layers import GGMLLayer
-from .known_transformers import Transformer, find_transformer, temporary_attributes
+from .known_transformers import Transformer, find_transformer
+from .verdicts import Kind, has_failed
 
 
 def layers_to_run(clip_model: Any, total: int) -> int:
@@ -56,7 +58,7 @@ def _packed_layers(module: Module) -> Iterator[GGMLLayer]:
 
 
 def _unread(clip_model: Any) -> set[GGMLLayer]:
-    if (transformer := find_transformer(clip_model)) is None:
+    if (transformer := find_transformer(clip_model)) is None or has_failed(clip_model, Kind.LAYERS):
         return set()
     count = layers_to_run(clip_model, len(transformer.layers))
     return set(_packed_layers(transformer.layers[count:]))

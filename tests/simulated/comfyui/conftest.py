@@ -6,6 +6,7 @@ import pytest
 from support import marks
 from support.comfyui_fixtures import as_in_a_workflow, encoders, unets  # noqa: F401
 from support.simulated.machine import MODES, Machine
+from support.simulated.streams import ORDER
 
 
 @pytest.fixture(params=marks.everyday(MODES, ["partial", "dynamic"]))
@@ -30,3 +31,4 @@ def start(mode, monkeypatch, rank, warm_gpu):
     comfy.model_management.unload_all_models()
     for machine in machines:
         assert machine.cudart.refusals == 0 and machine.vbar_pins == 0
+        assert not ORDER.races, ORDER.races[0]

@@ -1,8 +1,9 @@
 """A second torch device without a GPU: real PrivateUse1 tensors over the CPU's memory.
 
 Mixing its tensors with the CPU's raises, as on CUDA, and it counts what a GPU would move. Nothing
-on it is asynchronous. Importing this registers the device for the whole process, where it would
-displace a real GPU as torch's accelerator. It uses private names of torch 2.14.
+on it is asynchronous, but `streams.py` notes each race that a GPU would have. Importing this
+registers the device for the whole process, where it would displace a real GPU as torch's
+accelerator. It uses private names of torch 2.14.
 """
 
 import contextlib
@@ -13,6 +14,8 @@ from dataclasses import dataclass
 import torch
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
+
+from .streams import ORDER
 
 aten = torch.ops.aten
 
@@ -25,6 +28,7 @@ class Counts:
     uploaded_unpinned: int = 0
     downloaded: int = 0
     read_from_file: int = 0
+    read_by_one_thread: int = 0
     traffic: int = 0  # What torch's operations read and write on the device.
     peak: int = 0
     launches: int = 0
@@ -97,9 +101,11 @@ class _Allocation:
     def __init__(self, storage, counted):
         self.storage, self.nbytes = storage, storage.nbytes() if counted else 0
         STATE.hold(self.nbytes)
+        self.uses = ORDER.allocate(storage.data_ptr(), self.nbytes)
 
-    def __del__(self, state=STATE):
+    def __del__(self, state=STATE, order=ORDER):
         state.held -= self.nbytes
+        order.free(self.uses)
 
 
 def _bind(tensor, cpu, counted=True):
@@ -133,11 +139,19 @@ def under(value):
     return torch.empty(0, dtype=value.dtype).set_(storage, *geometry)
 
 
+def _note_uses(tensors):
+    for tensor in filter(_is_on_device, tensors):
+        if allocation := getattr(tensor.untyped_storage(), "allocation", None):
+            ORDER.use(allocation.uses)
+
+
 def _copy_from(source, target, non_blocking=False):
     counts = STATE.counts
+    _note_uses([source, target])
     if not _is_on_device(target):
         counts.downloaded += source.nbytes
         counts.waits += 1
+        ORDER.host_waits_for(ORDER.current)
     elif not _is_on_device(source):
         counts.uploaded += target.nbytes
         counts.uploaded_unpinned += 0 if STATE.is_pinned(source.data_ptr()) else target.nbytes
@@ -157,8 +171,10 @@ def _resize(tensor, size, memory_format=None):
 
 
 def _with_faults(op, args, kwargs):
-    """Run on the CPU, with any of two faults that torch has had on Apple's GPUs."""
+    """Run on the CPU, with any of the faults that torch has had on Apple's and Intel's GPUs."""
     name, out = op.overloadpacket.__name__, kwargs.get("out")
+    if "shift" in name and "crashing shift" in STATE.faults and args[0].dtype == torch.uint8:
+        raise SystemExit("a shift of uint8 has crashed the process")
     shifts_bytes = name in ("__rshift__", "bitwise_right_shift") and args[0].dtype == torch.uint8
     if shifts_bytes and "signed shift" in STATE.faults:
         signed = (args[0].view(torch.int8).int() >> args[1]).to(torch.uint8)
@@ -200,6 +216,8 @@ def _run(op, *args, **kwargs):
             for arg, declared in zip(args, op._schema.arguments, strict=False)
         ]
     originals = {}
+    if not op.__name__.startswith("empty"):
+        _note_uses(given)
 
     def to_cpu(value):
         if not _is_on_device(value):

@@ -19,6 +19,7 @@ from lazygguf.quant.backends.rtc_kernels import RtcKernels
 
 from .. import gpu_on_cpu
 from .device import MODULE
+from .streams import ORDER
 
 INVALID_CONTEXT, NOT_FOUND = 201, 500
 # Handles have bits above the 32nd, so one passed as a C int would not be recognised.
@@ -146,6 +147,8 @@ class SimulatedGpu:
         values = tuple(
             c_uint64.from_address(pointers[i]).value for i in range(ARGUMENT_COUNTS[name])
         )
+        for value in values:
+            ORDER.use_address(value)
         grid, block = tuple(sizes[:3]), tuple(sizes[3:])
         self.launches.append(Launch(name, device, grid, block, shared_bytes, stream or 0, values))
         first = max(0, grid[0] - self.last_blocks_only) if self.last_blocks_only else 0

@@ -3,10 +3,10 @@
 Only what lies below ComfyUI is replaced: CUDA's streams and pinning, and comfy-aimdo's allocator.
 """
 
-import contextlib
 import ctypes
 import os
 from pathlib import Path
+from typing import ClassVar
 
 import comfy.model_management as management
 import comfy.model_patcher
@@ -17,6 +17,7 @@ from comfy.cli_args import args
 
 from ..versions import comfyui_lacks
 from .device import DEVICE, STATE, over, under
+from .streams import ORDER, Stream
 
 LEGACY_MODES = ("full", "highvram", "partial", "novram")
 DYNAMIC_MODES = ("dynamic", "dynamic-evicted", "dynamic-fast-disk")
@@ -27,14 +28,6 @@ PLENTY = 1 << 40
 
 def in_modes(*modes):
     return pytest.mark.parametrize("mode", modes)
-
-
-class Stream(contextlib.nullcontext):
-    def wait_stream(self, other):
-        pass
-
-    def synchronize(self):
-        pass
 
 
 def _is_writable(address):
@@ -130,9 +123,28 @@ class VramBuffer:
         STATE.held -= self.used
 
 
+class ModelMMAP:
+    """A file that aimdo has opened. Only through such a handle does Windows read in parallel."""
+
+    handles: ClassVar = set()
+
+    def __init__(self, path):
+        self.handle = os.open(path, os.O_RDONLY)
+        self.handles.add(self.handle)
+
+    def get_file_handle(self):
+        return self.handle
+
+    def __del__(self):
+        self.handles.remove(self.handle)
+        os.close(self.handle)
+
+
 def _read_file(file, offset, size, address):
+    handle = file if isinstance(file, int) else file.fileno()
     STATE.counts.read_from_file += size
-    ctypes.memmove(address, os.pread(file.fileno(), size, offset), size)
+    STATE.counts.read_by_one_thread += 0 if handle in ModelMMAP.handles else size
+    ctypes.memmove(address, os.pread(handle, size, offset), size)
 
 
 def read_file_to_device(file, offset, size, stream, address, device, mark_cold=True):
@@ -205,7 +217,11 @@ class Machine:
             self.monkeypatch.setattr(owner, name, value, raising=False)
 
     def _add_device(self):
-        free_ram, current = management.get_free_memory, Stream()
+        free_ram, streams = management.get_free_memory, [Stream(), Stream()]
+
+        def synchronize():
+            for stream in (ORDER.compute, *streams):
+                stream.synchronize()
 
         def free_memory(dev=None, torch_free_too=False):
             if dev is not None and dev.type == "cpu":
@@ -227,28 +243,30 @@ class Machine:
             minimum_inference_memory=lambda: 0,
             extra_reserved_memory=lambda: 0,
             NUM_STREAMS=2,
-            STREAMS={DEVICE: [Stream(), Stream()]},
+            STREAMS={DEVICE: streams},
             STREAM_CAST_BUFFERS={},
             LARGEST_CASTED_WEIGHT=(None, 0),
-            current_stream=lambda device: current,
+            current_stream=lambda device: ORDER.current,
             MAX_PINNED_MEMORY=1 << 32,
             TOTAL_PINNED_MEMORY=0,
             PINNED_MEMORY={},
             soft_empty_cache=lambda *_, **__: None,
-            synchronize=lambda: None,
+            synchronize=synchronize,
         )
         self._set(torch.cuda, cudart=lambda: self.cudart)
         self._set(torch.Tensor, is_pinned=lambda tensor: STATE.is_pinned(tensor.data_ptr()))
         self._set(STATE, pinned={})
+        self._set(ORDER, races=[])
 
     def _add_aimdo(self):
-        import comfy_aimdo
+        import comfy_aimdo.model_mmap
 
         self._set(comfy.memory_management, aimdo_enabled=True)
         self._set(comfy.model_patcher, CoreModelPatcher=comfy.model_patcher.ModelPatcherDynamic)
         self._set(args, fast_disk=self.mode == "dynamic-fast-disk")
         self._set(management, STREAM_AIMDO_CAST_BUFFERS={}, LARGEST_AIMDO_CASTED_WEIGHT=(None, 0))
         self._set(comfy_aimdo.model_vbar, ModelVBAR=lambda *_, **__: Vbar(self))
+        self._set(comfy_aimdo.model_mmap, ModelMMAP=ModelMMAP)
         self._set(comfy_aimdo.vram_buffer, VRAMBuffer=VramBuffer)
         self._set(
             comfy_aimdo.host_buffer, HostBuffer=HostBuffer, read_file_to_device=read_file_to_device
