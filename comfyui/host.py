@@ -124,6 +124,7 @@ HOOKS = _feature(
 LOW_RANK = _feature(
     "LoRAs without merging",
     _has("comfy.weight_adapter", "LoRAAdapter"),
+    _has("comfy.lora", "load_lora"),
     without="each LoRA is merged whenever its layer runs, which is slower",
 )
 
@@ -250,7 +251,7 @@ SAVING = _feature(
     _mentions(_PATCHER, "cached_patcher_init", since=(0, 16)),
     _has("comfy.lora", "calculate_weight"),
     _has("comfy.utils", "set_attr"),
-    _has("comfy.model_base", "SDXL", "ModelType"),
+    _has("comfy.model_base", "BaseModel", "SDXL", "ModelType"),
     _has(_MANAGEMENT, "get_torch_device", "free_memory"),
     _has("folder_paths", "get_output_directory", "get_save_image_path"),
 )

@@ -138,9 +138,8 @@ class PackedModelPatcher(ModelPatcher):
         elif device_to is not None:
             with memory.keeping_packed_weights_resident(self):
                 super().load(device_to, *args, **options)
-            # No self-check can run this patcher, so its callback is not trusted to have come last.
-            if any(vars(layer).get("weight_lowvram_function") for layer in _patched_layers(self)):
-                _patch_each_weight_once(self)
+            # No self-check can run this patcher, so it is not trusted to have called us back.
+            _patch_each_weight_once(self)
 
     def partially_load(
         self, device_to: torch.device, extra_memory: float = 0, *args: Any, **options: Any

@@ -62,14 +62,14 @@ def _are_close(found: Tensor, expected: Tensor) -> bool:
 def _patcher(is_packed: bool) -> ModelPatcher:
     data = torch.from_numpy(random_rows(Type.Q8_0, _ROWS, _WIDTH))
     weight = GGMLTensor.pack(data, Type.Q8_0, (_ROWS, _WIDTH))
-    bias = torch.zeros(_ROWS, dtype=_DTYPE)  # ComfyUI drops the cached hooks of a model of one key.
     if is_packed:
-        layer = GGMLOps.Linear(_WIDTH, _ROWS, dtype=_DTYPE)
-        layer.load_state_dict({"weight": weight, "bias": bias})
+        layer = GGMLOps.Linear(_WIDTH, _ROWS, bias=False, dtype=_DTYPE)
+        layer.load_state_dict({"weight": weight})
     else:
-        layer = comfy.ops.manual_cast.Linear(_WIDTH, _ROWS, dtype=_DTYPE)
+        layer = comfy.ops.manual_cast.Linear(_WIDTH, _ROWS, bias=False, dtype=_DTYPE)
         layer.weight = Parameter(dequantize_tensor(weight, _DTYPE), requires_grad=False)
-        layer.bias = Parameter(bias, requires_grad=False)
+    # ComfyUI drops the cached hooks of a model of one key. Another dtype makes it cast the layer.
+    layer.bias = Parameter(torch.zeros(_ROWS, dtype=torch.float32), requires_grad=False)
     return ModelPatcher(Sequential(layer), load_device=_CPU, offload_device=_CPU)
 
 

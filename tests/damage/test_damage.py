@@ -4,6 +4,7 @@ import hashlib
 import random
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -82,6 +83,16 @@ def test_a_hole_of_4_mib_anywhere_gives_a_message(qtype, tmp_path, caplog):
         refusals += message.startswith("refused")
     # One that happens to begin and end with rows is only a warning.
     assert refusals >= 12
+
+
+def test_windows_finds_the_same_with_no_map_of_its_own(tmp_path, monkeypatch):
+    whole = model(Type.Q8_0).write(tmp_path / "whole.gguf")
+    path = put_nan(shutil.copy(whole, tmp_path / "m.gguf"), "blk.3.up.weight")
+    overwrite(path, read_gguf(path).tensors[TABLE].offset + 4 * MIB - 70_001, bytes(MIB))
+    expected = findings(path)
+    monkeypatch.setattr(scan, "sys", SimpleNamespace(platform="win32"), raising=False)
+    monkeypatch.setattr(scan, "mmap", None)
+    assert findings(path) == expected and len(expected) == 2 and findings(whole) == []
 
 
 @pytest.mark.parametrize("share", [0.05, 0.1, 0.5, 0.7])

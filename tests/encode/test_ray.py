@@ -87,6 +87,45 @@ def test_an_address_where_nothing_listens_is_refused(tmp_path):
     assert done.returncode == 1 and "Ray cannot use this address" in done.stderr
 
 
+@marks.ray
+@needs_ray
+def test_a_ray_that_may_start_its_api_server_is_refused_and_not_started(tmp_path):
+    program = f"""
+import os, runpy, sys
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+import ray._private.node
+del ray._private.node.Node.start_api_server
+ray.init = lambda *args, **options: sys.exit("started")
+runpy.run_path({pack.__file__!r}, run_name="__main__")
+"""
+    options = ["encode", GEMMA, "a fox", "--output-dir", tmp_path, "--ray", "local"]
+    done = subprocess.run([sys.executable, "-c", program, *options], capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "cannot be kept from probing" in line and "ray[data]==" in line
+
+
+@marks.ray
+@needs_ray
+def test_local_workers_find_this_copy_without_pythonpath(tmp_path):
+    """Portable ComfyUI's Python ignores it."""
+    (tmp_path / "ask.py").write_text(f"""
+import os, runpy
+runpy.run_path({pack.__file__!r})["import_pack"]()
+from lazygguf.encode import ray_job
+
+def ask():
+    import lazygguf.errors
+    return os.environ.get("PYTHONPATH", ""), lazygguf.__file__, lazygguf.errors.__file__
+
+with ray_job._connected("local", 1) as ray:
+    print(*ray.get(ray.remote(ask).remote()), sep="\\n")
+""")
+    printed = subprocess.check_output([sys.executable, "ask.py"], cwd=tmp_path, text=True)
+    search_path, package, module = printed.split("\n")[-4:-1]
+    assert "lazygguf-" not in search_path and "lazygguf-" in package
+    assert module == str(pack.ROOT / "errors.py")
+
+
 def cluster_of(*machines):
     """What `_pool` asks of Ray, for these machines and one that has died."""
     nodes = [{"Alive": True, "Resources": resources} for resources in machines]

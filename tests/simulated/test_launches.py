@@ -153,3 +153,15 @@ def test_a_card_too_old_for_nvrtc(rank, packed, monkeypatch, caplog):
     assert torch.equal(dispatch.dequantize(packed, Type.Q4_K, torch.float32).cpu(), WEIGHT)
     (warning,) = caplog.messages
     assert "could not be built" in warning and not gpu.images
+
+
+def test_zludas_nvrtc_is_asked_for_ptx(rank, packed, monkeypatch, caplog):
+    """Its other two functions return error 11."""
+    compiler = gpu_on_cpu.nvrtc()
+    status, absent = compiler.status, ("GetNumSupportedArchs", "GetCUBINSize", "GetCUBIN")
+    monkeypatch.setattr(
+        compiler, "status", lambda name, *a: 11 if name in absent else status(name, *a)
+    )
+    gpu = rank(SimulatedGpu(compiler))
+    assert torch.equal(dispatch.dequantize(packed, Type.Q4_K, torch.float32).cpu(), WEIGHT)
+    assert b".target sm_86" in gpu.images[0] and not caplog.messages

@@ -15,6 +15,8 @@ from lazygguf.quant.backends import selection, tiles, torch_ops
 from lazygguf.quant.backends.interface import FLOAT_DTYPES
 from lazygguf.quant.formats import FORMATS
 from lazygguf.quant.samples import random_rows
+from lazygguf.quantize.blocks.packing import QUANTIZERS
+from lazygguf.quantize.blocks.rows import quantize_rows
 from support import marks
 from support.files import error
 from support.ggml import reference_values
@@ -56,6 +58,47 @@ def test_arbitrary_bytes_dequantize_to_gguf_pys_values(fmt, dtype, faults):
     found = dispatch.dequantize(torch.from_numpy(packed).to(DEVICE), fmt.qtype, dtype).cpu()
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     assert selection.choose(DEVICE, fmt, dtype).name == "torch"
+
+
+@pytest.fixture
+def intel(monkeypatch):
+    monkeypatch.setattr(STATE, "faults", {"crashing shift"})
+    monkeypatch.setattr("lazygguf.quant.byte_shifts.DEVICE_TYPES", ("sim",))
+    with pytest.raises(SystemExit):
+        torch.ones(1, dtype=torch.uint8).to(DEVICE) << 4
+
+
+@each_format
+def test_no_bytes_are_shifted_on_an_intel_gpu(fmt, intel):
+    packed = random_rows(fmt.qtype, 3, 768)
+    found = dispatch.dequantize(torch.from_numpy(packed).to(DEVICE), fmt.qtype, torch.float32)
+    assert torch.equal(found.cpu(), torch.from_numpy(reference_values(packed, fmt.qtype)))
+    assert selection.choose(DEVICE, fmt, torch.float32).name == "torch"
+
+
+@pytest.mark.parametrize("qtype", QUANTIZERS, ids=lambda qtype: qtype.name)
+def test_nor_to_quantize_there(qtype, intel):
+    rows = torch.arange(2 * 256.0).sin().view(2, 256)
+    packed = quantize_rows(rows.to(DEVICE), qtype).cpu().numpy()
+    on_the_cpu = reference_values(quantize_rows(rows, qtype).numpy(), qtype)
+    assert np.allclose(reference_values(packed, qtype), on_the_cpu, atol=1e-3)
+
+
+@pytest.mark.parametrize(("tokens", "is_whole"), [(511, False), (512, True)])
+def test_cuda_gets_a_whole_output_for_a_bias_where_the_weight_is_no_larger(
+    tokens, is_whole, monkeypatch
+):
+    """cuBLAS fuses no bias into a slice of columns."""
+    monkeypatch.setattr(tiles, "GPU_TILE_BYTES", 16 * 512 * 4)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda self: self.device == DEVICE))
+    packed, outputs, addmm = random_rows(Type.Q4_K, 53, 512), [], torch.addmm
+    monkeypatch.setattr(torch, "addmm", lambda *a, out: outputs.append(out) or addmm(*a, out=out))
+    x, bias = torch.arange(tokens * 512.0).sin().view(tokens, 512), torch.arange(53.0)
+    operands = (each.to(DEVICE) for each in (x, torch.from_numpy(packed)))
+    found = tiles.tiled_linear(torch_ops, *operands, FORMATS[Type.Q4_K], bias.to(DEVICE))
+    expected = x @ torch.from_numpy(reference_values(packed, Type.Q4_K)).T + bias
+    assert error(found.cpu(), expected) < 1e-5
+    assert [out.is_contiguous() for out in outputs] == ([True] if is_whole else [False] * 4)
 
 
 @pytest.mark.parametrize("biased", [False, True])

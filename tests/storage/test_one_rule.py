@@ -10,8 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lazygguf.encode import encoder
+from lazygguf.errors import GGUFError
 from lazygguf.quantize import compare, export, write
 from lazygguf.storage.atomic import replacing
+from lazygguf.storage.inputs import InputFiles
+from lazygguf.storage.new_file import new_file
 from support.files import Model
 from support.folders import contents
 from support.originals import FIXTURES
@@ -163,3 +166,46 @@ def test_the_next_write_removes_only_the_partial_files_of_the_dead(name, command
             assert set(tmp_path.glob(".*.partial")) == {ours, tmp_path / ".lazygguf-1.partial"}
         other.kill()
     assert command(*words.split(), f"b{ending}")[0] == 0 and list(tmp_path.glob(".*")) == []
+
+
+@pytest.fixture
+def open_files(monkeypatch):
+    """Names that Windows would neither rename nor replace, since a program has them open."""
+    names = set()
+
+    def as_on_windows(move, code):
+        def refusing(source, target):
+            if os.path.basename(target) in names:
+                error = PermissionError(13, "The file is being used by another process")
+                error.winerror = code
+                raise error
+            move(source, target)
+
+        return refusing
+
+    monkeypatch.setattr(os, "rename", as_on_windows(os.rename, 32))
+    monkeypatch.setattr(os, "replace", as_on_windows(os.replace, 5))
+    return names
+
+
+def test_an_open_output_is_refused_before_the_work(command, open_files, tmp_path, monkeypatch):
+    (tmp_path / "out.gguf").write_text("loaded")
+    open_files.add("out.gguf")
+    monkeypatch.setattr(write, "quantize_rows", None)
+    before = contents(tmp_path)
+    status, _, errors = command(*WRITERS["quantize"][0].split(), "out.gguf", "--force")
+    assert status == 1 and "another program has this file open" in errors
+    assert contents(tmp_path) == before
+
+
+def test_the_result_is_kept_if_the_output_was_opened_meanwhile(open_files, tmp_path):
+    (tmp_path / "out.gguf").write_text("old")
+    with (
+        pytest.raises(GGUFError, match="the new one is in") as refusal,
+        new_file("out.gguf", 3, InputFiles(), force=True) as partial,
+    ):
+        partial.write_text("new")
+        open_files.add("out.gguf")
+    (kept,) = tmp_path.glob("out.*.gguf")
+    assert kept.name in str(refusal.value) and kept.read_text() == "new"
+    assert (tmp_path / "out.gguf").read_text() == "old"

@@ -12,7 +12,7 @@ from lazygguf.families.detect import identify
 from lazygguf.families.names import embedding_length
 from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
 
-from .shrunk import CASES, small_clip
+from .shrunk import CASES, fitted, small_clip, stock_clip
 from .versions import COMFYUI_VERSION, TESTED
 
 IMAGE = torch.rand(1, 64, 64, 3, generator=torch.Generator().manual_seed(0))
@@ -62,3 +62,16 @@ def through_the_model(clip, tokens):
 
 def with_image(image=IMAGE):
     return [2, 9, {"type": "image", "data": image, "original_type": "image"}, 20, 30]
+
+
+def greedy_without_a_cache(weights, text, images):
+    """Five ids from stock Qwen2.5-VL's forward pass, which places an image's tokens by itself."""
+    stock = stock_clip([weights], "qwen_image")
+    head = weights.get("lm_head.weight", weights["model.embed_tokens.weight"])
+    tokens = fitted(stock.tokenize(text, images=images))
+    ids, wrapper = [token[0] for token in tokens["qwen25_7b"][0]], parts(stock)
+    for _ in range(5):
+        embeds, _, _, info = wrapper.process_tokens([ids], "cpu")
+        states = wrapper.transformer(None, None, embeds=embeds, embeds_info=info)[0]
+        ids.append(int((head @ states[0, -1]).argmax()))
+    return ids[-5:]

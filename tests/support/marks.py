@@ -7,6 +7,7 @@ browser = pytest.mark.slow("the browser")
 ray = pytest.mark.slow("Ray")
 other_programs = pytest.mark.slow("other programs and packs")
 servers = pytest.mark.slow("further servers")
+edited = pytest.mark.slow("further edits of ComfyUI")
 full_size = pytest.mark.slow("real weights and full sizes")
 matrix = pytest.mark.slow("the full matrix of modes, formats and dtypes")
 

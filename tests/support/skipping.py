@@ -88,6 +88,10 @@ def with_stock_twin(name, folder, monkeypatch):
         (ours,) = DualCLIPLoaderGGUF().load_clip("model.gguf", "projection.safetensors", "ltxv")
     else:
         ours = load(case.type)
+    if name == "ovis":  # It finds no end of its template in folded ids, and would keep only a zero.
+        monkeypatch.setattr(
+            comfy_encoder("ovis.OvisTEModel").encode_token_weights, "__defaults__", (0,)
+        )
     clips = ours, stock_clip(weights, case.type)
     for clip in clips:  # As `fitted` does with the tokens, so that padding is still masked.
         wrapper = parts(clip)

@@ -18,6 +18,7 @@ from comfy_extras import nodes_hooks, nodes_model_merging
 from safetensors.torch import save_file
 
 from lazygguf.comfyui.caching import keys
+from lazygguf.comfyui.source_digest import SourceWasUpdated, digest_of_sources
 from lazygguf.comfyui.text_encoders.clip_loader import load_clip
 from lazygguf.errors import GGUFError
 from lazygguf.loader import gguf_clip_loader
@@ -243,10 +244,10 @@ def test_source_is_known_by_its_lines(tmp_path):
     def digest(data, age=10**6):
         (tmp_path / "a.py").write_bytes(data)
         os.utime(tmp_path / "a.py", (0, time.time() - age))
-        return keys._digest_of_sources(tmp_path, [tmp_path / "a.py"])
+        return digest_of_sources(tmp_path, [tmp_path / "a.py"])
 
     assert digest(b"x = 1\n") == digest(b"x = 1\r\n") != digest(b"x = 2\n")
-    with pytest.raises(keys.NotCacheable, match="needs a restart"):
+    with pytest.raises(SourceWasUpdated):
         digest(b"x = 3\n", age=0.001)
 
 

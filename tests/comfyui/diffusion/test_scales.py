@@ -1,6 +1,5 @@
 """Files that keep scales beside their weights: scaled fp8, and ComfyUI's integer formats."""
 
-import inspect
 import json
 
 import comfy.ops
@@ -10,6 +9,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from lazygguf.comfyui import feature
 from lazygguf.comfyui.compat import as_comfyui_gguf
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
@@ -140,6 +140,6 @@ def test_a_comfyui_that_cannot_run_it_is_told_apart(lacks, load, monkeypatch):
     if lacks == "int8":
         monkeypatch.delitem(comfy.quant_ops.QUANT_ALGOS, "int8_tensorwise", raising=False)
     else:
-        monkeypatch.setattr(inspect, "getsource", lambda module: "")
+        monkeypatch.setattr(feature, "RUNNING", min(feature.RUNNING, (0, 26, 0)))
     with pytest.raises(GGUFError, match=r"m\.gguf: .* is Q8_CR .*Update ComfyUI"):
         load(with_integers(ROTATED | {"weight_rotated": True}))

@@ -7,9 +7,9 @@ import torch
 
 from lazygguf.errors import GGUFError
 from lazygguf.loader import gguf_clip_loader
-from support.encoders import IMAGE, load, parts
+from support.encoders import IMAGE, greedy_without_a_cache, load, parts
 from support.files import densified
-from support.shrunk import CASES, comfy_encoder, fitted, stock_clip
+from support.shrunk import CASES, comfy_encoder, fitted
 
 CHAT = (
     "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
@@ -33,26 +33,15 @@ def text_generate(clip, image):
     return node.execute(clip, "What is this?", 5, {"sampling_mode": "off"}, image=image).args[0]
 
 
-def greedy_without_a_cache(stock, head, image):
-    """Through the encoder's own forward pass, which places an image's tokens by itself."""
-    images = [] if image is None else list(image.split(1))
-    tokens = fitted(stock.tokenize(CHAT.format(PLACE * len(images)), images=images))
-    ids, wrapper = [token[0] for token in tokens["qwen25_7b"][0]], parts(stock)
-    for _ in range(5):
-        embeds, _, _, info = wrapper.process_tokens([ids], "cpu")
-        states = wrapper.transformer(None, None, embeds=embeds, embeds_info=info)[0]
-        ids.append(int((head @ states[0, -1]).argmax()))
-    return ids[-5:]
-
-
 @pytest.mark.parametrize("type_name", ["qwen_image", "longcat_image"])
 def test_it_captions_an_image(type_name, path):
-    weights = densified(gguf_clip_loader(path))
-    ours, stock = load(type_name), stock_clip([weights], "qwen_image")
-    head = weights.get("lm_head.weight", weights["model.embed_tokens.weight"])
-    images = (None, IMAGE, torch.cat([1 - IMAGE, IMAGE]))
-    found = [text_generate(ours, image) for image in images]
-    assert found == [greedy_without_a_cache(stock, head, image) for image in images]
+    weights, ours = densified(gguf_clip_loader(path)), load(type_name)
+    cases = ([], [IMAGE], [1 - IMAGE, IMAGE])
+    found = [text_generate(ours, torch.cat(images) if images else None) for images in cases]
+    assert found == [
+        greedy_without_a_cache(weights, CHAT.format(PLACE * len(images)), images)
+        for images in cases
+    ]
     assert found[0] != found[1]
 
 
@@ -68,3 +57,9 @@ def test_it_stops_at_the_end_of_its_turn(path, monkeypatch):
 def test_without_a_projector_the_image_is_not_dropped(path):
     with pytest.raises(GGUFError, match="an image needs this encoder's projector"):
         text_generate(load("qwen_image", mmproj="none"), IMAGE)
+
+
+@pytest.mark.parametrize("medium", ["video", "audio"])
+def test_nor_is_a_video_or_a_sound(medium, path):
+    with pytest.raises(GGUFError, match=f"cannot give {medium}"):
+        load("qwen_image").tokenize("What?", image=None, skip_template=False, **{medium: IMAGE})

@@ -12,6 +12,7 @@ import comfy.model_management
 import comfy.sd
 import pytest
 import torch
+from comfy.cli_args import args
 
 from lazygguf.dequant import is_quantized
 from lazygguf.loader import gguf_clip_loader
@@ -24,6 +25,7 @@ from support.saving import assert_alike, saved_diffs, saved_weights
 from support.shrunk import CASES, comfy_encoder, generated, stock_clip
 from support.simulated.device import DEVICE, STATE, counting
 from support.simulated.machine import DYNAMIC_MODES, RESIDENT_MODES, in_modes
+from support.simulated.streams import ORDER
 from support.twins import Subject, as_other_packs_load, patched
 from support.versions import comfyui_module
 
@@ -206,24 +208,17 @@ def test_an_offloaded_lora_is_sent_with_its_weight_from_pinned_memory(flux, lora
 
 
 @in_modes("novram", "dynamic-evicted")
-def test_what_comes_on_an_offload_stream_is_kept_until_the_call_ends(
-    flux, lora, start, monkeypatch
+@pytest.mark.parametrize("allocator", ["cudaMallocAsync", "native"])
+def test_what_comes_on_an_offload_stream_is_freed_only_after_that_waits(
+    allocator, cases, start, monkeypatch
 ):
-    """Else the stream's next copy could overwrite it. Nothing here is asynchronous to show that."""
+    monkeypatch.setattr(args, "cuda_malloc", allocator == "cudaMallocAsync")
     start()
-    step(patcher := patched(load(), lora), "flux")
-    layer, sent, cast_to = patcher.model.diffusion_model.txt_in, [], comfy.model_management.cast_to
-
-    def noted(source, *args, stream=None, **options):
-        assert stream is not None and all(copy() is not None for copy in sent)
-        copy = cast_to(source, *args, stream=stream, **options)
-        if not isinstance(source, torch.nn.Parameter):
-            sent.append(weakref.ref(copy))
-        return copy
-
-    monkeypatch.setattr(comfy.model_management, "cast_to", noted)
-    layer(torch.ones(1, 64, device=DEVICE))
-    assert [copy() for copy in sent] == [None, None]
+    loras, expected = cases["other kinds"]
+    assert error(step(patched(load(), *loras), "flux"), expected) < 1e-5
+    gc.collect()
+    assert not ORDER.races, ORDER.races[0]
+    assert all(stream.queued for stream in comfy.model_management.STREAMS[DEVICE])
 
 
 @in_modes("dynamic")

@@ -2,6 +2,7 @@
 
 import comfy.model_management
 import pytest
+import torch
 from gguf import GGMLQuantizationType as Type
 
 from lazygguf.errors import GGUFError
@@ -10,6 +11,8 @@ from support.diffusion import step, stock_model
 from support.files import Model, error
 from support.holes import put_nan
 from support.scaled import FLUX, FORMATS, LINEARS, in_comfy_format, unscaled
+from support.simulated.device import DEVICE, counting
+from support.simulated.machine import in_modes
 
 
 def load(machine, path):
@@ -23,6 +26,17 @@ def test_fp8_scales(per_row, start, unets):
     patcher = load(start(), model.write(unets / "m.gguf"))
     for _ in range(2):
         assert error(step(patcher, "flux"), expected) < 1e-5
+
+
+@in_modes("full", "dynamic")
+def test_the_scales_of_rows_are_uploaded_once(start, unets):
+    model, _ = unscaled(FLUX, LINEARS, Type.Q8_0, per_row=True)
+    step(patcher := load(start(), model.write(unets / "m.gguf")), "flux")
+    layer = patcher.model.diffusion_model.get_submodule(LINEARS[0].removesuffix(".weight"))
+    x = torch.ones(1, layer.in_features, device=DEVICE)
+    counts = counting()
+    layer(x)
+    assert counts.uploaded == 0 < counts.launches
 
 
 def test_q8_cr(start, unets):

@@ -5,6 +5,7 @@ import types
 import weakref
 
 import comfy.model_management
+import comfy.sd
 import numpy as np
 import psutil
 import pytest
@@ -19,7 +20,7 @@ from support.diffusion import forward, run, step, stock_model, weights_of, with_
 from support.files import Model, error
 from support.shrunk import CASES, comfy_encoder, conditioning, generated, override, wide
 from support.simulated.device import DEVICE, STATE, counting
-from support.simulated.machine import DYNAMIC_MODES, LEGACY_MODES, in_modes
+from support.simulated.machine import DYNAMIC_MODES, LEGACY_MODES, ModelMMAP, in_modes
 
 
 @pytest.fixture
@@ -47,6 +48,7 @@ def test_dynamic_vram_reads_the_file_and_not_the_map(flux, start):
     step(patcher, "flux")
     size = patcher.model_size()
     assert counts.read_from_file > 0.99 * size and private_bytes(patcher.model) == 0
+    assert counts.read_by_one_thread == 0
     # ComfyUI's own pinned copy is then the only one, and a fast disk needs none.
     copies = 0 if machine.mode == "dynamic-fast-disk" else 1
     assert sum(STATE.pinned.values()) / size == pytest.approx(copies, abs=0.02)
@@ -80,6 +82,36 @@ def test_a_file_replaced_under_its_name_is_not_read_in_its_place(flux, start, un
     (unets / "new.gguf").write_bytes(bytes((unets / "m.gguf").stat().st_size))
     (unets / "new.gguf").replace(unets / "m.gguf")
     assert error(step(patcher, "flux"), expected) < 1e-5
+
+
+@in_modes("dynamic-evicted")
+def test_nor_is_one_that_was_replaced_during_the_load(flux, start, unets, monkeypatch):
+    expected, load_model = (
+        run(stock_model(flux.dense()), "flux"),
+        comfy.sd.load_diffusion_model_state_dict,
+    )
+
+    def replacing_first(*args, **options):
+        (unets / "new.gguf").write_bytes(bytes((unets / "m.gguf").stat().st_size))
+        (unets / "new.gguf").replace(unets / "m.gguf")
+        return load_model(*args, **options)
+
+    start()
+    monkeypatch.setattr(comfy.sd, "load_diffusion_model_state_dict", replacing_first)
+    assert error(step(load(), "flux"), expected) < 1e-5
+
+
+@in_modes("dynamic")
+def test_aimdos_handle_is_closed_with_the_model(flux, start):
+    start()
+    before = set(ModelMMAP.handles)
+    step(patcher := load(), "flux")
+    gc.collect()
+    assert len(ModelMMAP.handles - before) == 1
+    comfy.model_management.unload_all_models()
+    del patcher
+    gc.collect()
+    assert ModelMMAP.handles <= before
 
 
 @in_modes("dynamic")

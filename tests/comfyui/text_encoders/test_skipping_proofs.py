@@ -1,0 +1,95 @@
+"""On an untested source, each sound kind of skipping passes its proof, cheaply and once."""
+
+import copy
+
+import pytest
+
+from lazygguf.comfyui.bulk.batches import run_together
+from lazygguf.comfyui.text_encoders.skipping import verdicts
+from lazygguf.ops import GGMLOps
+from support import marks
+from support.encoders import load
+from support.logs import warnings_in
+from support.shrunk import CASES, PROMPT, fitted
+from support.skipping import (
+    SKIPPING_CASES,
+    assert_same_conditioning,
+    with_last_layer,
+    with_lora,
+    with_stock_twin,
+    work_done,
+)
+
+
+def restart():
+    verdicts.known.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def untested(monkeypatch, tmp_path):
+    monkeypatch.setattr(verdicts, "TESTED_SOURCE", "")
+    monkeypatch.setattr(verdicts, "path", lambda: tmp_path / "user/skipping.json")
+    restart()
+    yield
+    restart()
+
+
+@pytest.fixture
+def t5(encoders, monkeypatch):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    return lambda **options: load("stable_audio", **options)
+
+
+def encoded(clip, **options):
+    tokens = fitted(clip.tokenize(PROMPT, **options))
+    return clip.encode_from_tokens(copy.deepcopy(tokens), return_dict=True)
+
+
+@pytest.mark.parametrize("name", marks.everyday(SKIPPING_CASES, ["t5-base", "gemma2", "ovis"]))
+def test_every_encoder_passes(name, encoders, monkeypatch, caplog):
+    ours, stock = with_stock_twin(name, encoders, monkeypatch)
+    caplog.clear()
+    options = SKIPPING_CASES[name].tokenize
+    for change in (with_lora, lambda clip: with_last_layer(clip, -2)):
+        (found,) = run_together([lambda clip=change(ours): encoded(clip, **options)])  # noqa: B008
+        assert_same_conditioning(found, encoded(change(stock), **options))
+    assert verdicts.known() and all(verdicts.known().values()) and not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("matmul", ["exact", "int8"])
+def test_a_proof_multiplies_by_no_weight(matmul, t5, monkeypatch):
+    clip, layers, run = with_last_layer(t5(matmul=matmul), 0), [], GGMLOps.Linear.run
+    monkeypatch.setattr(GGMLOps.Linear, "run", lambda *a: layers.append(a[0]) or run(*a))
+    encoded(clip)
+    assert list(verdicts.known().values()) == [True, True] and len(layers) == len(set(layers)) == 6
+
+
+def test_each_layer_setting_has_its_own_verdict(t5):
+    clip, counts = t5(), []
+    for layer in (None, None, 0, -2, 0):
+        encoded(with_last_layer(clip, layer))
+        counts.append(len(verdicts.known()))
+    assert counts == [1, 1, 3, 5, 5]
+
+
+@pytest.mark.parametrize("contents", [b"", b"[]", b'{"sources": 1}', b"\xff{", None], ids=repr)
+def test_a_damaged_or_unwritable_file_of_verdicts_costs_only_a_proof(contents, t5, caplog):
+    if contents is None:
+        verdicts.path().parent.write_text("a file in the folder's place")
+    else:
+        verdicts.path().parent.mkdir()
+        verdicts.path().write_bytes(contents)
+    with work_done() as work:
+        encoded(t5())
+    assert work["positions"] < 20 and not warnings_in(caplog)
+    restart()
+    assert len(verdicts.known()) == (contents is not None)
+
+
+@pytest.mark.parametrize("value", ["off", "0", "False "])
+def test_the_switch(value, t5, monkeypatch):
+    expected = encoded(with_last_layer(t5(), 0))
+    monkeypatch.setenv("LAZYGGUF_SKIPPING", value)
+    with work_done() as work:
+        assert_same_conditioning(encoded(with_last_layer(t5(), 0)), expected)
+    assert work == {"layers": 2, "positions": 128}
