@@ -65,7 +65,8 @@ def _row(name: str, path: Path, loader_type: str, repeats: int) -> list[object]:
         return map(statistics.median, zip(*runs, strict=True))
 
     (whole, checks, _), (_, with_proofs, prompt) = medians("tested"), medians("untested")
-    return [name, whole, checks * 1e3, f"{checks / (whole - checks):.1%}", with_proofs, prompt]
+    added = f"{checks / (whole - checks):.1%}"
+    return [name, whole, checks * 1e3, added, (with_proofs - checks) * 1e3, prompt * 1e3]
 
 
 def _rows(args: argparse.Namespace) -> Iterator[list[object]]:
@@ -93,8 +94,8 @@ def main() -> None:
         "Load and first encode, s",
         "Checks, ms",
         "Added",
-        "With proofs, s",
-        "A prompt, s",
+        "Proofs, ms",
+        "A prompt, ms",
     ]
     table("A prompt of eight words, in fresh processes", columns, _rows(args))
 

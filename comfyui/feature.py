@@ -109,6 +109,7 @@ class Feature:
     since: Release = OLDEST
     self_check: Callable[[], str | None] | None = None
     _is_checked: bool = field(default=False, init=False)
+    _is_in_check: bool = field(default=False, init=False)
     _fault: str | None = field(default=None, init=False)
     _was_said: bool = field(default=False, init=False)
 
@@ -130,15 +131,19 @@ class Feature:
         """Return what keeps the feature from working. Only the first call checks."""
         if not self.is_expected:
             return f"it is older than {release_text(self.since)}"
-        with _checking:
-            if not self._is_checked:
-                self._is_checked = True  # A self-check uses the feature that it checks.
-                try:
-                    self._fault = self._fault or self._find_fault()
-                except BaseException:
-                    self._is_checked = False
-                    raise
+        if not self._is_checked:
+            self._check()
         return self._fault
+
+    def _check(self) -> None:
+        with _checking:
+            if self._is_checked or self._is_in_check:  # A self-check uses its own feature.
+                return
+            self._is_in_check = True
+            try:
+                self._fault, self._is_checked = self._fault or self._find_fault(), True
+            finally:
+                self._is_in_check = False
 
     def works(self) -> bool:
         """Say whether to use the feature. The first no comes with a warning, if it is a fault."""

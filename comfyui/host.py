@@ -303,10 +303,10 @@ DENSE_SAVE_WARNING = _feature(
     since=(0, 22),
 )
 REPORTS = _feature(
-    "memory and token counts in reports",
+    "details in reports and the log",
     _has(_MANAGEMENT, "minimum_inference_memory"),
     _has("comfy.sd1_clip", "SDTokenizer"),
-    without="Inspect GGUF and Tokenize (GGUF) say less",
+    without="Inspect GGUF, Tokenize (GGUF) and the log say less",
 )
 OTHER_PACKS = _feature(
     "noticing other packs",

@@ -149,13 +149,12 @@ def load_unet(
     identified = identify(read_gguf(path))
     options = {"custom_operations": GGMLOps(dequant_dtype, patch_dtype)}
     patcher, _ = _build(identified, options, disable_dynamic)
-    set_matmul(
-        patcher.model, host.usable_matmul(matmul), patcher.load_device, _compute_dtype(patcher)
-    )
+    # This only says which kernels to check ahead, and to name in the log.
+    dtype = host.REPORTS.attempt(_compute_dtype, patcher) or torch.float32
+    set_matmul(patcher.model, host.usable_matmul(matmul), patcher.load_device, dtype)
     patcher.cached_patcher_init = (load_unet, (path, dequant_dtype, patch_dtype, matmul))
     host.WRONG_ENCODER_ADVICE.attempt(wrong_encoder.explain_wrong_encoder, patcher, path)
-    title = type(patcher.model).__name__
-    log_load(identified.file, title, patcher.load_device, _compute_dtype(patcher))
+    log_load(identified.file, type(patcher.model).__name__, patcher.load_device, dtype)
     return patcher
 
 

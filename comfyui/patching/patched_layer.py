@@ -121,12 +121,13 @@ class PatchedLayer(torch.nn.Module):
 
         That is `fetched` itself, unless ComfyUI has kept an older view or patched it on its own.
         """
+        own = params_of(self.weight).patches
         if is_quantized(fetched):
-            if params_of(fetched).patches is self._patches:
+            if params_of(fetched).patches is own:
                 return fetched
             host.KEPT_SIGNATURES.turn_off("a resident weight kept its earlier patches")
-            return with_params(fetched, patches=self._patches)
-        if self._patches is None:
+            return with_params(fetched, patches=own)
+        if own is None:
             return fetched
         if device.type != "cpu":  # There, dynamic VRAM always gives a dense copy.
             host.PACKED_CASTS.turn_off("cast_bias_weight dequantized a weight")

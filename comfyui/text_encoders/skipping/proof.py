@@ -1,7 +1,8 @@
 """Compares a short encode with and without one kind of skipping.
 
-All of ComfyUI's code runs, through every layer. But a cheap function stands in for each Linear, so
-no matrix is read or sent, and neither the file's quant types nor int8 can blur the comparison.
+ComfyUI's loop runs at its full depth, with a few tokens, and all but a few layers pass their input
+on. A cheap function stands in for each Linear. So no matrix is read or sent, and neither the
+file's quant types nor int8 can blur the comparison.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from ...attributes import temporary_attributes
 from ...bulk.batches import run_together
 from ...feature import may_be_a_change
 from .known_transformers import Transformer
+from .unread_layers import layers_to_run
 from .verdicts import Kind
 
 logger = logging.getLogger("lazygguf")
@@ -37,7 +39,7 @@ _TOLERANCE = 1e-4
 def _mixed(out_features: int, number: int, x: Tensor) -> Tensor:
     """Stand in for a Linear: pick each token's channels, in an order that differs with `number`."""
     channels = torch.arange(out_features, device=x.device) * 7 + 13 * number
-    return x[..., channels % x.shape[-1]] / 4
+    return x.index_select(-1, channels % x.shape[-1]) / 4
 
 
 def _idle(out_features: int, x: Tensor) -> Tensor:
@@ -59,12 +61,38 @@ def _stand_ins(model: Module, idle: Sequence[Module]) -> Iterator[None]:
         yield
 
 
-def _all_but_a_few(transformer: Transformer) -> list[Module]:
-    """Return the layers to leave idle. Through many, a difference in rounding could grow."""
+@contextlib.contextmanager
+def _only_layers(layers: ModuleList, numbers: Collection[int]) -> Iterator[None]:
+    """Run the first layer and the numbered ones. Each other returns what the one before it did."""
+    last: list[Any] = [None]
+
+    def run(forward: Callable[..., Any] | None, *args: Any, **options: Any) -> Any:
+        if forward:
+            last[0] = forward(*args, **options)
+        return last[0]
+
+    with contextlib.ExitStack() as stack:
+        for number, layer in enumerate(layers):
+            forward = functools.partial(run, layer.forward if number in (0, *numbers) else None)
+            stack.enter_context(temporary_attributes(layer, forward=forward))
+        yield
+
+
+@contextlib.contextmanager
+def _cheaply(clip_model: Any, transformer: Transformer, kind: Kind) -> Iterator[None]:
+    """Leave only the layers at which this kind of skipping is likeliest to go wrong.
+
+    Gemma 4's layers read each other's keys, so its other layers run too, with idle Linears.
+    """
     lists = (each for each in transformer.module.children() if isinstance(each, ModuleList))
-    layers = max(lists, key=len)
-    active = (0, len(layers) // 2, len(layers) - 1)
-    return [layer for number, layer in enumerate(layers) if number not in active]
+    layers = transformer.layers or max(lists, key=len)
+    numbers = [0, len(layers) // 2, len(layers) - 1]
+    if kind == Kind.LAYERS:
+        count = layers_to_run(clip_model, len(layers))
+        numbers = [0, count - 1, count, len(layers) - 1]
+    others = [layer for number, layer in enumerate(layers) if number not in numbers]
+    with _stand_ins(clip_model, others), _only_layers(transformer.layers, numbers):
+        yield
 
 
 def _row(clip_model: Any, count: int, length: int = 0, pad_left: bool = False) -> list[int]:
@@ -115,18 +143,20 @@ def _is_unchanged_in_a_batch(clip_model: Any, kinds: Collection[Kind]) -> bool:
 
 
 def _is_unchanged_without_padding(
-    clip_model: Any, transformer: Transformer, kinds: Collection[Kind], length: int
+    clip_model: Any, transformer: Transformer, kinds: Collection[Kind], prompt: Sequence[Any]
 ) -> bool:
-    """Compare a short padding through all layers, and the prompt's own through the first."""
-    if Kind.CUT_PADDING in kinds:
-        short = [_row(clip_model, _TOKENS, _LENGTH, pad_left=True)]
-    else:  # A prompt with weights is encoded beside an empty one.
-        short = [_row(clip_model, count, _LENGTH) for count in (_TOKENS, _FEWER_TOKENS)]
+    """Compare a short padding at full depth, and one as long as the prompt's in the first layer."""
+    is_cut = Kind.CUT_PADDING in kinds
+    is_left = is_cut or (
+        isinstance(prompt[0], int) and prompt[0] == clip_model.special_tokens["pad"]
+    )
+    counts = (_TOKENS,) if is_cut else (_TOKENS, _FEWER_TOKENS)  # Weights add an empty prompt.
+    short = [_row(clip_model, count, _LENGTH, is_left) for count in counts]
     if not _is_unchanged(clip_model, kinds, short):
         return False
-    if transformer.traits.layers is None or length <= _LENGTH:
+    if transformer.traits.layers is None or len(prompt) <= _LENGTH:
         return True
-    long = [_row(clip_model, _TOKENS, length, pad_left=Kind.CUT_PADDING in kinds)]
+    long = [_row(clip_model, _TOKENS, len(prompt), is_left)]
     only_the_first = {transformer.traits.layers: transformer.layers[:1]}
     with (
         temporary_attributes(transformer.module, **only_the_first),
@@ -142,13 +172,12 @@ def of_clip_model(
     kinds = [*trusted, kind]
 
     def compare() -> bool:
-        if kind == Kind.LAYERS:  # Both runs round alike, so no layer need be idle.
-            with _stand_ins(clip_model, idle=()):
+        with _cheaply(clip_model, transformer, kind):
+            if kind == Kind.LAYERS:
                 return _is_unchanged(clip_model, kinds, [_row(clip_model, _FEWER_TOKENS)])
-        with _stand_ins(clip_model, _all_but_a_few(transformer)):
             if kind == Kind.BATCH:
                 return _is_unchanged_in_a_batch(clip_model, kinds)
-            return _is_unchanged_without_padding(clip_model, transformer, kinds, len(tokens[0]))
+            return _is_unchanged_without_padding(clip_model, transformer, kinds, tokens[0])
 
     return _holds(compare)
 
@@ -167,5 +196,5 @@ def of_ltx_cut(outer: Module, encode: Callable[..., Any], clip_model: Any, token
                 results.append(encode({name: [row] for name in tokens})[0])
         return _agree(*results)
 
-    with _stand_ins(outer, idle=[clip_model]):
+    with _stand_ins(outer, idle=[clip_model]), _only_layers(clip_model.shortenable().layers, ()):
         return _holds(compare)
