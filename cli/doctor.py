@@ -7,7 +7,7 @@ import platform
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import printable
+from ..errors import GGUFError, printable
 from ..quant.formats import FORMATS
 from . import arguments
 
@@ -75,6 +75,11 @@ def run(args: argparse.Namespace) -> int:
         _print_row(fmt.name, found.backend, fused, "yes" if found.agrees else "NO", why)
     if failures:
         print(f"\n{failures} types are wrong on this device. Update torch, or use the CPU.")
-    if folder := args.comfyui or _comfyui_nearby():
-        failures += _check_comfyui(str(folder), device)
+    try:
+        if folder := args.comfyui or _comfyui_nearby():
+            failures += _check_comfyui(str(folder), device)
+    except GGUFError as refusal:
+        if args.comfyui:
+            raise
+        print(f"\nComfyUI was not checked. {refusal}")
     return int(failures > 0)

@@ -23,6 +23,8 @@ if COMFYUI:
     args.cpu, args.base_directory = True, _base.name
     import utils.extra_config  # noqa: F401  (before an old ComfyUI hides this package behind a module)
 else:
+    # Portable ComfyUI's Python has ComfyUI on its path whatever it runs.
+    sys.path[:] = [entry for entry in sys.path if not Path(entry, "comfy/sd.py").is_file()]
     collect_ignore.append("comfyui")
     not_run.ABSENT_PARTS.append("all tests in ComfyUI: set COMFYUI_PATH to its folder")
 

@@ -1,5 +1,6 @@
 """A benchmark runs to its end. Its times are not judged here."""
 
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from support import marks
 from support.pack import ROOT
+from support.places import COMFYUI
 
 
 @marks.other_programs
@@ -32,6 +34,15 @@ def test_the_gpu_reports_scripts_start_in_portable_python(name, tmp_path):
     """`-I` leaves the script's folder off the path, as that Python's `._pth` file does."""
     command = [sys.executable, "-I", ROOT / f"benchmarks/{name}.py", "--help"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True).startswith("usage:")
+
+
+@marks.other_programs
+@pytest.mark.skipif(COMFYUI is None, reason="needs ComfyUI")
+def test_the_reports_tests_without_comfyui_leave_it_out_where_it_is_on_the_path():
+    command = [sys.executable, "-m", "pytest", "--collect-only", "tests/quant/test_once.py"]
+    environment = os.environ | {"COMFYUI_PATH": "", "PYTHONPATH": str(COMFYUI)}
+    environment.pop("LAZYGGUF_NOT_RUN_FILE", None)
+    assert "ComfyUI: None" in subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
 
 
 def test_the_runner_says_what_to_do_in_a_python_without_venv(tmp_path):

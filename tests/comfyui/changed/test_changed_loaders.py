@@ -153,3 +153,15 @@ def test_doctor_prints_each_features_state(changed):
     )
     assert states["LoRAs and other patches"] == states["matmul in int8"] == "on"
     assert states["hints to ComfyUI's fast paths"] == "not before ComfyUI 0.42"
+
+
+@marks.edited
+def test_doctor_in_a_python_that_cannot_run_comfyui_fails_only_if_asked_to(changed):
+    root = changed(append("comfy/cli_args.py", "import a_requirement_of_comfyuis"))
+    command = [sys.executable, pack.__file__, "doctor", "--device", "cpu"]
+    unasked, asked = (
+        subprocess.run([*command, *more], cwd=root, capture_output=True, text=True)
+        for more in ([], ["--comfyui", "."])
+    )
+    assert unasked.returncode == 0 and "this Python cannot run ComfyUI" in unasked.stdout
+    assert asked.returncode == 1 and "this Python cannot run ComfyUI" in asked.stderr
