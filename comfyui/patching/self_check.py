@@ -7,6 +7,7 @@ returns what is wrong, or None.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import pkgutil
 import threading
@@ -98,11 +99,19 @@ def _unlogged() -> Iterator[None]:
         logging.root.removeFilter(is_of_another_thread)
 
 
+@functools.cache
+def _say_unchecked(why: str) -> None:
+    logger.warning(
+        "lazygguf: ComfyUI's patcher could not be checked (%s). %s.", why, both_versions()
+    )
+
+
 @torch.inference_mode()
 def _compare(steps: Steps, as_packed: AsPacked, offload: bool = True) -> str | None:
     """Compare our layer, resident and offloaded, with the resident twin.
 
     The twin is not offloaded, because some releases of ComfyUI then patch it wrongly themselves.
+    If even the twin cannot be run, nothing speaks against us, and the names alone decide.
     """
     with _unlogged():
         try:
@@ -110,8 +119,7 @@ def _compare(steps: Steps, as_packed: AsPacked, offload: bool = True) -> str | N
         except Exception as error:
             if not may_be_a_change(error):
                 raise
-            message = "lazygguf: ComfyUI's patcher could not be checked (%s). %s."
-            logger.warning(message, error_summary(error), both_versions())
+            _say_unchecked(error_summary(error))
             return None
         for step, found in steps(as_packed(_patcher(is_packed=True)), offload):
             if not _are_close(found, expected[step]):

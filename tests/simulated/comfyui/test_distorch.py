@@ -10,10 +10,12 @@ import pytest
 import torch
 from comfy.model_patcher import ModelPatcher
 
+from lazygguf.comfyui import host
 from lazygguf.nodes import UnetLoaderGGUF
 from support import marks
 from support.diffusion import step
 from support.files import error
+from support.logs import warnings_in
 from support.places import other_pack
 from support.simulated.device import DEVICE
 from support.simulated.machine import in_modes
@@ -36,6 +38,17 @@ def distorch(monkeypatch):
     yield module
     if hasattr(ModelPatcher, "_distorch_patched"):
         del ModelPatcher._distorch_patched
+
+
+@in_modes("dynamic")
+@marks.other_programs
+def test_the_self_checks_pass_under_its_patcher(distorch, start, caplog):
+    start()
+    distorch.register_patched_safetensor_modelpatcher()
+    assert [each.self_check() for each in (host.PACKED_LAYERS, host.PATCHES, host.HOOKS)] == [
+        None
+    ] * 3
+    assert not warnings_in(caplog)
 
 
 @in_modes("full", "dynamic")
