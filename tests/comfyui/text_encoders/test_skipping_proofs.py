@@ -1,7 +1,10 @@
 """On an untested source, each sound kind of skipping passes its proof, cheaply and once."""
 
 import copy
+import gc
+import weakref
 
+import comfy.model_management
 import pytest
 
 from lazygguf.comfyui.bulk.batches import run_together
@@ -93,3 +96,16 @@ def test_the_switch(value, t5, monkeypatch):
     with work_done() as work:
         assert_same_conditioning(encoded(with_last_layer(t5(), 0)), expected)
     assert work == {"layers": 2, "positions": 128}
+
+
+def test_a_proof_leaves_no_cycle_that_keeps_the_model(t5):
+    clip = with_last_layer(t5(), 0)
+    gc.disable()
+    try:
+        encoded(clip)
+        comfy.model_management.unload_all_models()
+        model = weakref.ref(clip.cond_stage_model.t5base.transformer.encoder)
+        del clip
+        assert len(verdicts.known()) == 2 and model() is None
+    finally:
+        gc.enable()

@@ -28,6 +28,7 @@ def start(mode, monkeypatch, rank, warm_gpu):
         return machines[0]
 
     yield start
+    gc.collect()  # ComfyUI's unloading trips if a skipped test's model is collected in its midst.
     comfy.model_management.unload_all_models()
     for machine in machines:
         assert machine.cudart.refusals == 0 and machine.vbar_pins == 0
