@@ -2,6 +2,7 @@
 
 import pytest
 
+from lazygguf.comfyui.text_encoders.skipping import verdicts
 from lazygguf.dequant import is_quantized
 from lazygguf.quant import mapped
 from lazygguf.quant.tensor import packed_bytes
@@ -61,6 +62,20 @@ def test_an_unread_layer_is_neither_sent_nor_pinned(change, clips):
     if machine.mode == "full":
         assert ours.patcher.loaded_size() == ours.patcher.model_size()
         assert abs(machine.held - ours.patcher.loaded_size()) < unread / 2
+
+
+@pytest.mark.parametrize("name", ["t5-base", "qwen3-4b"])
+def test_skipping_passes_its_proof_on_the_device(name, start, encoders, monkeypatch):
+    _, stock = with_stock_twin(name, encoders, monkeypatch)
+    expected, proved = encoded(stock), {}
+    monkeypatch.setattr(verdicts, "TESTED_SOURCE", "")
+    monkeypatch.setattr(verdicts, "known", lambda: proved)
+    machine = start()
+    machine.stream_tiny_layers()
+    ours = load(SKIPPING_CASES[name].type)
+    machine.fit(ours.patcher)
+    assert_same_conditioning(encoded(ours), expected)
+    assert list(proved.values()) == [True]
 
 
 def last_layer(clip):

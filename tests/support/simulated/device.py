@@ -210,7 +210,8 @@ def _run(op, *args, **kwargs):
     given = _tensors(args, kwargs)
     if any(t.is_cpu and t.ndim for t in (given[:1] if op in _TAKE_CPU_INDICES else given)):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found two in {op}")
-    if "bitwise" in op.__name__:  # A number that stood for a tensor arrives as a number again.
+    # A number that stood for a tensor arrives as a number again.
+    if op.__name__.startswith(("bitwise", "remainder")):
         args = [
             torch.tensor(arg) if isinstance(arg, int) and str(declared.type) == "Tensor" else arg
             for arg, declared in zip(args, op._schema.arguments, strict=False)
