@@ -100,12 +100,9 @@ def _as_call(
 
 
 def in_a_batch(forward: Callable[..., Any], transformer: Transformer) -> Callable[..., Any]:
-    """Wrap a transformer's `forward` so that its calls join the current `run_together`.
-
-    Outside `run_together`, return `forward` itself.
-    """
-    if (encode := _current.get()) is None:
-        return forward
+    """Wrap a transformer's `forward` so that its calls join the current `run_together`."""
+    encode = _current.get()
+    assert encode is not None
 
     def stop_or_answer(**arguments: Any) -> Any:
         if (call := _as_call(forward, transformer, arguments)) is None:
