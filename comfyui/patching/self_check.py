@@ -7,7 +7,6 @@ returns what is wrong, or None.
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import pkgutil
 import threading
@@ -99,19 +98,12 @@ def _unlogged() -> Iterator[None]:
         logging.root.removeFilter(is_of_another_thread)
 
 
-@functools.cache
-def _say_unchecked(why: str) -> None:
-    logger.warning(
-        "lazygguf: ComfyUI's patcher could not be checked (%s). %s.", why, both_versions()
-    )
-
-
 @torch.inference_mode()
-def _compare(steps: Steps, as_packed: AsPacked, offload: bool = True) -> str | None:
-    """Compare our layer, resident and offloaded, with the resident twin.
+def _compare(steps: Steps, as_packed: AsPacked, has_patches: bool = True) -> str | None:
+    """Compare our layer with the resident twin. With patches, ours is offloaded too.
 
     The twin is not offloaded, because some releases of ComfyUI then patch it wrongly themselves.
-    If even the twin cannot be run, nothing speaks against us, and the names alone decide.
+    If even the twin cannot be run, patches are refused. A model without any still runs.
     """
     with _unlogged():
         try:
@@ -119,9 +111,12 @@ def _compare(steps: Steps, as_packed: AsPacked, offload: bool = True) -> str | N
         except Exception as error:
             if not may_be_a_change(error):
                 raise
-            _say_unchecked(error_summary(error))
+            why = f"ComfyUI's patcher could not be checked ({error_summary(error)})"
+            if has_patches:
+                return why
+            logger.warning("lazygguf: %s, so LoRAs may be refused. %s.", why, both_versions())
             return None
-        for step, found in steps(as_packed(_patcher(is_packed=True)), offload):
+        for step, found in steps(as_packed(_patcher(is_packed=True)), has_patches):
             if not _are_close(found, expected[step]):
                 return f"a packed layer differs from a dense one {step}"
     return None
@@ -165,7 +160,7 @@ def _changing_hooks(base: ModelPatcher, offload: bool) -> Iterator[tuple[str, Te
 
 
 def loading(as_packed: AsPacked) -> str | None:
-    return _compare(_loading, as_packed, offload=False)
+    return _compare(_loading, as_packed, has_patches=False)
 
 
 def patches(as_packed: AsPacked) -> str | None:

@@ -40,7 +40,7 @@ LEGACY = {
     ),
     "partially_load is renamed, so that no self-check can run": (
         [rename("partially_load", "load_some", PATCHER, "comfy/model_management.py")],
-        *(set(), ["could not be checked", "a LoRA's memory is not counted"]),
+        *(PATCHES, ["could not be checked", "a LoRA's memory is not counted"]),
     ),
     "a LoRA is scaled by the root of its rank": (
         [
