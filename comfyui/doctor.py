@@ -13,7 +13,7 @@ def _skipping_rows() -> Iterator[tuple[str, str]]:
 
     if not skipping.is_switched_on():
         yield "proofs of skipping", f"not needed, since {skipping.SWITCH} turns it off"
-    elif verdicts.source_digest() == verdicts.TESTED_SOURCE:
+    elif verdicts.is_tested_source():
         yield "proofs of skipping", "not needed, since these are the tested encoders"
     else:
         yield "proofs of skipping", "each runs at its first use"

@@ -198,6 +198,7 @@ SKIPPING = _feature(
     "skipping padding and unread layers",
     _has("comfy.sd1_clip", "SDClipModel.forward"),
     _mentions("comfy.sd1_clip", "layer_idx", "layer_norm_hidden_state", "zero_out_masked"),
+    _mentions("comfy.sd1_clip", "execution_device"),
     _has("comfy.text_encoders.t5", "T5Stack"),
     _has("comfy.text_encoders.llama", "Llama2_"),
     _has("comfy.sd", "CLIP.load_model"),

@@ -6,6 +6,7 @@ An outcome is our relative error against that ComfyUI's own dense weights, or ou
 import asyncio
 import contextlib
 import copy
+import functools
 import importlib
 import sys
 import tempfile
@@ -61,19 +62,21 @@ def _outcome(ours, expected):
 
 
 def _encodes(ours, stock, last_layer):
-    """The outcomes for a short prompt, one with weights, and both in one batch."""
+    """The outcomes for short prompts, one with weights, a long one, and all in one batch."""
     if last_layer is not None:
         ours, stock = with_last_layer(ours, last_layer), with_last_layer(stock, last_layer)
     texts = [
         PROMPT,
         "a (red:1.4) fox lies on a blue stone",
         "a blue stone lies beside a red fox in the deep snow",
+        " ".join([PROMPT] * 9),
     ]
     prompts = [fitted(ours.tokenize(text)) for text in texts]
     encodes = [lambda t=tokens: conditioning(ours, copy.deepcopy(t)) for tokens in prompts]
     expected = [conditioning(stock, copy.deepcopy(tokens)) for tokens in prompts]
     outcomes = list(map(_outcome, encodes, expected))
-    return outcomes + [_outcome(lambda n=n: run_together(encodes)[n], expected[n]) for n in (0, 2)]
+    batch = functools.cache(lambda: run_together(encodes))
+    return outcomes + [_outcome(lambda n=n: batch()[n], each) for n, each in enumerate(expected)]
 
 
 def encoding(folder, monkeypatch, name, last_layer=None):

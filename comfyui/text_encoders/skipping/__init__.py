@@ -71,20 +71,31 @@ class SkippingClipModel(comfy.sd1_clip.SDClipModel):
     def _wanted_kinds(self, transformer: Transformer) -> list[Kind]:
         total, masks = len(transformer.layers), transformer.traits.masks_padding
         applies = {
-            Kind.LAYERS: unread_layers.layers_to_run(self, total) < total,
             Kind.ZEROED_PADDING: masks and self.zero_out_masked,
             Kind.CUT_PADDING: masks and self.padding_is_cut_off and not self.zero_out_masked,
+            Kind.LAYERS: unread_layers.layers_to_run(self, total) < total,
             Kind.BATCH: masks and batches.is_gathering(),
         }
         return [kind for kind in applies if applies[kind]]
 
     def _trusted_kinds(self, transformer: Transformer, tokens: Any) -> list[Kind]:
         """Return the wanted kinds that are proved, each together with those before it."""
+        wanted = self._wanted_kinds(transformer)
+        if not wanted or verdicts.is_tested_source():
+            return wanted
+        # No proof has an image or audio, and these take other paths through the transformer.
+        if any(isinstance(token, dict) for row in tokens for token in row):
+            return []
         trusted: list[Kind] = []
-        for kind in self._wanted_kinds(transformer):
-            prove = functools.partial(proof.of_clip_model, self, transformer, tokens, trusted, kind)
-            if verdicts.is_trusted(self, kind, prove):
-                trusted.append(kind)
+        prompt = tokens[0]
+        length = proof.length_for(len(prompt))
+        for kind in wanted:
+            kinds = [*trusted, kind]
+            prove = functools.partial(proof.of_clip_model, self, transformer, prompt, kinds, length)
+            if verdicts.is_trusted(self, kind, length, prove):
+                trusted = kinds
+                if kind in (Kind.ZEROED_PADDING, Kind.CUT_PADDING):  # The padding will not run.
+                    length = proof.length_for(sum(not padding.is_padding(self, x) for x in prompt))
         return trusted
 
     def forward(self, tokens: Any, *args: Any, **options: Any) -> Any:
@@ -110,7 +121,8 @@ class SkippingLTX(Module):
         encode = super().encode_token_weights  # type: ignore[misc]
         for clip_model in filter(SkippingClipModel.shortenable, _clip_models(self)):
             prove = functools.partial(proof.of_ltx_cut, self, encode, clip_model, tokens)
-            if not host.SKIPPING.attempt(verdicts.is_trusted, clip_model, Kind.LTX_CUT, prove):
+            trial = clip_model, Kind.LTX_CUT, proof.SHORT, prove
+            if not host.SKIPPING.attempt(verdicts.is_trusted, *trial):
                 continue
             try:
                 with temporary_attributes(clip_model, padding_is_cut_off=True):

@@ -21,6 +21,11 @@ BY_POSITION = {"x", "embeds", "attention_mask"}
 WITHOUT_POSITIONS = {"num_tokens", "intermediate_output", "final_layer_norm_intermediate", "dtype"}
 
 
+def is_padding(clip_model: Any, token: Any) -> bool:
+    """Say whether a token, which may be an embedding or an image, is an `SDClipModel`'s pad."""
+    return isinstance(token, int) and token == clip_model.special_tokens["pad"]
+
+
 def padding_is_harmless(transformer: Transformer, arguments: Arguments) -> bool:
     """Say whether masked positions can be added or taken away, with no effect on the others."""
     given = {name for name, value in arguments.items() if value is not None} - {"embeds_info"}

@@ -1,7 +1,7 @@
 """Which kinds of skipping are known to be right with this ComfyUI's source.
 
-A verdict is for one kind, one class of encoder and one layer setting. It is kept in ComfyUI's user
-folder until that source or ours changes.
+A verdict is for one kind, class of encoder, layer setting, range of lengths and type of device. It
+is kept in ComfyUI's user folder until that source or ours changes.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from typing import Any
 
 import comfy.sd1_clip
 import folder_paths
+import torch
 
 from ....storage.atomic import write_whole
 from ...feature import both_versions
@@ -25,8 +26,16 @@ from ...source_digest import SourceWasUpdated, digest_of_sources
 logger = logging.getLogger("lazygguf")
 
 # What an encode runs of ComfyUI's, below `comfy/`, and its digest in the release that we test.
-_SOURCES = ("sd1_clip.py", "text_encoders/*.py", "ldm/modules/attention.py", "model_prefetch.py")
-TESTED_SOURCE = "0788e26960862a619780789a2179caa1c2e24cc87e7455f61a190e0d1cee35ae"
+_SOURCES = (
+    "sd1_clip.py",
+    "text_encoders/*.py",
+    "ldm/modules/attention.py",
+    "ldm/common_dit.py",
+    "model_prefetch.py",
+    "ops.py",
+    "rmsnorm.py",
+)
+TESTED_SOURCE = "06831101d4346761c62940299a9b223c0196c2d5e12ee7540e52088985609850"
 
 _said: set[str] = set()
 
@@ -47,6 +56,10 @@ def source_digest() -> str | None:
         return digest_of_sources(root, (path for each in _SOURCES for path in root.glob(each)))
     except SourceWasUpdated:
         return None
+
+
+def is_tested_source() -> bool:
+    return source_digest() == TESTED_SOURCE
 
 
 def _sources() -> list[str] | None:
@@ -82,7 +95,7 @@ def _store() -> None:
             write_whole(path(), json.dumps(stored, indent=1).encode())
 
 
-def _key(clip_model: Any, kind: Kind) -> str:
+def _subject(clip_model: Any, kind: Kind) -> str:
     own = type(clip_model)
     names = ("layer", "layer_idx", "layer_norm_hidden_state", "enable_attention_masks")
     settings = ", ".join(f"{name}={getattr(clip_model, name)}" for name in names)
@@ -91,19 +104,25 @@ def _key(clip_model: Any, kind: Kind) -> str:
 
 
 def has_failed(clip_model: Any, kind: Kind) -> bool:
-    return source_digest() != TESTED_SOURCE and known().get(_key(clip_model, kind)) is False
+    """Say whether a proof has failed, at any length and on any device."""
+    if is_tested_source():
+        return False
+    subject = _subject(clip_model, kind)
+    return any(key.startswith(subject) and not verdict for key, verdict in known().items())
 
 
-def is_trusted(clip_model: Any, kind: Kind, prove: Callable[[], bool]) -> bool:
+def is_trusted(clip_model: Any, kind: Kind, length: int, prove: Callable[[], bool]) -> bool:
     """Say whether an `SDClipModel` may skip so, as it is set now. `prove` runs at most once."""
-    if source_digest() == TESTED_SOURCE:
+    if is_tested_source():
         return True
-    key = _key(clip_model, kind)
+    device = torch.device(clip_model.execution_device or "cpu").type
+    subject = _subject(clip_model, kind)
+    key = f"{subject} at {length} tokens on {device}"
     if key not in known():
         known()[key] = prove()
         _store()
-    if not known()[key] and key not in _said:
-        _said.add(key)
+    if not known()[key] and subject not in _said:
+        _said.add(subject)
         logger.warning(
             "lazygguf: ComfyUI has changed, and %s would alter the result of %s. So that is off, "
             "which is slower. %s. Update lazygguf.",

@@ -8,10 +8,10 @@ import comfy.model_management
 import pytest
 
 from lazygguf.comfyui.bulk.batches import run_together
-from lazygguf.comfyui.text_encoders.skipping import verdicts
+from lazygguf.comfyui.text_encoders.skipping import stand_ins, verdicts
 from lazygguf.ops import GGMLOps
 from support import marks
-from support.encoders import load
+from support.encoders import IMAGE, load, parts
 from support.logs import warnings_in
 from support.shrunk import CASES, PROMPT, fitted
 from support.skipping import (
@@ -73,6 +73,64 @@ def test_each_layer_setting_has_its_own_verdict(t5):
         encoded(with_last_layer(clip, layer))
         counts.append(len(verdicts.known()))
     assert counts == [1, 1, 3, 5, 5]
+
+
+def test_each_range_of_lengths_has_its_own_verdict(t5):
+    clip = t5()
+    for length in (100, 128, 129, 192, 70):
+        clip.set_tokenizer_option("t5base_min_length", length)
+        encoded(clip)
+    assert [key.split(" at ")[1] for key in verdicts.known()] == [
+        "128 tokens on cpu",
+        "192 tokens on cpu",
+    ]
+
+
+def stand_ins_used(clip, monkeypatch):
+    """For how many Linears an encode's proofs, which must pass, call a stand-in."""
+    numbers, mixed = set(), stand_ins._mixed
+    monkeypatch.setattr(stand_ins, "_mixed", lambda *args: numbers.add(args[1]) or mixed(*args))
+    encoded(clip)
+    assert all(verdicts.known().values())
+    return len(numbers)
+
+
+@marks.matrix
+@pytest.mark.parametrize(("name", "linears"), [("t5-xxl-old", 2 * 6), ("klein", 7)])
+def test_of_layers_that_are_alike_a_proof_runs_one(name, linears, encoders, monkeypatch):
+    """T5's first layer is unlike its other 23, since it makes the bias."""
+    ours, _ = with_stock_twin(name, encoders, monkeypatch)
+    assert stand_ins_used(ours, monkeypatch) == linears
+
+
+@marks.matrix
+def test_layers_that_know_their_numbers_all_run_and_pass(encoders, monkeypatch):
+    ours, _ = with_stock_twin("t5-xxl-old", encoders, monkeypatch)
+    for number, layer in enumerate(parts(ours).transformer.encoder.block):
+        layer.number = number
+    assert stand_ins_used(ours, monkeypatch) == 24 * 6
+
+
+@marks.matrix
+def test_gemma_4_passes_with_its_shared_keys_and_inputs_for_each_layer(encoders, monkeypatch):
+    case = CASES["gemma4-e2b"]
+    case.install(encoders, monkeypatch)
+    clip = load(case.type)
+    (found,) = run_together([lambda: encoded(clip)])
+    assert_same_conditioning(found, encoded(clip))
+    assert list(verdicts.known().values()) == [True]
+
+
+@marks.matrix
+def test_a_prompt_with_an_image_is_not_skipped_in(encoders, monkeypatch):
+    ours, stock = with_stock_twin("hunyuan-image", encoders, monkeypatch)
+    with work_done() as work:
+        encoded(ours)
+    assert work["layers"] == 2
+    with work_done() as work:
+        found = encoded(ours, images=[IMAGE])
+    assert work["layers"] == 4
+    assert_same_conditioning(found, encoded(stock, images=[IMAGE]))
 
 
 @pytest.mark.parametrize("contents", [b"", b"[]", b'{"sources": 1}', b"\xff{", None], ids=repr)

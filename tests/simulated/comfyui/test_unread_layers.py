@@ -75,7 +75,8 @@ def test_skipping_passes_its_proof_on_the_device(name, start, encoders, monkeypa
     ours = load(SKIPPING_CASES[name].type)
     machine.fit(ours.patcher)
     assert_same_conditioning(encoded(ours), expected)
-    assert list(proved.values()) == [True]
+    ((key, verdict),) = proved.items()
+    assert verdict and key.endswith(f"on {ours.patcher.load_device.type}")
 
 
 def last_layer(clip):
