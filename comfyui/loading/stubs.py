@@ -50,6 +50,8 @@ def around_each_generation(
     root: Any, context: Callable[[Tensor], contextlib.AbstractContextManager[None]]
 ) -> None:
     """Run a language model's `generate` inside `context`, which gets the prompt's embeddings."""
+    if not hasattr(root, "generate"):  # ACE-Step 1.5's models have only `logits`.
+        return
     # A cycle would keep the model alive after ComfyUI has dropped it.
     weak_root, method, inner = weakref.ref(root), type(root).generate, vars(root).get("generate")
 

@@ -1,5 +1,6 @@
 """Encoders as other tools and other people publish them."""
 
+import functools
 import os
 
 import comfy.sd
@@ -11,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from lazygguf.comfyui.text_encoders.state_dicts import read_state_dicts
 from lazygguf.errors import GGUFError
 from lazygguf.loader import gguf_clip_loader
-from lazygguf.nodes import CLIPLoaderGGUF
+from lazygguf.nodes import CLIPLoaderGGUF, DualCLIPLoaderGGUF
 from lazygguf.quant.mapped import is_mapped
 from lazygguf.quant.tensor import is_quantized, packed_bytes
 from support import marks
@@ -23,6 +24,8 @@ from support.ollama import as_ollama
 from support.originals import comfy_weights, projector_of
 from support.shrunk import (
     CASES,
+    LM,
+    VOCABULARY,
     comfy_encoder,
     conditioning,
     deeper,
@@ -30,7 +33,9 @@ from support.shrunk import (
     generated,
     override,
     stock_clip,
+    wide,
 )
+from support.skipping import assert_same_conditioning
 
 TEXT = [2, 9, 20, 30]
 
@@ -224,3 +229,21 @@ def test_gemma3s_table_is_padded_without_a_copy(tmp_path):
     assert found.sum(1).tolist() == [32, 0]
     logits = torch.nn.functional.linear(torch.ones(1, 32), table)
     assert logits[0, 262_143:262_145].tolist() == [32, 0] and logits.shape == (1, 262_208)
+
+
+@marks.matrix
+def test_ace_step_1_5_whose_models_have_logits_and_no_generate(encoders, monkeypatch):
+    for config, width in (("Qwen3_06B_ACE15_Config", 1024), ("Qwen3_2B_ACE15_lm_Config", 2048)):
+        override(monkeypatch, comfy_encoder(f"llama.{config}"), LM | dict(hidden_size=width))
+        wide(width)(Model.fixture("qwen3")).quantized().write(encoders / f"{width}.gguf")
+    sample = comfy_encoder("ace15.sample_manual_loop_no_classes")
+    small = functools.partial(sample, audio_start_id=64, audio_end_id=VOCABULARY, eos_token_id=3)
+    monkeypatch.setattr("comfy.text_encoders.ace15.sample_manual_loop_no_classes", small)
+    names = "1024.gguf", "2048.gguf"
+    (ours,) = DualCLIPLoaderGGUF().load_clip(*names, "ace")
+    stock = stock_clip([densified(gguf_clip_loader(encoders / name)) for name in names], "ace")
+    tokens = fitted(stock.tokenize("jazz", duration=2, cfg_scale=1.0))
+    tokens["lyrics"] = fitted(tokens["lyrics"])
+    found, expected = (clip.encode_from_tokens(tokens, return_dict=True) for clip in (ours, stock))
+    assert len(found["audio_codes"][0]) == 10
+    assert_same_conditioning(found, expected)
