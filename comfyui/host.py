@@ -327,6 +327,8 @@ def require_loader(loader: Feature) -> None:
 # The branches for older releases.
 
 HAS_CALCULATE_SHAPE = RUNNING >= (0, 14)
+HAS_GEMMA4_K_EQ_V = RUNNING >= (0, 29)
+QWEN3_READS_ITS_HEAD = RUNNING >= (0, 19)
 _HAS_DYNAMIC_PATCHER = RUNNING >= (0, 12)
 _HAS_TRAINING_FLAG = RUNNING >= (0, 14)
 _HAS_PATCHER_INIT = RUNNING >= (0, 16)

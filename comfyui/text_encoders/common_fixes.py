@@ -88,6 +88,15 @@ def stub_missing_output_head(built: BuiltEncoder) -> None:
 
 
 @FIXES.after_build
+def read_the_output_head(built: BuiltEncoder) -> None:
+    """Make the logits with the output head, where ComfyUI's Qwen3 always takes the embedding."""
+    if host.QWEN3_READS_ITS_HEAD or not generates_text(built.root):
+        return
+    if hasattr(model := built.root.model, "lm_head"):
+        built.root.logits = lambda x: model.lm_head(x[:, -1:])
+
+
+@FIXES.after_build
 def generate_with_the_files_rope(built: BuiltEncoder) -> None:
     """Generate text with the file's RoPE base, where ComfyUI's config has a relative's.
 

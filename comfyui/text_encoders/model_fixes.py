@@ -207,7 +207,7 @@ def gemma4_31b_repeat_k_as_v(request: BuildRequest) -> None:
     """
     for state_dict in request.detected_as("GEMMA_4_31B"):
         config = importlib.import_module("comfy.text_encoders.gemma4").Gemma4_31B_Config()
-        if config.attention_k_eq_v:
+        if host.HAS_GEMMA4_K_EQ_V and config.attention_k_eq_v:
             return
         for k_key in list(state_dict):
             v_key = k_key.replace("k_proj", "v_proj")

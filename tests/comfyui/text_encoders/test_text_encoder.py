@@ -287,6 +287,16 @@ def test_the_embedding_stands_in_only_for_a_tied_head(
             generated(clip)
 
 
+def test_qwen3_makes_logits_with_the_files_own_head(encoders, monkeypatch):
+    comfy_encoder("llama.BaseGenerate")
+    CASES["qwen3-0.6b"].shrink_comfyui(monkeypatch)
+    model = CASES["qwen3-0.6b"].model()
+    head, x = seeded("head", model.tensors["token_embd.weight"].shape), seeded("x", (1, 2, 1024))
+    model.tensors["output.weight"] = head.numpy()
+    model.write(encoders / "model.gguf")
+    assert error(parts(load("stable_diffusion")).transformer.logits(x), x[:, 1:] @ head.T) < 1e-5
+
+
 def test_gemma4_standardizes_an_image_as_transformers_does(encoders, monkeypatch, tmp_path, caplog):
     CASES["gemma4-e2b"].install(encoders, monkeypatch)
     tower, original = Model.fixture("mmproj/gemma4"), original_model("gemma4", tmp_path)
