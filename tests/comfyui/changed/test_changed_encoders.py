@@ -13,6 +13,11 @@ T5_LAYER = "x, past_bias = l(x, mask, past_bias, optimized_attention)"
 LLAMA_LENGTH = "seq_len = x.shape[1]"
 LAYERS, ZEROED = "skipping unread layers would", "skipping zeroed padding would"
 BATCHES = "encoding in batches would"
+SCALED_POSITIONS = replace(
+    LLAMA,
+    "self.compute_freqs_cis(position_ids, x.device)",
+    "self.compute_freqs_cis(position_ids * 40 / seq_len, x.device)",
+)
 T5_WITH_A_GLOBAL_LAYER = """
 def __init__(self, *args, init=T5Stack.__init__):
     init(self, *args)
@@ -30,6 +35,10 @@ T5Stack.__init__, T5LayerSelfAttention.forward = __init__, forward
 BEHAVIOURS = {
     "T5 attends to its padding": (
         replace(T5, "-torch.finfo(x.dtype).max)", "-2.0)"),
+        *("t5-base", None, [ZEROED, BATCHES]),
+    ),
+    "T5's last layer has no mask": (
+        replace(T5, T5_LAYER, T5_LAYER.replace("mask,", "mask if i < 1 else None,")),
         *("t5-base", None, [ZEROED, BATCHES]),
     ),
     "one layer of T5 is given no mask": (
@@ -55,6 +64,10 @@ BEHAVIOURS = {
     "T5's layers scale their long outputs": (
         replace(T5, "self.layer[-1](x)", "self.layer[-1](x) * (2 if x.shape[1] > 100 else 1)"),
         *("t5-base", None, [ZEROED, BATCHES]),
+    ),
+    "T5 scales by its depth": (
+        replace(T5, T5_LAYER, T5_LAYER.replace("l(x,", "l(x * (1 + 1 / len(self.block)),")),
+        *("t5-xxl-old", -3, [LAYERS]),
     ),
     "T5 scales one layer's input by its depth": (
         replace(T5, T5_LAYER, T5_LAYER.replace("l(x,", "l(x / len(self.block) ** (i == 7),")),
@@ -96,14 +109,8 @@ BEHAVIOURS = {
         replace("comfy/rmsnorm.py", "rms_norm(x, weight.", "rms_norm(x + x.mean(1, True), weight."),
         *("ovis", None, [ZEROED]),
     ),
-    "Llama's positions follow its length": (
-        replace(
-            LLAMA,
-            "self.compute_freqs_cis(position_ids, x.device)",
-            "self.compute_freqs_cis(position_ids * 40 / seq_len, x.device)",
-        ),
-        *("ovis", None, [ZEROED]),
-    ),
+    "Llama's positions follow its length": (SCALED_POSITIONS, "ovis", None, [ZEROED]),
+    "Llama's positions follow a batch's length": (SCALED_POSITIONS, "gemma2", None, [BATCHES]),
     "the last state is mixed in": (
         replace(CLIP, "z = outputs[1].float()", "z = outputs[1].float() + outputs[0].float()"),
         *("gemma2", None, [LAYERS]),
