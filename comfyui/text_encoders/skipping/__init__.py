@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import comfy.sd
@@ -112,6 +112,11 @@ class SkippingClipModel(comfy.sd1_clip.SDClipModel):
 class SkippingLTX(Module):
     """A mixin that precedes LTX-2's `LTXAVTEModel`, which cuts off the padding on the left."""
 
+    def _cut_is_trusted(self, encode: Callable[..., Any], clip_model: Any, tokens: Any) -> bool:
+        length = proof.length_for(max(len(row) for rows in tokens.values() for row in rows))
+        prove = functools.partial(proof.of_ltx_cut, self, encode, clip_model, tokens, length)
+        return verdicts.is_trusted(clip_model, Kind.LTX_CUT, length, prove)
+
     def encode_token_weights(self, tokens: Any, *args: Any, **options: Any) -> Any:
         """Encode without the left padding, and again in full if ComfyUI turns out to read that.
 
@@ -120,9 +125,7 @@ class SkippingLTX(Module):
         """
         encode = super().encode_token_weights  # type: ignore[misc]
         for clip_model in filter(SkippingClipModel.shortenable, _clip_models(self)):
-            prove = functools.partial(proof.of_ltx_cut, self, encode, clip_model, tokens)
-            trial = clip_model, Kind.LTX_CUT, proof.SHORT, prove
-            if not host.SKIPPING.attempt(verdicts.is_trusted, *trial):
+            if not host.SKIPPING.attempt(self._cut_is_trusted, encode, clip_model, tokens):
                 continue
             try:
                 with temporary_attributes(clip_model, padding_is_cut_off=True):

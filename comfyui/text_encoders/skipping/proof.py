@@ -26,7 +26,7 @@ logger = logging.getLogger("lazygguf")
 Rows = list[list[int]]
 
 # T5 tells distances apart in another way from 8 on.
-_TOKENS, _FEWER_TOKENS, SHORT = 10, 5, 16
+_TOKENS, _FEWER_TOKENS, _SHORT = 10, 5, 16
 
 # Prompts share a proof in ranges of this many tokens.
 _LENGTH_STEP = 64
@@ -93,7 +93,7 @@ def _is_unchanged_without_padding(
     """Compare a short padding, and one to `length`."""
     # A prompt with weights is encoded together with an empty one.
     counts = (_TOKENS,) if Kind.CUT_PADDING in kinds else (_TOKENS, _FEWER_TOKENS)
-    short = [_row(clip_model, count, SHORT, is_left) for count in counts]
+    short = [_row(clip_model, count, _SHORT, is_left) for count in counts]
     if not _is_unchanged(clip_model, kinds, short):
         return False
     # All of LTX-2's layers would take 770 MB at that length.
@@ -124,20 +124,25 @@ def of_clip_model(
     return _holds(compare)
 
 
-def of_ltx_cut(outer: Module, encode: Callable[..., Any], clip_model: Any, tokens: Any) -> bool:
+def of_ltx_cut(
+    outer: Module, encode: Callable[..., Any], clip_model: Any, tokens: Any, length: int
+) -> bool:
     """Say whether `encode`, a method of the model around `clip_model`, ignores the left padding.
 
-    The transformer's Linears are idle, so that `outer` rounds the same values in both runs. The
-    padding is short, since `outer` is given all layers.
+    The transformer's Linears are idle, so that `outer` rounds the same values in both runs. It is
+    given all layers with a short padding, and two with one to `length`.
     """
 
-    def compare() -> bool:
-        row = [(token, 1.0) for token in _row(clip_model, _TOKENS, SHORT, pad_left=True)]
+    def is_unchanged(padded_length: int, layer: Any) -> bool:
+        row = [(token, 1.0) for token in _row(clip_model, _TOKENS, padded_length, pad_left=True)]
         results = []
-        with cheap_linears(outer, idle=clip_model), cheap_layers(clip_model.shortenable()):
-            for kinds in ([Kind.CUT_PADDING], []):
-                with temporary_attributes(clip_model, kinds_on_trial=kinds):
-                    results.append(encode({name: [row] for name in tokens})[0])
+        for kinds in ([Kind.CUT_PADDING], []):
+            with temporary_attributes(clip_model, kinds_on_trial=kinds, layer=layer):
+                results.append(encode({name: [row] for name in tokens})[0])
         return _agree(*results)
+
+    def compare() -> bool:
+        with cheap_linears(outer, idle=clip_model), cheap_layers(clip_model.shortenable()):
+            return is_unchanged(_SHORT, clip_model.layer) and is_unchanged(length, [0, 1])
 
     return _holds(compare)

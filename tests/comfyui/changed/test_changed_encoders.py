@@ -132,6 +132,15 @@ BEHAVIOURS = {
         ),
         *("ltx-2", None, ["skipping what LTX-2 cuts off would"]),
     ),
+    "LTX-2 reads only a long padded length": (
+        replace(
+            LTX,
+            "        out = out[:, :, -torch.sum(",
+            "        out = out + (out.shape[2] > 200) * torch.arange(out.shape[-1])\n"
+            "        out = out[:, :, -torch.sum(",
+        ),
+        *("ltx-2", None, ["skipping what LTX-2 cuts off would"]),
+    ),
 }
 EVERYDAY = ["T5 attends to its padding", "Llama counts from the end in another way"]
 
