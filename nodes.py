@@ -9,7 +9,7 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 from comfy.sd import CLIP
 
-from .comfyui import caching
+from .comfyui import caching, calibration
 from .comfyui.compat.as_comfyui_gguf import GGUFModelPatcher, gguf_clip_loader, gguf_sd_loader
 from .comfyui.compat.other_packs import TwoStepLoading
 from .comfyui.diffusion import unet_loader
@@ -20,7 +20,7 @@ from .comfyui.ui import editor, folders, inspection, is_changed, token_counts
 from .families.mmproj import AUTO, NONE
 from .families.node_names import TITLES
 from .quant.matmuls import EXACT, MATMULS
-from .quantize.mixes import MIXES
+from .quantize.types.mixes import MIXES
 from .storage.cache import DEFAULT_LIMIT
 
 # Other packs take all but the first two from ComfyUI-GGUF's `nodes`.
@@ -367,10 +367,31 @@ class TokenizeGGUF(_ReportNode):
         return editor.shown(token_counts.report_on_tokens(path, text, add_special, clip))
 
 
-class SaveAsGGUF:
-    TITLE = TITLES["SaveAsGGUF"]
-    DESCRIPTION = "Quantizes a model or a text encoder to GGUF, with its LoRAs and merges baked in."
-    SEARCH_ALIASES = ("gguf", "quantize", "save model", "save clip", "convert to gguf")
+class CalibrateModelGGUF:
+    TITLE = TITLES["CalibrateModelGGUF"]
+    DESCRIPTION = "Learns which weights matter while you sample, so that a quant loses less."
+    SEARCH_ALIASES = ("gguf", "imatrix", "importance matrix", "quantize")
+    CATEGORY = "model/merging"
+    FUNCTION = "calibrate"
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_TOOLTIPS = ("The same model, for the sampler and for Save as GGUF.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        label = _input(
+            "STRING", "Runs add up while this stays. Change it to start again.", default=""
+        )
+        model = _input("MODEL", "The unquantized model, with the LoRAs that are to be saved.")
+        return {"required": {"model": model}, "optional": {"label": label}}
+
+    def calibrate(self, model: ModelPatcher, label: str = "") -> tuple[ModelPatcher]:
+        return (calibration.calibrating(model, label),)
+
+
+class _SaveNode:
+    """A node that writes files to the output folder, and shows a line for each."""
+
+    TITLE: str
     CATEGORY = "model/merging"
     FUNCTION = "save"
     OUTPUT_NODE = True
@@ -378,16 +399,44 @@ class SaveAsGGUF:
     RETURN_NAMES = ("files",)
     OUTPUT_TOOLTIPS = ("A line for each file that was written, with its size.",)
 
+    PREFIX = _input(
+        "STRING", "The start of each name, in the output folder.", default="gguf/ComfyUI"
+    )
+    AFTER = _input("LATENT", "A sampler's result, to save only once that has run.")
+
+    @classmethod
+    def IS_CHANGED(cls, **inputs: Any) -> int:
+        return calibration.Gatherer.all_calls
+
+
+class SaveImatrixGGUF(_SaveNode):
+    TITLE = TITLES["SaveImatrixGGUF"]
+    DESCRIPTION = "Saves what Calibrate Model (GGUF) has learnt, for lazygguf quantize --imatrix."
+    SEARCH_ALIASES = ("gguf", "imatrix", "importance matrix")
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        model = _input("MODEL", "From Calibrate Model (GGUF).")
+        required = {"model": model, "filename_prefix": cls.PREFIX}
+        return {"required": required, "optional": {"after": cls.AFTER}}
+
+    def save(self, model: ModelPatcher, filename_prefix: str, after: object = None) -> tuple[str]:
+        return editor.shown((save_files.save_imatrix(model, filename_prefix),))
+
+
+class SaveAsGGUF(_SaveNode):
+    TITLE = TITLES["SaveAsGGUF"]
+    DESCRIPTION = "Quantizes a model or a text encoder to GGUF, with its LoRAs and merges baked in."
+    SEARCH_ALIASES = ("gguf", "quantize", "save model", "save clip", "convert to gguf")
+
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
         required = {
             "type": _input(list(MIXES), "The quant, from largest to smallest.", default="Q4_K_M"),
-            "filename_prefix": _input(
-                "STRING", "The start of each name, in the output folder.", default="gguf/ComfyUI"
-            ),
+            "filename_prefix": cls.PREFIX,
         }
         optional = {
-            "model": _input("MODEL", "A diffusion model to save."),
+            "model": _input("MODEL", "A diffusion model to save, calibrated or not."),
             "clip": _input("CLIP", "Text encoders to save, each as a file of its own."),
             "calibrate": _input(
                 "BOOLEAN", "Slower, but a text encoder loses much less.", default=False
@@ -395,6 +444,7 @@ class SaveAsGGUF:
             "prompts": _input(
                 "STRING", "To calibrate with, one on each line. Empty: built-in.", multiline=True
             ),
+            "after": cls.AFTER,
         }
         return {"required": required, "optional": optional}
 
@@ -406,12 +456,13 @@ class SaveAsGGUF:
         clip: CLIP | None = None,
         calibrate: bool = False,
         prompts: str = "",
+        after: object = None,
     ) -> tuple[str]:
         text = save_files.save(model, clip, type, filename_prefix, prompts if calibrate else None)
         return editor.shown((text,))
 
 
-_Node = UnetLoaderGGUF | _CLIPLoader | _ReportNode | SaveAsGGUF | CLIPCacheGGUF
+_Node = UnetLoaderGGUF | _CLIPLoader | _ReportNode | _SaveNode | CLIPCacheGGUF | CalibrateModelGGUF
 _NODES: tuple[type[_Node], ...] = (
     UnetLoaderGGUF,
     UnetLoaderGGUFAdvanced,
@@ -423,6 +474,8 @@ _NODES: tuple[type[_Node], ...] = (
     TokenizeGGUF,
     SaveAsGGUF,
     CLIPCacheGGUF,
+    CalibrateModelGGUF,
+    SaveImatrixGGUF,
 )
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: node.TITLE for node in _NODES}

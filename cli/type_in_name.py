@@ -29,6 +29,12 @@ def _spelled_in(path: str, with_quants: bool) -> list[str]:
     return (with_quants and _QUANT.findall(name)) or _FLOAT.findall(name)
 
 
+def without_types(name: str) -> str:
+    """Return a model's name without the types in it, such as `-Q8_0` and `_fp8_e4m3fn_scaled`."""
+    types = rf"[-_. ]*(?:{_QUANT.pattern}|{_FLOAT.pattern})(?:[-_.](?:E[45]M[23](?:FN)?|SCALED))*"
+    return re.sub(types, "", name, flags=re.IGNORECASE).strip("-_. ")
+
+
 def _meant(path: str, types: Mapping[str, str], with_quants: bool) -> dict[str, str | None]:
     """Return each type in the name with what it stands for, or None if that cannot be written."""
     known = {_plain(spelling): meant for spelling, meant in types.items()}

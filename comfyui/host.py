@@ -248,6 +248,7 @@ LITERAL_PROMPTS = _feature(
 SAVING = _feature(
     "Save as GGUF",
     _has(_PATCHER, "get_key_weight", "ModelPatcher.use_ejected"),
+    _patcher_has("get_attachment"),
     _mentions(_PATCHER, "hook_backup", "injections", "weight_wrapper_patches", "object_patches"),
     _mentions(_PATCHER, "cached_patcher_init", since=(0, 16)),
     _has("comfy.lora", "calculate_weight"),
@@ -255,6 +256,17 @@ SAVING = _feature(
     _has("comfy.model_base", "BaseModel", "SDXL", "ModelType"),
     _has(_MANAGEMENT, "get_torch_device", "free_memory"),
     _has("folder_paths", "get_output_directory", "get_save_image_path"),
+)
+CALIBRATING = _feature(
+    "calibrating a diffusion model",
+    _has("comfy.patcher_extension", "WrappersMP.APPLY_MODEL"),
+    _mentions("comfy.patcher_extension", "class_obj"),
+    _mentions("comfy.model_base", "APPLY_MODEL"),
+    _patcher_has("add_wrapper_with_key", "remove_wrappers_with_key", "set_attachments"),
+)
+DETECTION = _feature(
+    "asking whether a diffusion model would be detected",
+    _has("comfy.model_detection", "model_config_from_unet(metadata)"),
 )
 BYPASS_LORAS = _feature(
     "saving bypass LoRAs",

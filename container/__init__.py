@@ -1,6 +1,7 @@
 """The GGUF container: headers, limits and split files. Nothing here imports torch."""
 
 from .file import (
+    ORIGINAL_SHAPE_KEY,
     GGUFFile,
     GGUFMetadata,
     is_gguf_name,
@@ -12,6 +13,7 @@ from .file import (
 from .header import Strings, TensorInfo, read_architecture
 
 __all__ = [
+    "ORIGINAL_SHAPE_KEY",
     "GGUFFile",
     "GGUFMetadata",
     "Strings",

@@ -16,6 +16,9 @@ T = TypeVar("T")
 # A part is named as by llama.cpp's `llama_split_path`.
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
+# With a tensor's name after it, this key has the shape of one that is stored as whole blocks.
+ORIGINAL_SHAPE_KEY = "comfy.gguf.orig_shape."
+
 
 @dataclass(frozen=True)
 class GGUFMetadata:

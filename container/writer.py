@@ -21,7 +21,7 @@ WriteTensor = Callable[[str, Iterable[np.ndarray]], None]
 _NUMPY_KINDS = {"u": "UINT", "i": "INT", "f": "FLOAT"}
 
 
-def _padded(count: int) -> int:
+def padded(count: int) -> int:
     return GGUFWriter.ggml_pad(count, GGUF_DEFAULT_ALIGNMENT)
 
 
@@ -37,23 +37,38 @@ def plan_file(
     infos, offset = {}, 0
     for name, (shape, qtype) in tensors.items():
         infos[name] = TensorInfo(name, qtype, shape, path, offset, stored_bytes(shape, qtype))
-        offset += _padded(infos[name].nbytes)
+        offset += padded(infos[name].nbytes)
     return GGUFFile(path, metadata, infos)
 
 
 def _value_bytes(value: Any) -> int:
     if isinstance(value, Strings | np.ndarray):
-        return value.nbytes
-    if isinstance(value, list):
-        return sum(12 + _value_bytes(item) for item in value)
-    return len(value.encode()) if isinstance(value, str) else 0
+        return 12 + value.nbytes
+    if isinstance(value, list):  # Nested arrays, whose numbers may be written narrower.
+        return 12 + sum(2 * _value_bytes(item) for item in value)
+    if isinstance(value, str):
+        return 8 + len(value.encode())
+    if isinstance(value, np.generic):
+        return value.itemsize
+    if type(value) is int:
+        return 4 if -(1 << 31) < value < 1 << 32 else 8
+    return 1 if isinstance(value, bool) else 4
+
+
+def key_bytes(key: str, value: Any) -> int:
+    return 12 + len(key.encode()) + _value_bytes(value)
 
 
 def planned_size(file: GGUFFile) -> int:
-    """Estimate a planned file's size: a few bytes too many for each key, and never too few."""
-    keys = sum(len(key.encode()) + 24 + _value_bytes(value) for key, value in file.metadata.items())
+    """Return a planned file's size. With an empty or a nested array, it may be a little less."""
+    keys = sum(key_bytes(key, value) for key, value in file.metadata.items())
     infos = sum(len(name.encode()) + 24 + 8 * len(t.shape) for name, t in file.tensors.items())
-    return _padded(24 + keys + infos) + sum(_padded(t.nbytes) for t in file.tensors.values())
+    return padded(24 + keys + infos) + sum(padded(t.nbytes) for t in file.tensors.values())
+
+
+def _value_type(dtype: np.dtype[Any]) -> GGUFValueType:
+    is_bool = dtype.kind == "b"
+    return GGUFValueType["BOOL" if is_bool else f"{_NUMPY_KINDS[dtype.kind]}{8 * dtype.itemsize}"]
 
 
 def _add_value(writer: GGUFWriter, key: str, value: Any) -> None:
@@ -62,9 +77,9 @@ def _add_value(writer: GGUFWriter, key: str, value: Any) -> None:
     The reader keeps no scalar's type. llama.cpp's own are all UINT32 or FLOAT32.
     """
     if isinstance(value, np.ndarray):
-        kind, bits = value.dtype.kind, 8 * value.dtype.itemsize
-        item_type = GGUFValueType["BOOL" if kind == "b" else f"{_NUMPY_KINDS[kind]}{bits}"]
-        writer.add_key_value(key, value.tolist(), GGUFValueType.ARRAY, item_type)
+        writer.add_key_value(key, value.tolist(), GGUFValueType.ARRAY, _value_type(value.dtype))
+    elif isinstance(value, np.generic):
+        writer.add_key_value(key, value.item(), _value_type(value.dtype))
     elif isinstance(value, Strings):
         writer.add_key_value(key, value.raw, GGUFValueType.ARRAY, GGUFValueType.STRING)
     elif isinstance(value, list):
@@ -101,14 +116,14 @@ def writing(path: StrPath, file: GGUFFile) -> Iterator[WriteTensor]:
     _write_header(path, file)
     waiting = dict(file.tensors)
     with open(path, "r+b") as output:
-        start = _padded(output.seek(0, 2))
+        start = padded(output.seek(0, 2))
 
         def write(name: str, pieces: Iterable[np.ndarray]) -> None:
             info = waiting.pop(name)
             output.seek(start + info.offset)
             written = sum(map(output.write, map(memoryview, pieces)))  # type: ignore[arg-type]
             assert written == info.nbytes, name
-            output.write(bytes(_padded(written) - written))
+            output.write(bytes(padded(written) - written))
 
         yield write
         assert not waiting, list(waiting)

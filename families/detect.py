@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ..container import GGUFFile
 from ..errors import GGUFError, StrPath, brief
 from . import FAMILIES, ollama
+from .diffusion_names import diffusion_prefixes
 from .node_names import CLIP_LOADER, TITLES, UNET_LOADER
 from .original_names import INFORMAL_TAGS, LTX_PROJECTION, OriginalEncoder, find_encoder
 from .schema import Family, Projector
@@ -26,6 +27,8 @@ class FileKind(Enum):
     LORA = "LoRA"
     VAE = "VAE"
     VACE = "VACE module"
+    CONTROLNET = "ControlNet"
+    IMATRIX = "file of importance (imatrix)"
     VOCABULARY = "vocabulary without weights"
     UNKNOWN = "model of an unknown kind"
 
@@ -74,6 +77,11 @@ ADVICE = {
         "Download a whole Wan VACE model, or add this part to a Wan model with KJNodes' "
         f"GGUFLoaderKJ, as its extra_model_name from {_DIFFUSION_MODELS.folder}."
     ),
+    FileKind.CONTROLNET: (
+        "Download the ControlNet as a safetensors file into models/controlnet, "
+        "for Load ControlNet Model."
+    ),
+    FileKind.IMATRIX: "It has no weights. Give it to `lazygguf quantize` as --imatrix.",
     FileKind.VOCABULARY: "Download the whole model.",
     FileKind.UNKNOWN: "Check that it is the right file, and that ComfyUI is new enough for it.",
 }
@@ -92,6 +100,9 @@ _TELLING_NAMES = {
         r"^(vae\.|first_stage_model\.)?(decoder\.(conv_in|conv1)|post_quant_conv)\."
     ),
 }
+_CONTROLNET_PART = re.compile(
+    r"(^|\.)(controlnet_\w*blocks?|input_hint_block|zero_convs|control_layers)\."
+)
 _VACE_PART = re.compile(r"((model\.)?diffusion_model\.)?vace_")
 
 
@@ -109,9 +120,13 @@ def kind_by_names(names: Collection[str]) -> FileKind:
     """Tell a file's kind from its tensor names alone, which serves safetensors files too."""
     if names and all(map(_VACE_PART.match, names)):
         return FileKind.VACE
-    for kind, pattern in _TELLING_NAMES.items():
-        if any(pattern.search(name) for name in names):
-            return kind
+    matching = (kind for kind, told in _TELLING_NAMES.items() if any(map(told.search, names)))
+    kind = next(matching, None)
+    may_control = kind in (FileKind.DIFFUSION, None) and any(map(_CONTROLNET_PART.search, names))
+    if may_control and not diffusion_prefixes(names):
+        return FileKind.CONTROLNET
+    if kind:
+        return kind
     return FileKind.ENCODER if find_encoder(names) else FileKind.UNKNOWN
 
 
@@ -126,6 +141,8 @@ def _kind(file: GGUFFile, family: Family | None) -> FileKind:
         return FileKind.PROJECTOR
     if file.get("general.type", "") == "adapter":
         return FileKind.LORA
+    if file.get("general.type", "") == "imatrix":
+        return FileKind.IMATRIX
     kind = kind_by_names(file.tensors)
     if kind == FileKind.UNKNOWN and (family or "token_embd.weight" in file.tensors):
         return FileKind.ENCODER

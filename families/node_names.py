@@ -3,7 +3,7 @@
 UNET_LOADER = "UnetLoaderGGUF"
 CLIP_LOADER, DUAL_CLIP_LOADER = "CLIPLoaderGGUF", "DualCLIPLoaderGGUF"
 TRIPLE_CLIP_LOADER, QUADRUPLE_CLIP_LOADER = "TripleCLIPLoaderGGUF", "QuadrupleCLIPLoaderGGUF"
-SAVE_NODE = "SaveAsGGUF"
+SAVE_NODE, CALIBRATE_NODE, SAVE_IMATRIX_NODE = "SaveAsGGUF", "CalibrateModelGGUF", "SaveImatrixGGUF"
 # What the editor calls each of those node ids. Messages use these.
 TITLES = {
     UNET_LOADER: "Unet Loader (GGUF)",
@@ -12,4 +12,6 @@ TITLES = {
     TRIPLE_CLIP_LOADER: "TripleCLIPLoader (GGUF)",
     QUADRUPLE_CLIP_LOADER: "QuadrupleCLIPLoader (GGUF)",
     SAVE_NODE: "Save as GGUF",
+    CALIBRATE_NODE: "Calibrate Model (GGUF)",
+    SAVE_IMATRIX_NODE: "Save Imatrix (GGUF)",
 }

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from ..container import GGUFFile
 from ..vocab.tokenizer_files import TokenizerFile
 from .clip_type_entry import ClipTypeEntry
-from .configs import ConfigMapping, DecoderMapping, Shapes
+from .configs import Config, ConfigMapping, DecoderMapping, Shapes
 from .fixups import Fixup
+from .readings import Reading
 from .steps import Step
 
 # Given a file, an entry of a name table and a block's number (0 for an entry outside the blocks).
@@ -47,12 +48,16 @@ class Projector(Schema):
     output: the tensor, and the axis of it, that is as long as its encoder is wide.
     matches: tells apart towers that share a `projector_type`.
     in_comfyui: whether ComfyUI has a model of this tower.
+    hf_model_type: that of the Hugging Face folders whose tower `quantize` writes as this one.
+    hf_config: gives the file's keys, from such a folder's config and that of its processor.
     """
 
     projector_type: str
     output: tuple[str, int]
     matches: Callable[[GGUFFile], bool] = lambda file: True
     in_comfyui: bool = True
+    hf_model_type: str = ""
+    hf_config: Callable[[Config, Config], Config] | None = None
 
 
 class OllamaLayout(NamedTuple):
@@ -83,6 +88,7 @@ class Family(Schema):
     te_model_prefixes: how the names of this family's members of `comfy.sd.TEModel` begin.
     untied_te_models: those of the members whose output head is not their embedding.
     clip_types: the models that use it.
+    readings: how those run it, where that is not the bare prompt through all layers.
     tokenizer: what ComfyUI wants in the state dict. None if it ships the tokenizer itself.
     comfyui_tokenizer: the folder in `comfy/text_encoders` with the tokenizer that it ships. That
         is the tokenizer of the first of `hf_model_types`.
@@ -109,6 +115,7 @@ class Family(Schema):
     te_model_prefixes: tuple[str, ...]
     untied_te_models: tuple[str, ...] = ()
     clip_types: tuple[ClipTypeEntry, ...] = ()
+    readings: tuple[Reading, ...] = ()
     tokenizer: TokenizerFile | None = None
     comfyui_tokenizer: str | None = None
     mmproj_prefix: Callable[[int], str] = lambda width: ""

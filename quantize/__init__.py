@@ -1,5 +1,5 @@
 """Makes GGUF files, turns them back into safetensors, and measures what a quant costs.
 
-`sources.py` opens anything as a `Model`, `mixes.py` gives each tensor a type, and `write.py`
-streams it to a file.
+`sources.py` opens anything as a `Model`, `types/` gives each tensor a type, `planning.py` makes a
+header of those, and `write.py` streams the weights into it. `release/` does so for several types.
 """

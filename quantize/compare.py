@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -16,17 +15,15 @@ from ..container.types import NewerType
 from ..container.writer import stored_bytes
 from ..errors import GGUFError, some
 from ..families.detect import FileKind
-from ..hf.batches import Batch, by_length
 from ..quant.matmuls import EXACT, INT8
 from ..storage.safetensors_stream import DTYPES
 from ..weights.text_encoder import ROPE_FREQS
 from . import running
+from .conditioning import Conditioning, conditioning_error, readings_of
 from .model import CPU, Model, Weight
 from .progress import Progress, counting, no_progress
 from .text_encoder import with_comfyui_names
 
-# With padding. Each batch reads all the weights once.
-_BATCH_TOKENS = 4096
 _BLOCK = re.compile(r".*?(blocks?|layers|refiner|blk)\.[0-9]+(?=\.)")
 
 
@@ -46,20 +43,12 @@ class Layer:
 
 
 @dataclass
-class Conditioning:
-    """The relative error of the last hidden states: its mean, and that of each prompt."""
-
-    error: float
-    prompts: list[str]
-    errors: list[float]
-
-
-@dataclass
 class Comparison:
     """How far B is from A. `compare --json` prints these fields.
 
     weight_error: the mean of the tensors' errors, each counted by its number of weights.
     notes: what was not compared.
+    in_models: the conditioning as each diffusion model reads it, where that is another way.
     """
 
     paths: tuple[str, str]
@@ -68,6 +57,7 @@ class Comparison:
     layers: list[Layer]
     conditioning: Conditioning | None = None
     notes: list[str] = field(default_factory=list)
+    in_models: list[Conditioning] = field(default_factory=list)
 
 
 def _nbytes(weight: Weight) -> int:
@@ -122,27 +112,6 @@ def _layer(name: str, a: Model, b: Model, squares: dict[str, tuple[float, float]
     errors = {key: _relative([each]) for key, each in squares.items()}
     error = _relative(list(squares.values()))
     return Layer(name, (types(a), types(b)), (nbytes(a), nbytes(b)), error, errors)
-
-
-def conditioning_error(
-    a: Model, b: Model, prompts: Sequence[str], device: torch.device = CPU, matmul: str = EXACT
-) -> Conditioning:
-    """Measure B's last hidden states against A's. Both get the tokens of A's tokenizer.
-
-    `matmul` is B's. A always runs exactly.
-    """
-    linears = (None, running.int8_linear(b, device) if matmul == INT8 else None)
-    all_ids, errors = running.tokenize(a, prompts), [0.0] * len(prompts)
-    for numbers in by_length(list(map(len, all_ids)), _BATCH_TOKENS):
-        batch = Batch.of([all_ids[number] for number in numbers])
-        lengths = batch.mask.sum(1).tolist()
-        states = (
-            running.last_hidden_states(model, batch, device, linear).split(lengths)
-            for model, linear in zip((a, b), linears, strict=True)
-        )
-        for number, x, y in zip(numbers, *states, strict=True):
-            errors[number] = ((y - x).norm() / x.norm()).item()
-    return Conditioning(statistics.fmean(errors), list(prompts), errors)
 
 
 def _completed(model: Model, other: Model) -> Model:
@@ -207,7 +176,9 @@ def compare(
         if only := sorted(one.weights.keys() - other.weights.keys()):
             result.notes.append(f"Only {label} has {some(only)}.")
     if running.can_run(a) and running.can_run(b):
-        result.conditioning = conditioning_error(a, b, prompts, device, matmul)
+        result.conditioning, *result.in_models = (
+            conditioning_error(a, b, prompts, device, matmul, reading) for reading in readings_of(a)
+        )
         if matmul == INT8:
             result.notes.append("B ran with --matmul int8, and A exactly.")
         if running.tokenize(a, prompts) != running.tokenize(b, prompts):

@@ -24,6 +24,8 @@ def _summary(result: Comparison) -> dict[str, str]:
         worst = max(found.errors)
         rows["Conditioning"] = f"{found.error:.2%} error, the mean of {len(found.errors)} prompts"
         rows["Worst prompt"] = f"{worst:.2%}: {brief(found.prompts[found.errors.index(worst)], 50)}"
+    for found in result.in_models:
+        rows[f"In {found.model}"] = f"{found.error:.2%} error, as that model runs the encoder"
     return rows
 
 

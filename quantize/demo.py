@@ -16,9 +16,10 @@ from ..families.detect import identify
 from ..hf.model import hidden_states, load_model
 from ..storage.sizes import size_text
 from ..vocab import load_tokenizer
+from .planning import Options
 from .progress import Progress, no_progress
 from .sources import open_model
-from .write import Options, quantize
+from .write import quantize
 
 MODEL = "google-t5/t5-base"
 MIX = "Q8_0"

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ..errors import brief
 from .blocks.gptq import GPTQ, quantize_with_gptq
+from .blocks.low_rank import LowRankGPTQ, quantize_with_low_rank_gptq
 from .blocks.packing import QUANTIZERS
 from .blocks.rows import quantize_rows
 from .model import CPU
@@ -20,12 +21,18 @@ logger = logging.getLogger("lazygguf")
 
 def _error(qtype: Type, device: torch.device, with_gptq: bool) -> float:
     weight = torch.randn(32, 256, generator=torch.Generator().manual_seed(0)) / 20
+    on_device = weight.to(device)
     if with_gptq:
         gptq = GPTQ((weight.T @ weight + torch.eye(256)).to(device))
-        packed = quantize_with_gptq(weight.to(device), qtype, gptq)
+        low_rank = LowRankGPTQ(torch.ones(256), weight[:4], device)
+        results = [
+            quantize_with_gptq(on_device, qtype, gptq),
+            quantize_with_low_rank_gptq(on_device, qtype, low_rank),
+        ]
     else:
-        packed = quantize_rows(weight.to(device), qtype)
-    return (torch.from_numpy(gguf.dequantize(packed.cpu().numpy(), qtype)) - weight).norm().item()
+        results = [quantize_rows(on_device, qtype)]
+    rounded = (torch.from_numpy(gguf.dequantize(each.cpu().numpy(), qtype)) for each in results)
+    return sum((each - weight).norm().item() for each in rounded)
 
 
 def working_device(

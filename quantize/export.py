@@ -22,7 +22,8 @@ def _open(path: str, mmproj: str) -> Model:
     identified, files = identify_watched(path)
     # A projector that was named is an input even if ComfyUI has no use for it.
     files |= InputFiles.named([] if mmproj in (AUTO, NONE) else [mmproj])
-    if identified.kind in (FileKind.DIFFUSION, FileKind.VACE, FileKind.UNKNOWN):
+    kinds = (FileKind.DIFFUSION, FileKind.VACE, FileKind.CONTROLNET, FileKind.UNKNOWN)
+    if identified.kind in kinds:
         return read_diffusion_model(identified).also_from(files)
     return read_whole_encoder(identified, mmproj).also_from(files)
 

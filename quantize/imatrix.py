@@ -1,33 +1,73 @@
-"""Reads the importance matrices of `llama-imatrix`: its GGUF files, and its older `.dat` files."""
+"""Reads and writes importance matrices.
+
+`llama-imatrix` writes GGUF files, and older `.dat` files, as stable-diffusion.cpp does. Ours are
+such GGUF files with one more tensor for each weight, which llama.cpp passes over.
+"""
 
 from __future__ import annotations
 
-import logging
 import struct
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from ..container import read_gguf
-from ..errors import GGUFError, StrPath, brief, printable, some
+from ..container import Strings, read_gguf
+from ..container.writer import plan_file, planned_size, writing
+from ..errors import GGUFError, StrPath, brief
+from ..storage.inputs import InputFiles
+from ..storage.new_file import new_file
 from ..weights.read import map_tensors
-from .model import Weight
+from .blocks.rows import is_finite
+from .importance import Importance
+from .llama_cpp_weights import name_in_file
+from .model import Model, Weight
 
-logger = logging.getLogger("lazygguf")
+_USE_ITS_OWN = "Give an imatrix file that was made with this model."
+_SQUARES, _COUNTS, _DIRECTIONS = ".in_sum2", ".counts", ".in_directions"
+_MOST_DIRECTIONS = 256
 
-_USE_ITS_OWN = "Give the file that llama-imatrix wrote for this model."
+
+def write_imatrix(path: str, importance: Mapping[str, Importance], calls: int) -> None:
+    """Write the importance that so many calls of a diffusion model gave."""
+    tensors = {}
+    for name, each in importance.items():
+        tensors[name + _SQUARES] = each.squares[None]
+        tensors[name + _COUNTS] = torch.tensor([[float(each.count)]])
+        if each.directions is not None:
+            tensors[name + _DIRECTIONS] = each.directions
+    metadata = {
+        "general.architecture": "imatrix",
+        "general.type": "imatrix",
+        "imatrix.datasets": Strings.of([b"sampling in ComfyUI"]),
+        "imatrix.chunk_count": calls,
+        "imatrix.chunk_size": 1,
+    }
+    file = plan_file(path, metadata, {n: (tuple(t.shape), Type.F32) for n, t in tensors.items()})
+    with (
+        new_file(path, planned_size(file), InputFiles(), force=False) as partial,
+        writing(partial, file) as write,
+    ):
+        for name, values in tensors.items():
+            write(name, [values.contiguous().numpy()])
 
 
-def _read_gguf(path: StrPath) -> dict[str, Tensor]:
+def _read_gguf(path: StrPath) -> dict[str, Importance]:
     tensors = map_tensors(read_gguf(path))
-    sums = [name for name in tensors if name.endswith(".in_sum2")]
-    return {name.removesuffix(".in_sum2"): Weight.of(tensors[name]).values() for name in sums}
+
+    def values(name: str) -> Tensor | None:
+        return Weight.of(tensors[name]).values().clone() if name in tensors else None
+
+    names = [name.removesuffix(_SQUARES) for name in tensors if name.endswith(_SQUARES)]
+    found = {name: (values(name + _SQUARES), values(name + _DIRECTIONS)) for name in names}
+    return {name: Importance(a, b) for name, (a, b) in found.items() if a is not None}
 
 
-def _read_dat(path: StrPath) -> dict[str, Tensor]:
+def _read_dat(path: StrPath) -> dict[str, Importance]:
     """Read a `.dat` file: a count, then each entry's name, number of calls and values."""
     data, entries, at = np.memmap(path, mode="r").data, {}, 4
     for _ in range(struct.unpack_from("<I", data)[0]):
@@ -36,12 +76,50 @@ def _read_dat(path: StrPath) -> dict[str, Tensor]:
         values = np.frombuffer(data, "<f4", count, at + 12 + length)
         if not length or not count:
             raise ValueError("an entry is empty")
-        entries[name.decode()], at = torch.tensor(values), at + 12 + length + values.nbytes
+        entries[name.decode()] = Importance(torch.tensor(values))
+        at += 12 + length + values.nbytes
     return entries
 
 
-def read_imatrix(path: StrPath, weights: Mapping[str, Weight]) -> dict[str, Tensor]:
-    """Read the importance of each column of the `weights` covered. Experts get their sum."""
+def _of_the_model(
+    entries: Mapping[str, Importance], model: Model
+) -> dict[str, tuple[str, Importance]]:
+    """Return the entries of this model, by its keys. Each comes with its name in the model's file.
+
+    stable-diffusion.cpp has the diffusion model and its encoders in one file, each under a prefix.
+    """
+    in_file = {
+        key: name_in_file(model.family, key) if model.family else key for key in model.weights
+    }
+    keys = {name: key for key, name in in_file.items()} | {key: key for key in in_file}
+    by_prefix: dict[str, dict[str, tuple[str, Importance]]] = defaultdict(dict)
+    for name, entry in entries.items():
+        for start in (0, *(at + 1 for at, letter in enumerate(name) if letter == ".")):
+            if key := keys.get(name[start:]):
+                by_prefix[name[:start]][key] = in_file[key], entry
+
+    def fitting(found: dict[str, tuple[str, Importance]]) -> int:
+        return sum(_fits(entry, model.weights[key]) for key, (_, entry) in found.items())
+
+    return max(by_prefix.values(), key=fitting, default={})
+
+
+def _fits(entry: Importance, weight: Weight) -> bool:
+    return len(weight.shape) > 1 and entry.squares.numel() * weight.shape[-2] == weight.size
+
+
+def _is_valid(entry: Importance, width: int) -> bool:
+    squares, directions = entry.squares, entry.directions
+    if not (is_finite(squares) and squares.min() >= 0):
+        return False
+    if directions is None:
+        return True
+    has_its_shape = directions.shape[1:] == (width,) and 0 < len(directions) <= _MOST_DIRECTIONS
+    return has_its_shape and is_finite(directions.square())
+
+
+def read_imatrix(path: StrPath, model: Model) -> dict[str, Importance]:
+    """Read a model's importance, by its weights' names in its file. Experts get their sum."""
     with Path(path).open("rb") as file:
         is_gguf = file.read(4) == b"GGUF"
     try:
@@ -51,19 +129,14 @@ def read_imatrix(path: StrPath, weights: Mapping[str, Weight]) -> dict[str, Tens
     except (struct.error, ValueError) as error:
         raise GGUFError(path, "this is not an importance matrix", _USE_ITS_OWN) from error
     importance = {}
-    for name in entries.keys() & weights.keys():
-        values, shape = entries[name], weights[name].shape
-        if len(shape) < 2 or values.numel() != weights[name].size // shape[-2]:
-            found = f"it has {values.numel()} values for {brief(name)}, of the shape {shape}"
+    for key, (name, entry) in _of_the_model(entries, model).items():
+        shape = model.weights[key].shape
+        if not _fits(entry, model.weights[key]):
+            found = f"it has {entry.squares.numel()} values for {brief(name)}, of the shape {shape}"
             raise GGUFError(path, found, _USE_ITS_OWN)
-        if not (values.isfinite() & (values >= 0)).all():
+        if not _is_valid(entry, shape[-1]):
             raise GGUFError(path, f"its values for {brief(name)} are not valid", _USE_ITS_OWN)
-        importance[name] = values.reshape(-1, shape[-1]).sum(0)
+        importance[name] = Importance(entry.squares.reshape(-1, shape[-1]).sum(0), entry.directions)
     if not importance:
         raise GGUFError(path, "it has values for none of the model's tensors", _USE_ITS_OWN)
-    matrices = [
-        n for n, w in weights.items() if "blk." in n and len(w.shape) > 1 and "rel_b" not in n
-    ]
-    if absent := [name for name in matrices if name not in importance]:
-        logger.warning("lazygguf: %s has no values for %s.", printable(str(path)), some(absent))
     return importance

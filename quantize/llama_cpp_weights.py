@@ -19,13 +19,13 @@ def name_in_file(family: Family, key: str) -> str:
     return names.stored_name(family, key) or key
 
 
-def convert_tensor(model: Model, name: str, tensor: Tensor, undo: bool = False) -> Tensor:
-    """Apply the converter's steps to one dense tensor, or with `undo` take them back."""
+def convert_tensor(model: Model, name: str, tensor: Tensor) -> Tensor:
+    """Apply the converter's steps to one dense tensor."""
     assert model.family
     steps, weights = model.family.converter_steps, StoredWeights({name: tensor})
     try:
-        for step in reversed(steps) if undo else steps:
-            (step.from_gguf if undo else step.to_gguf)(weights, model.hparams)
+        for step in steps:
+            step.to_gguf(weights, model.hparams)
     except ValueError as error:
         raise GGUFError(model.path, f"a weight is misshapen: {brief(error)}", USE_LIKE) from error
     return weights[name]

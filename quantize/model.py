@@ -22,7 +22,7 @@ from ..quant.tensor import has_plain_rows, is_quantized, params_of, with_params
 from ..storage.inputs import InputFiles
 from ..storage.safetensors_stream import DTYPE_NAMES, DTYPES
 from ..weights import rows
-from .blocks.rows import chunk_rows, is_finite
+from .blocks.rows import chunk_rows, is_finite, rows_in_whole_blocks
 from .metadata import description, notes_on_metadata
 
 CPU = torch.device("cpu")
@@ -41,12 +41,14 @@ class Weight:
     type_name: how the source stores it: a key of DTYPES, or a quant type's name.
     load: gives it, dense or packed. It is called for each use, so nothing is kept.
     scale: what multiplies it: one number, or one for each index of its first axis.
+    type_in_file: finds the type that it had before a loader made it float32.
     """
 
     shape: tuple[int, ...]
     type_name: str
     load: Callable[[], Tensor]
     scale: Tensor | None = None
+    type_in_file: Callable[[], str] | None = None
 
     @classmethod
     def of(cls, tensor: Tensor, scale: Tensor | None = None) -> Weight:
@@ -105,12 +107,23 @@ class Weight:
         return self._rows(self._matrix(), index, device)
 
     def chunks(self, device: torch.device) -> Iterator[Tensor]:
-        """Yield the whole weight as read-only float32 matrices, as wide as its last axis."""
+        """Yield the whole weight as read-only float32 matrices, as wide as its last axis.
+
+        Each but the last is whole blocks, even where a row is not.
+        """
         if self.size:
             matrix = self._matrix()
-            count = chunk_rows(matrix.shape[1], device)
+            run = rows_in_whole_blocks(matrix.shape[1])
+            count = -(-chunk_rows(matrix.shape[1], device) // run) * run
             for start in range(0, len(matrix), count):
                 yield self._rows(matrix, slice(start, start + count), device)
+
+    def is_held_by(self, dtype: torch.dtype, tolerance: float = 0) -> bool:
+        """Tell whether `dtype` holds the values, to within a relative error."""
+        return all(
+            (rows.to(dtype).float() - rows).norm() <= tolerance * rows.norm()
+            for rows in self.chunks(CPU)
+        )
 
     def values(self, device: torch.device = CPU) -> Tensor:
         """Return the whole weight in float32, read-only."""
@@ -127,6 +140,7 @@ class Model:
     family: that of a text encoder which is to get llama.cpp's names.
     files: those that it is read from.
     notes: what the user is to be told when it is written, such as a part that is left out.
+    projector: its vision tower, as the model of an mmproj file.
     """
 
     path: str
@@ -136,6 +150,7 @@ class Model:
     family: Family | None = None
     files: InputFiles = field(default_factory=InputFiles)
     notes: tuple[str, ...] = ()
+    projector: Model | None = None
 
     @property
     def hparams(self) -> GGUFMetadata:

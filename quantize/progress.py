@@ -7,8 +7,15 @@ from collections.abc import Callable
 # Is given the share of the work that is done, often. It may raise, to cancel.
 Progress = Callable[[float], None]
 
+# Is called between the steps of a long computation, a few seconds apart at most. It may raise too.
+Tick = Callable[[], None]
+
 
 def no_progress(share: float) -> None:
+    pass
+
+
+def no_tick() -> None:
     pass
 
 
@@ -22,3 +29,8 @@ def counting(progress: Progress, total: int) -> Callable[[int], None]:
         progress(done / max(total, 1))
 
     return advance
+
+
+def part_of(progress: Progress, start: float, share: float) -> Progress:
+    """Return the progress of one part of the work, which begins at `start`."""
+    return lambda done: progress(start + share * done)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..container import GGUFFile
@@ -15,11 +16,12 @@ from ..families.detect import identify
 _WOULD_BE_REFUSED = "lazygguf would refuse a GGUF file of it"
 
 
-def check_header(source: str, partial: Path) -> GGUFFile:
-    """Read back the header of a file that has no weights yet, and return it."""
+def check_header(source: str, partials: Sequence[Path]) -> GGUFFile:
+    """Read back the headers of a file's parts, which have no weights yet, as one header."""
     try:
-        header = read_header(str(partial), has_weights=False)
-        file = GGUFFile(str(partial), header.metadata, header.tensors)
+        headers = [read_header(str(partial), has_weights=False) for partial in partials]
+        tensors = {name: info for header in headers for name, info in header.tensors.items()}
+        file = GGUFFile(str(partials[0]), headers[0].metadata, tensors)
         identified = identify(dataclasses.replace(file, path=source))
         if schema := identified.family or identified.projector:
             validate.check_tensors(schema, identified.file)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..container import GGUFMetadata, is_gguf_name, part_paths, read_gguf
-from ..errors import GGUFError, StrPath, brief
+from ..errors import GGUFError, StrPath
 from ..families import original_names
 from ..families.detect import (
     FileKind,
@@ -22,59 +22,85 @@ from ..weights.diffusion import read_diffusion_weights
 from ..weights.ltx_config import missing_metadata
 from ..weights.read import check_plain_tensors, map_tensors
 from ..weights.text_encoder import read_text_encoder, read_tower
-from . import diffusion, text_encoder
-from .config_sources import USE_THE_CONVERTER, ConfigSources
+from . import text_encoder
+from .config_sources import ConfigSources
+from .diffusion import architecture_of, checkpoints, diffusion_model
+from .diffusion.detection import Detector, require_detected
+from .diffusion.diffusers_names import from_diffusers
 from .metadata import description, notes_on_metadata, of_llama_cpp_file
 from .model import Model, Weight
-from .safetensors_files import read_checkpoint, with_scales
+from .safetensors_files import Checkpoint, read_checkpoint, with_scales
 from .shards import read_json
+from .source_card import described_by_its_card
 
 _MODELS_ONLY = "Choose a text encoder or a diffusion model."
+_NO_MODELS = (FileKind.LORA, FileKind.VAE, FileKind.VOCABULARY, FileKind.IMATRIX)
 
 
-def _require_model(path: StrPath, kind: FileKind) -> None:
-    """Refuse a LoRA, a VAE or a vocabulary.
-
-    A model of an unknown kind may be a diffusion model that is newer than lazygguf.
-    """
-    if kind in (FileKind.LORA, FileKind.VAE, FileKind.VOCABULARY):
+def _require_model(path: StrPath, kind: FileKind, to_compare: bool) -> None:
+    """Refuse what the loaders do not load. An unknown kind may be a model newer than lazygguf."""
+    if kind in _NO_MODELS or (kind == FileKind.CONTROLNET and not to_compare):
         raise GGUFError(path, f"this is a {kind.value}", _MODELS_ONLY)
 
 
-def _refuse_a_transformers_model(folder: Path | None) -> None:
-    if folder and (classes := read_json(folder / "config.json").get("architectures")):
-        found = f"quantize does not convert {brief(classes)}"
-        raise GGUFError(folder, found, USE_THE_CONVERTER)
+def _as_comfyui_has_it(
+    model: Model, folder: Path | None, to_compare: bool, detector: Detector | None
+) -> Model:
+    """Convert a diffusion model from diffusers' format, and refuse one that would not load."""
+    config = read_json(folder / "config.json") if folder else {}
+    try:
+        weights = from_diffusers(model.path, model.weights, config)
+    except GGUFError:
+        if to_compare or (detector and detector(model)):
+            return model
+        raise
+    model = replace(model, weights=weights, metadata=model.metadata | architecture_of(weights))
+    is_vace = kind_by_names(weights) == FileKind.VACE  # KJNodes adds such a module to a Wan model.
+    if not to_compare and not is_vace:
+        require_detected(model, config, detector)
+    return model
 
 
-def _open_safetensors(path: Path, sources: ConfigSources, to_compare: bool) -> Model:
-    tensors, metadata, files, folder = read_checkpoint(path)
-    sources = replace(sources, folder=folder)
-    if not tensors:
-        raise GGUFError(path, "it holds no tensors", _MODELS_ONLY)
-    prefix, header = diffusion.model_prefix(tensors), GGUFMetadata(str(path), metadata)
-    kind = kind_by_names([name for name in tensors if name.startswith(prefix)])
-    _require_model(path, kind)
-    encoder = original_names.find_encoder(tensors)
-    if prefix or kind != FileKind.ENCODER or encoder is None:
-        weights = with_scales(header, diffusion.model_part(tensors, prefix), prefix)
-        model = diffusion.diffusion_model(str(path), weights, metadata)
-        notes = diffusion.notes_on_the_rest(tensors)
-        if kind == FileKind.UNKNOWN:
-            _refuse_a_transformers_model(folder)
-            notes += ("lazygguf does not know this model, and writes it as a diffusion model.",)
-        return model.also_from(files | sources.files()).with_notes(*notes)
+def _encoder_in(
+    path: Path, checkpoint: Checkpoint, prefix: str, sources: ConfigSources, to_compare: bool
+) -> Model:
     # Hugging Face's multimodal models have their language model under a prefix of its own.
-    prefix = "" if "language_model" in encoder.prefix else encoder.prefix
-    tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
-    weights = with_scales(header, tensors, prefix)
+    prefix = "" if "language_model" in prefix else prefix
+    tensors = {name.removeprefix(prefix): tensor for name, tensor in checkpoint.tensors.items()}
+    weights = with_scales(GGUFMetadata(str(path), checkpoint.metadata), tensors, prefix)
     try:
         model = text_encoder.from_original(str(path), weights, sources)
     except GGUFError:
         if sources.like or not to_compare:
             raise
         model = text_encoder.with_original_names(str(path), weights)
-    return model.also_from(files | sources.files()).described_as(metadata)
+    return model.described_as(checkpoint.metadata)
+
+
+def _open_safetensors(
+    path: Path, sources: ConfigSources, to_compare: bool, detector: Detector | None
+) -> Model:
+    checkpoint = read_checkpoint(path)
+    tensors, metadata, files, folder = checkpoint
+    sources = replace(sources, folder=folder)
+    if not tensors:
+        raise GGUFError(path, "it holds no tensors", _MODELS_ONLY)
+    prefix = checkpoints.model_prefix(path, tensors)
+    part = tensors if prefix is None else checkpoints.model_part(tensors, prefix)
+    kind = kind_by_names(part)
+    _require_model(path, kind, to_compare)
+    encoder = original_names.find_encoder(tensors)
+    if prefix is None and kind == FileKind.ENCODER and encoder:
+        model = _encoder_in(path, checkpoint, encoder.prefix, sources, to_compare)
+    else:
+        prefix = prefix or ""
+        part = checkpoints.model_part(tensors, prefix)
+        weights = with_scales(GGUFMetadata(str(path), metadata), part, prefix)
+        model = diffusion_model(str(path), weights, metadata)
+        model = model.with_notes(*checkpoints.notes_on_the_rest(tensors, prefix))
+        model = _as_comfyui_has_it(model, folder, to_compare, detector)
+    model = model.also_from(files | sources.files())
+    return model if to_compare else described_by_its_card(model, path, folder)
 
 
 def identify_watched(path: StrPath) -> tuple[IdentifiedFile, InputFiles]:
@@ -85,12 +111,12 @@ def identify_watched(path: StrPath) -> tuple[IdentifiedFile, InputFiles]:
 
 def read_diffusion_model(identified: IdentifiedFile) -> Model:
     file, stored = identified.file, map_tensors(identified.file)
-    prefix = diffusion.model_prefix(stored)
-    tensors = read_diffusion_weights(file, diffusion.model_part(stored, prefix), prefix)
+    prefix = checkpoints.model_prefix(file.path, stored) or ""
+    tensors = read_diffusion_weights(file, checkpoints.model_part(stored, prefix), prefix)
     weights = with_scales(GGUFMetadata(file.path, {}), tensors)
     metadata = file.metadata | missing_metadata(file, tensors)
-    model = diffusion.diffusion_model(file.path, weights, metadata)
-    return model.with_notes(*diffusion.notes_on_the_rest(stored))
+    model = diffusion_model(file.path, weights, metadata)
+    return model.with_notes(*checkpoints.notes_on_the_rest(stored, prefix))
 
 
 def read_whole_encoder(identified: IdentifiedFile, mmproj: str | None) -> Model:
@@ -125,10 +151,10 @@ def _as_stored(identified: IdentifiedFile) -> Model:
     return Model(file.path, identified.kind, metadata, weights, notes=notes)
 
 
-def _open_gguf(path: Path, to_compare: bool) -> Model:
+def _open_gguf(path: Path, to_compare: bool, detector: Detector | None) -> Model:
     identified, files = identify_watched(path)
     file, kind, family = identified.file, identified.kind, identified.family
-    _require_model(path, kind)
+    _require_model(path, kind, to_compare)
     if family and (family in SUPPORTED_FAMILIES or to_compare):
         model = text_encoder.from_gguf(file, family)
     elif kind == FileKind.PROJECTOR or "token_embd.weight" in file.tensors:
@@ -136,21 +162,24 @@ def _open_gguf(path: Path, to_compare: bool) -> Model:
     elif kind == FileKind.ENCODER:
         model = read_whole_encoder(identified, None)
     else:
-        model = read_diffusion_model(identified)
+        model = _as_comfyui_has_it(read_diffusion_model(identified), None, to_compare, detector)
     return model.also_from(files)
 
 
 def open_model(
-    path: StrPath, sources: ConfigSources | None = None, to_compare: bool = False
+    path: StrPath,
+    sources: ConfigSources | None = None,
+    to_compare: bool = False,
+    detector: Detector | None = None,
 ) -> Model:
     """Open a folder or a file as a `Model`, without reading a weight.
 
-    With `to_compare`, weights without a config will do.
+    With `to_compare`, weights without a config will do, and so will names that no loader knows.
 
     >>> open_model("t5-base").family.name
     'T5 v1.0'
     """
     sources = sources or ConfigSources()
     if is_gguf_name(path) and not Path(path).is_dir():
-        return _open_gguf(Path(path), to_compare).also_from(sources.files())
-    return _open_safetensors(Path(path), sources, to_compare)
+        return _open_gguf(Path(path), to_compare, detector).also_from(sources.files())
+    return _open_safetensors(Path(path), sources, to_compare, detector)

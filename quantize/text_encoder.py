@@ -26,6 +26,7 @@ from .config_sources import ConfigSources, find_config, find_tokenizer
 from .llama_cpp_weights import name_in_file
 from .metadata import description, notes_on_metadata, of_llama_cpp_file
 from .model import CPU, Model, Weight
+from .projector import with_projector
 from .rope_freqs import rope_freqs
 
 T = TypeVar("T")
@@ -196,9 +197,11 @@ def from_original(path: str, weights: Weights, sources: ConfigSources) -> Model:
         model = _checked(_from_config(path, renamed, config, sources))
         if EMBEDDING in renamed and not (sources.like or sources.folder or sources.config):
             model = model.with_notes(_CONFIG_IS_COMFYUIS)
+        if sources.folder:
+            model = with_projector(model, renamed, sources.like or sources.folder, config)
     else:
         return with_original_names(path, weights)
-    return model.with_notes(*notes_on_tower(renamed))
+    return model if model.projector else model.with_notes(*notes_on_tower(renamed))
 
 
 def notes_on_tower(left_out: Iterable[str]) -> tuple[str, ...]:

@@ -8,7 +8,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ..container import GGUFFile, Strings, TensorInfo, read_gguf
+import numpy as np
+
+from ..container import ORIGINAL_SHAPE_KEY, GGUFFile, Strings, TensorInfo, read_gguf
 from ..errors import GGUFError, StrPath
 from ..families import validate
 from ..families.clip_types import ClipTypeEntry, clip_types_of, size_advice, type_names
@@ -109,18 +111,19 @@ def describe_file(identified: IdentifiedFile) -> Report:
             report.node = report.folder = None
             report.notes.append("Its family is unknown, so lazygguf cannot load it.")
     elif identified.kind == FileKind.DIFFUSION:
-        report.memory = sum(map(_loaded_bytes, file.tensors.values()))
+        report.memory = sum(_loaded_bytes(file, tensor) for tensor in file.tensors.values())
     else:
         report.notes.append(ADVICE[identified.kind])
     return report
 
 
-def _loaded_bytes(tensor: TensorInfo) -> int:
+def _loaded_bytes(file: GGUFFile, tensor: TensorInfo) -> int:
     """Return the memory that a diffusion model's tensor takes once loaded.
 
     All but the matrices are dequantized, on a GPU to 16 bits.
     """
-    return tensor.nbytes if len(tensor.shape) == 2 else 2 * math.prod(tensor.shape)
+    shape = file.metadata.get(ORIGINAL_SHAPE_KEY + tensor.name, tensor.shape)
+    return tensor.nbytes if np.size(shape) == 2 else 2 * math.prod(tensor.shape)
 
 
 def _used_bytes(schema: Schema, file: GGUFFile) -> int:

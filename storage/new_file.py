@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..errors import GGUFError, brief
+from ..errors import GGUFError, StrPath, brief
 from .atomic import is_stream, replacing
 from .inputs import InputFiles
 from .sizes import size_text
@@ -69,6 +69,12 @@ def _keep_beside(partial: Path, path: str) -> GGUFError:
     return GGUFError(path, found, "Close that program, and rename the new file.")
 
 
+def require_room(path: StrPath, folder: Path, nbytes: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < nbytes:
+        found = f"it needs {size_text(nbytes)}, and the disk has {size_text(free)} free"
+        raise GGUFError(path, found, "Free some space, or write to another disk.")
+
+
 @contextlib.contextmanager
 def new_file(
     path: str, nbytes: int, inputs: InputFiles, force: bool, may_replace: MayReplace | None = None
@@ -76,9 +82,7 @@ def new_file(
     """Yield a temporary path with room for `nbytes`. It becomes `path` if the block completes."""
     refuse_to_replace(path, inputs, force, may_replace)
     with replacing(path) as partial:
-        if (free := shutil.disk_usage(partial.parent).free) < nbytes:
-            found = f"it needs {size_text(nbytes)}, and the disk has {size_text(free)} free"
-            raise GGUFError(path, found, "Free some space, or write to another disk.")
+        require_room(path, partial.parent, nbytes)
         try:
             yield partial
         except GGUFError:

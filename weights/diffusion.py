@@ -22,8 +22,12 @@ _FIRST_AXIS_IS_ONE = {
     "txtfusion.projector.weight": 2,  # Krea 2
 }
 
-# A checkpoint has these beside the model. ComfyUI reads from them what the model predicts.
-PREDICTION_MARKERS = re.compile(r"(v_pred|ztsnr|edm_mean|edm_std|edm_vpred\.sigma_m(ax|in))$")
+# A checkpoint has these beside the model, and ComfyUI builds the model with them: what it predicts,
+# Stable Audio's embedders of seconds and Zero123's projection.
+BESIDE_THE_MODEL = re.compile(
+    r"(v_pred|ztsnr|edm_mean|edm_std|edm_vpred\.sigma_m(ax|in))$"
+    r"|conditioner\.conditioners\.seconds_(start|total)\.|cc_projection\."
+)
 
 _UNET_PROJECTION = re.compile(r"(\w+_blocks\.\d+|middle_block)\.1\.proj_(in|out)\.weight")
 _SD1_CONTEXT_WIDTH = 768

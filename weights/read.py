@@ -9,7 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from ..container import GGUFFile, TensorInfo, limits
+from ..container import ORIGINAL_SHAPE_KEY, GGUFFile, TensorInfo, limits
 from ..damage.checks import FileCheck, TensorCheck
 from ..errors import GGUFError, brief, naming_lack_of_memory
 from ..ops import GGMLTensor  # Importing `ops` also registers the tensor's operations.
@@ -38,7 +38,7 @@ def original_shape(file: GGUFFile, info: TensorInfo) -> tuple[int, ...]:
 
     That converter reshapes some tensors into whole blocks, and records the old shape.
     """
-    key = f"comfy.gguf.orig_shape.{info.name}"
+    key = ORIGINAL_SHAPE_KEY + info.name
     recorded = file.metadata.get(key)
     if recorded is None:
         return info.shape

@@ -18,7 +18,7 @@ from ...quant.int8.layers import set_matmul
 from ...quant.matmuls import EXACT
 from ...quant.tensor import StateDict
 from ...weights import rows
-from ...weights.diffusion import PREDICTION_MARKERS, read_diffusion_weights
+from ...weights.diffusion import BESIDE_THE_MODEL, read_diffusion_weights
 from ...weights.ltx_config import missing_metadata
 from ...weights.read import map_tensors
 from .. import host
@@ -35,7 +35,13 @@ from . import wrong_encoder
 from .missing_keys import check_missing_keys
 
 _UPDATE_OR_CONVERT = "Update ComfyUI if the model is new, or else use another conversion of it."
-_CERTAINLY_OTHER = (FileKind.PROJECTOR, FileKind.LORA, FileKind.VACE, FileKind.VOCABULARY)
+_CERTAINLY_OTHER = (
+    FileKind.PROJECTOR,
+    FileKind.LORA,
+    FileKind.VACE,
+    FileKind.VOCABULARY,
+    FileKind.IMATRIX,
+)
 
 
 def _row_labels(number: int, weight: Tensor) -> Tensor:
@@ -109,8 +115,8 @@ def _build(
     def explain(error: Exception) -> GGUFError:
         if isinstance(error, ShapeMismatch):
             return GGUFError(path, "a weight is misshapen", _UPDATE_OR_CONVERT, str(error))
-        # These two kinds are guessed from tensor names, so ComfyUI gets to try the file first.
-        if kind in (FileKind.ENCODER, FileKind.VAE):
+        # These kinds are guessed from tensor names, so ComfyUI gets to try the file first.
+        if kind in (FileKind.ENCODER, FileKind.VAE, FileKind.CONTROLNET):
             return misplaced(path, kind, FileKind.DIFFUSION)
         found = "ComfyUI could not build a diffusion model from it"
         return GGUFError(path, found, _UPDATE_OR_CONVERT, error_summary(error))
@@ -131,7 +137,7 @@ def _build(
         raise host.DIFFUSION_MODELS.refusal(UNSEEN_LOAD)
     # ComfyUI has taken the keys that it used out of the state dict.
     unexpected = [*state_dict, *(key for load in loads for key in load.unexpected)]
-    unexpected = [key for key in unexpected if not PREDICTION_MARKERS.match(key)]
+    unexpected = [key for key in unexpected if not BESIDE_THE_MODEL.match(key)]
     check_unexpected_keys(path, [*unused, *unexpected])
     absent = check_missing_keys(path, patcher, {key for load in loads for key in load.missing})
     progress.step()

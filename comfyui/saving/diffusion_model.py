@@ -16,6 +16,18 @@ from . import unsaved
 from .merged import as_it_was_built, patched_keys, require_all_saved, weights_under
 from .source_files import SourceFiles
 
+# The modules that ComfyUI has beside a diffusion model, and where it reads them from in its file.
+_BESIDE_THE_MODEL = {
+    "seconds_start_embedder": "conditioner.conditioners.seconds_start.",
+    "seconds_total_embedder": "conditioner.conditioners.seconds_total.",
+    "cc_projection": "cc_projection.",
+}
+
+
+def prefix_in_file(base: comfy.model_base.BaseModel) -> str:
+    """Return the prefix by which ComfyUI detects the model, and which it then takes off."""
+    return "core." if base.model_config.unet_config.get("image_model") == "pixeldit_t2i" else ""
+
 
 def _config_of_ltx(patcher: ModelPatcher) -> dict[str, Any]:
     """Return LTX's `config`, for a model whose file is unknown. Its weights lack some sizes."""
@@ -47,8 +59,14 @@ def diffusion_model_of(patcher: ModelPatcher) -> Model:
     source = SourceFiles(patcher)
     with as_it_was_built(patcher):
         unsaved.require_only_weights(patcher)
-        weights = weights_under(patcher, "diffusion_model")
-        saved = ("diffusion_model.", "model_sampling.")
+        prefixes = {"diffusion_model": prefix_in_file(patcher.model)}
+        prefixes |= {k: v for k, v in _BESIDE_THE_MODEL.items() if k in patcher.model._modules}
+        weights = {
+            prefix + key: weight
+            for module, prefix in prefixes.items()
+            for key, weight in weights_under(patcher, module).items()
+        }
+        saved = ("model_sampling.", *(f"{module}." for module in prefixes))
         require_all_saved({key for key in patched_keys(patcher) if not key.startswith(saved)})
     weights |= {key: Weight.of(each) for key, each in _prediction_markers(patcher.model).items()}
     metadata = source.metadata()

@@ -6,8 +6,10 @@ No model is loaded or changed for that. Each weight is merged in float32 when it
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import comfy.lora
@@ -21,8 +23,9 @@ from torch import Tensor
 from ...errors import GGUFError, brief, some
 from ...families.node_names import SAVE_NODE, TITLES
 from ...quant.tensor import is_quantized, with_params
-from ...quantize.model import Weight, type_name_of
+from ...quantize.model import Weight
 from ...quantize.safetensors_files import refuse_other_quantization
+from ...storage.safetensors_stream import DTYPES
 from ..patching.lora import resizes
 from . import bypass, unsaved
 
@@ -30,6 +33,12 @@ TITLE = TITLES[SAVE_NODE]
 
 # What ComfyUI's fp8 layers keep beside a weight. `convert_weight` has applied it.
 SCALES = (".weight_scale", ".weight_scale_2", ".input_scale", ".scale_weight", ".scale_input")
+
+
+def _type_before_upcast(weight: Tensor) -> str:
+    """Return the narrowest type that holds a float32 weight exactly, which its file had."""
+    narrower = (name for name in ("BF16", "F16") if Weight.of(weight).is_held_by(DTYPES[name]))
+    return next(narrower, "F32")
 
 
 def weight_of(patcher: ModelPatcher, key: str, patched: bool = True) -> Weight:
@@ -47,8 +56,12 @@ def weight_of(patcher: ModelPatcher, key: str, patched: bool = True) -> Weight:
         found = f"the weight {brief(key)} is in another pack's format"
         raise GGUFError(TITLE, found, "Load the model with ComfyUI's or lazygguf's loader.")
     patches = patcher.patches.get(key, []) if patched else []
+    unpatched = Weight.of(weight)
+    if type(weight) is Tensor and weight.dtype == torch.float32:  # As on a CPU, or an old card.
+        type_in_file = functools.cache(lambda: _type_before_upcast(weight))
+        unpatched = replace(unpatched, type_in_file=type_in_file)
     if not patches and (is_quantized(weight) or type(weight) is Tensor):
-        return Weight.of(weight)
+        return unpatched
 
     def merged() -> Tensor:
         dense = weight.to("cpu", torch.float32, copy=not is_quantized(weight))
@@ -57,14 +70,14 @@ def weight_of(patcher: ModelPatcher, key: str, patched: bool = True) -> Weight:
         return comfy.lora.calculate_weight(patches, dense, key)
 
     shape = merged().shape if resizes(patches, weight, key) else weight.shape
-    return Weight(tuple(shape), type_name_of(weight), merged)
+    return replace(unpatched, shape=tuple(shape), load=merged)
 
 
 def _with_bypass(weight: Weight, bias: Weight | None, hooks: list[Any], key: str) -> Weight:
     def merged() -> Tensor:
         return bypass.merge_bypass(hooks, key, weight.values(), bias.values() if bias else None)
 
-    return Weight(weight.shape, weight.type_name, merged)
+    return replace(weight, load=merged)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,11 @@
-"""What Save as GGUF does: names its files, and writes them with the node's progress bar."""
+"""What the save nodes do: name their files, and write them with the node's progress bar."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import comfy.model_management
 import comfy.sd
@@ -11,10 +14,15 @@ from comfy.model_patcher import ModelPatcher
 
 from ...encode.prompts.lines import prompts_in
 from ...errors import GGUFError, brief, some
+from ...families.node_names import CALIBRATE_NODE, SAVE_IMATRIX_NODE, TITLES
 from ...quantize import running
-from ...quantize.write import Options, quantize
+from ...quantize.imatrix import write_imatrix
+from ...quantize.model import Model
+from ...quantize.planning import Options
+from ...quantize.write import quantize
 from ...storage.sizes import size_text
 from .. import host
+from ..calibration import gatherer_of
 from ..progress import NodeProgress
 from . import merged, unsaved
 from .diffusion_model import diffusion_model_of
@@ -23,6 +31,16 @@ from .encoders import encoders_of
 # For the GPU's work on one weight, and for calibration's batch and Hessian.
 _WORKING_BYTES, _CALIBRATION_BYTES = 1 << 30, 5 << 30
 _STEPS = 1000
+
+
+class _Part(NamedTuple):
+    """One file to write. `how` and `settings` are for its line."""
+
+    label: str
+    model: Model
+    options: Options
+    how: str
+    settings: list[str]
 
 
 def _next_path(prefix: str, label: str) -> str:
@@ -34,6 +52,47 @@ def _next_path(prefix: str, label: str) -> str:
         found = f"nothing can be saved under this name ({brief(error, 80)})"
         raise GGUFError(brief(prefix), found, "Give a name inside the output folder.") from error
     return os.path.join(folder, f"{stem}_{counter:05}_.gguf")
+
+
+def _shown(path: str) -> str:
+    return os.path.relpath(path, folder_paths.get_output_directory())
+
+
+def save_imatrix(model: ModelPatcher, prefix: str) -> str:
+    """Write what a model has gathered to an imatrix file, and return a line about it."""
+    host.SAVING.require()
+    title = TITLES[SAVE_IMATRIX_NODE]
+    if (gatherer := gatherer_of(model, title)) is None:
+        found = f"this model has not come through {TITLES[CALIBRATE_NODE]}"
+        raise GGUFError(title, found, "Put that node before the sampler, and connect its MODEL.")
+    path = _next_path(prefix, "imatrix")
+    write_imatrix(path, gatherer.importance, gatherer.calls)
+    return f"{_shown(path)}, {size_text(os.path.getsize(path))}, from {gatherer.calls} model calls"
+
+
+def _diffusion_part(model: ModelPatcher, options: Options) -> _Part:
+    gatherer = gatherer_of(model, merged.TITLE)
+    how = f", not calibrated: that takes {TITLES[CALIBRATE_NODE]}" if options.prompts else ""
+    options = replace(options, prompts=())
+    if gatherer:
+        how = f", calibrated on {gatherer.calls} model calls"
+        options = replace(options, importance=dict(gatherer.importance))
+    return _Part(options.type, diffusion_model_of(model), options, how, unsaved.settings_of(model))
+
+
+def _encoder_parts(clip: comfy.sd.CLIP, options: Options) -> Iterator[_Part]:
+    settings = unsaved.settings_of(clip.patcher, clip)
+    for each in encoders_of(clip):
+        used = options.prompts if running.can_run(each) else ()
+        how = (
+            ""
+            if not options.prompts
+            else ", calibrated"
+            if used
+            else ", which cannot be calibrated"
+        )
+        label = f"{each.path}_{options.type}"
+        yield _Part(label, each, replace(options, prompts=used), how, settings)
 
 
 def save(
@@ -52,26 +111,23 @@ def save(
     if device.type != "cpu":
         room = _CALIBRATION_BYTES if prompts else _WORKING_BYTES
         comfy.model_management.free_memory(room, device)
-    parts = []
-    if model is not None:
-        parts.append((mix, diffusion_model_of(model), unsaved.settings_of(model)))
-    if clip is not None:
-        settings = unsaved.settings_of(clip.patcher, clip)
-        parts += [(f"{each.path}_{mix}", each, settings) for each in encoders_of(clip)]
+    options = Options(mix, prompts=prompts, device=device)
+    parts = [] if model is None else [_diffusion_part(model, options)]
+    parts += [] if clip is None else _encoder_parts(clip, options)
     bar, lines = NodeProgress(_STEPS), []
-    total, done = sum(part.size for _, part, _ in parts), 0
+    total, done = sum(part.model.size for part in parts), 0
 
     def progress(share: float) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
-        bar.move_to(int(_STEPS * (done + share * part.size) / total))
+        bar.move_to(int(_STEPS * (done + share * part.model.size) / total))
 
-    for label, part, settings in parts:
-        path = _next_path(prefix, label)
-        used = prompts if running.can_run(part) else []
-        quantize(part, path, Options(mix, prompts=used, device=device), progress)
-        done += part.size
-        name = os.path.relpath(path, folder_paths.get_output_directory())
-        how = "" if not prompts else ", calibrated" if used else ", which cannot be calibrated"
-        how += f", without the settings {some(settings, 8)}" if settings else ""
-        lines.append(f"{name}, {size_text(os.path.getsize(path))}{how}")
+    for part in parts:
+        path = _next_path(prefix, part.label)
+        written = quantize(part.model, path, part.options, progress)
+        done += part.model.size
+        line = f"{_shown(path)}, {size_text(written.nbytes)}{part.how}"
+        line += f", without the settings {some(part.settings, 8)}" if part.settings else ""
+        if reason := written.plan.why_larger:
+            line += f". It has {written.plan.bits:.2f} bits a weight, because {reason}"
+        lines.append(line)
     return "\n".join(lines)

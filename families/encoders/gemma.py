@@ -20,6 +20,7 @@ from ..clip_type_entry import ClipTypeEntry, DiffusionModel
 from ..configs import Config, DecoderMapping, Shapes, sizes_to_gguf
 from ..editable_weights import EditableWeights
 from ..fixups import split_fused_qkv, unswap_ffn
+from ..readings import Reading
 from ..schema import (
     BLOCK,
     LM_HEAD,
@@ -149,6 +150,7 @@ GEMMA = Family(
 
 GEMMA2 = Family(
     name="Gemma 2",
+    readings=(Reading("Lumina 2", 2304, layers=(-2,)),),
     architectures=("gemma2",),
     names=decoder(GEMMA2_BLOCK),
     optional_names=LM_HEAD,
@@ -177,6 +179,7 @@ GEMMA2 = Family(
 
 GEMMA3 = Family(
     name="Gemma 3",
+    readings=(Reading("NetaLumina", 2560, layers=(-2,)), Reading("LTX-2", 3840, layers=None)),
     architectures=("gemma3",),
     names=decoder(GEMMA2_BLOCK),
     optional_names=LM_HEAD | in_each_block(QK_NORMS),

@@ -15,6 +15,7 @@ from ..clip_type_entry import ClipTypeEntry, DiffusionModel
 from ..configs import EMBEDDING, Config, DecoderMapping, Shapes, head_size
 from ..fixups import split_fused_qkv
 from ..node_names import QUADRUPLE_CLIP_LOADER
+from ..readings import Reading
 from ..schema import BLOCK, LM_HEAD, Family, decoder, first_block_has, no_final_norm_if_cut_to
 from ..steps import PermuteQK
 from ..vaes import FLUX2_VAE, FLUX_VAE
@@ -49,6 +50,7 @@ def _has_llama3s_keys(shapes: Shapes) -> bool:
 
 LLAMA = Family(
     name="Llama",
+    readings=(Reading("HiDream", 4096, layers=None),),
     architectures=("llama",),
     matches=lambda file: not _is_mistral(file),
     names=decoder(BLOCK),
@@ -93,9 +95,19 @@ LLAMA = Family(
     ),
 )
 
+_FLUX2 = Reading(
+    "Flux.2 dev",
+    5120,
+    "[SYSTEM_PROMPT]You are an AI that reasons about image descriptions. You give structured "
+    "responses focusing on object relationships, object\nattribution and actions without "
+    "speculation.[/SYSTEM_PROMPT][INST]{}[/INST]",
+    layers=(10, 20, 30),
+)
+
 # It has no `matches_keys`, because the `tekken_model` in ComfyUI's files cannot be converted.
 MISTRAL = Family(
     name="Mistral",
+    readings=(_FLUX2,),
     architectures=("llama", "mistral3"),
     matches=_is_mistral,
     names=decoder(BLOCK),

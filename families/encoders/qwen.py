@@ -16,13 +16,11 @@ the layer that it reads.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from ...container import GGUFFile
 from ..clip_type_entry import ClipTypeEntry, DiffusionModel
-from ..configs import Config, DecoderMapping, Shapes
+from ..configs import Shapes
 from ..fixups import (
     join_vision_qkv,
     split_fused_gated_qkv,
@@ -30,6 +28,7 @@ from ..fixups import (
     split_merged_patch_frames,
     unswap_ffn,
 )
+from ..readings import Reading
 from ..schema import (
     ATTENTION,
     BLOCK,
@@ -47,6 +46,7 @@ from ..schema import (
 from ..steps import AddOneToNorms, ExponentiateALog, ReorderValueHeads, SqueezeConv1d
 from ..vaes import FLUX2_VAE, FLUX_VAE, QWEN_VAE, WAN_VAE
 from ..vision_steps import NumberDeepstackByLayer, SplitPatchFrames, SplitVisionQKV
+from .qwen_configs import Qwen2Mapping, Qwen3VLMapping, qwen3_tower_keys, qwen25_tower_keys
 
 _QWEN3_VL_4B_WIDTH, _QWEN3_VL_32B_WIDTH = 2560, 5120
 
@@ -77,6 +77,8 @@ TOWER_25 = Projector(
     ignored=r"v\.position_embd\.weight",  # Old files have a dummy of this name.
     converter_steps=(SplitVisionQKV(), SplitPatchFrames()),
     read_fixups=(unswap_ffn,),
+    hf_model_type="qwen2_5_vl",
+    hf_config=qwen25_tower_keys,
 )
 TOWER_2 = replace(
     TOWER_25,
@@ -84,6 +86,8 @@ TOWER_2 = replace(
     projector_type="qwen2vl_merger",
     names=_tower(_MERGER_2, {"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}),
     in_comfyui=False,
+    hf_model_type="",
+    hf_config=None,
 )
 TOWER_35 = Projector(
     name="Qwen3.5 vision",
@@ -103,6 +107,8 @@ TOWER_3 = replace(
     matches=_has_deepstack,
     optional_names=prefixed("v.deepstack.{}.", "visual.deepstack_merger_list.{}.", _DEEPSTACK),
     converter_steps=(SplitPatchFrames(), NumberDeepstackByLayer()),
+    hf_model_type="qwen3_vl",
+    hf_config=qwen3_tower_keys,
 )
 
 
@@ -115,19 +121,6 @@ def _tower_placeholders(width: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-class Qwen2Mapping(DecoderMapping):
-    """The config of Qwen2 and Qwen2-VL. Without its tower, only the config tells the VL model."""
-
-    def from_comfyui(self, fields: Mapping[str, Any]) -> Config:
-        config = super().from_comfyui(fields)
-        if sections := fields.get("rope_dims"):
-            return config | {
-                "model_type": "qwen2_5_vl",
-                "rope_scaling": {"mrope_section": sections},
-            }
-        return config | {"model_type": "qwen2"}
-
-
 def _has_tower(shapes: Shapes) -> bool:
     return any(key.startswith("visual.") for key in shapes)
 
@@ -135,6 +128,26 @@ def _has_tower(shapes: Shapes) -> bool:
 _BIASES = {f"attn_{x}.bias": f"self_attn.{x}_proj.bias" for x in "qkv"}
 _has_qwen2s_block = first_block_has("input_layernorm.weight", "self_attn.k_proj.bias")
 _VL_7B_DOWNLOAD = "unsloth/Qwen2.5-VL-7B-Instruct-GGUF"
+
+_USER_TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+_DESCRIBE = (
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, "
+    "quantity, text, spatial relationships of the objects and background:<|im_end|>\n" + _USER_TURN
+)
+_OMNIGEN2 = Reading(
+    "OmniGen2",
+    2048,
+    "<|im_start|>system\nYou are a helpful assistant that generates high-quality images based on "
+    "user instructions.<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n",
+)
+_KLEIN = Reading(
+    "Flux.2 Klein",
+    template=_USER_TURN + "<think>\n\n</think>\n\n",
+    layers=(9, 18, 27),
+    padded_to=512,
+    pad_token=151643,
+    masks_padding=True,
+)
 
 QWEN2 = Family(
     name="Qwen2",
@@ -150,6 +163,7 @@ QWEN2 = Family(
     untied_te_models=("QWEN25_7B",),
     comfyui_tokenizer="qwen25_tokenizer",
     clip_types=(ClipTypeEntry("OmniGen2", "Qwen2.5 3B", width=2048, types=("omnigen2",)),),
+    readings=(_OMNIGEN2,),
 )
 
 # On text alone, the three position axes of a VL model agree, so the plain model runs it.
@@ -161,6 +175,7 @@ QWEN2_VL = replace(
     ollama=OllamaLayout(architecture="qwen25vl", tower=TOWER_25),
     hf_model_types=("qwen2_5_vl", "qwen2_vl"),
     matches_keys=lambda shapes: _has_qwen2s_block(shapes) and _has_tower(shapes),
+    readings=(_OMNIGEN2, Reading("Qwen-Image", 3584, _DESCRIBE, drops_the_start=True)),
     clip_types=(
         ClipTypeEntry(
             "OmniGen2",
@@ -235,6 +250,11 @@ QWEN3 = Family(
     matches_keys=first_block_has("input_layernorm.weight", "self_attn.q_norm.weight"),
     te_model_prefixes=("QWEN3_",),  # The underscore leaves out QWEN35 and QWEN3VL.
     untied_te_models=("QWEN3_8B",),
+    readings=(
+        Reading("Z-Image", 2560, _USER_TURN, layers=(-2,)),
+        _KLEIN._replace(width=2560),
+        _KLEIN._replace(width=4096),
+    ),
     comfyui_tokenizer="qwen25_tokenizer",
     clip_types=(
         ClipTypeEntry(
@@ -304,6 +324,12 @@ QWEN3_VL = Family(
     projectors=(TOWER_3,),
     ollama=OllamaLayout(tower=TOWER_3),
     hf_class="Qwen3Model",
+    hf_model_types=("qwen3_vl",),
+    hf_config=Qwen3VLMapping(),
+    readings=(
+        Reading("Krea 2", 2560, _DESCRIBE, drops_the_start=True, layers=tuple(range(2, 36, 3))),
+        Reading("Ideogram 4", 4096, _USER_TURN, layers=(*range(1, 35, 3), 36)),
+    ),
     te_model_prefixes=("QWEN3VL",),
     untied_te_models=("QWEN3VL_8B", "QWEN3VL_32B"),
     # ComfyUI tells the 32B model, MiniMax H3's, by its tower having no prefix.

@@ -13,6 +13,7 @@ from ...container import GGUFFile, GGUFMetadata
 from ...vocab.tokenizer_files import SPIECE_MODEL
 from ..clip_type_entry import ClipTypeEntry, DiffusionModel
 from ..configs import Config, ConfigMapping, Shapes, count_keys
+from ..readings import Reading
 from ..schema import Family, prefixed
 from ..vaes import FLUX_VAE, NO_VAE, WAN_VAE
 
@@ -109,6 +110,7 @@ _XXL_DOWNLOAD = "city96/t5-v1_1-xxl-encoder-gguf"
 
 T5 = Family(
     name="T5 v1.1",
+    readings=(Reading("Flux.1", padded_to=256),),
     architectures=("t5encoder", "t5"),
     matches=lambda file: _is_gated(file) and not _is_umt5(file),
     names=_names({"ffn_gate": "wi_0", "ffn_up": "wi_1"}),
@@ -189,6 +191,7 @@ T5_UNGATED = replace(
 UMT5 = replace(
     T5,
     name="UMT5",
+    readings=(),
     matches=lambda file: _is_umt5(file) and not _has_llamas_tokenizer(file),
     may_omit=lambda file, entry, block: False,
     hf_class="UMT5EncoderModel",
@@ -223,6 +226,7 @@ UMT5 = replace(
 PILE_T5 = replace(
     UMT5,
     name="Pile-T5",
+    readings=(),
     matches=lambda file: _is_umt5(file) and _has_llamas_tokenizer(file),
     matches_keys=lambda shapes: _has_umt5s_keys(shapes) and _is_as_wide_as_pile_t5(shapes),
     te_model_prefixes=("T5_XL",),

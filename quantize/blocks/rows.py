@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
+from gguf import QK_K
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
@@ -22,6 +25,11 @@ def chunk_rows(width: int, device: torch.device) -> int:
     return max(1, (1 << 20 if device.type == "cpu" else 1 << 23) // max(width, 1))
 
 
+def rows_in_whole_blocks(width: int) -> int:
+    """Return the fewest rows that together are whole blocks of every format."""
+    return QK_K // math.gcd(width, QK_K)
+
+
 def is_finite(x: Tensor) -> bool:
     """Return whether all values are finite, several times faster than `isfinite().all()`.
 
@@ -35,13 +43,22 @@ def by_group(quantizer: Quantizer, rows: Tensor) -> Tensor:
     return rows.reshape(-1, quantizer.group).T.unflatten(1, (len(rows), -1))
 
 
-def importance_by_group(quantizer: Quantizer, importance: Tensor) -> Tensor:
-    """Lay the columns' importance out by group, with a mean of one in each.
+def as_whole_blocks(quantizer: Quantizer, rows: Tensor) -> Tensor:
+    """Return rows that are not whole blocks as rows of one block, which runs on into the next."""
+    size = quantizer.format.size
+    return rows.reshape(-1, size) if rows.shape[1] % size else rows
 
-    Only the ratios within a group matter. A column that was never used still counts a little.
-    """
-    groups = by_group(quantizer, importance[None]).contiguous()
-    return (groups * reciprocal(groups.mean(0))).clamp_(min=1e-3)
+
+def scales_for(quantizer: Quantizer, rows: Tensor, importance: Tensor | None) -> Scales:
+    """Find the scales of `as_whole_blocks(rows)`, given the importance of each column of `rows`."""
+    blocks = as_whole_blocks(quantizer, rows)
+    if importance is not None:
+        if blocks is not rows:
+            importance = importance.expand_as(rows)
+        groups = by_group(quantizer, importance.reshape(-1, blocks.shape[1])).contiguous()
+        # Only the ratios within a group matter. A column that was never used still counts a little.
+        importance = (groups * reciprocal(groups.mean(0))).clamp_(min=1e-3)
+    return search_scales(quantizer, by_group(quantizer, blocks), importance)
 
 
 def pack_blocks(quantizer: Quantizer, q: Tensor, scales: Scales) -> Tensor:
@@ -74,10 +91,7 @@ def quantize_rows(rows: Tensor, qtype: int, importance: Tensor | None = None) ->
     if not is_finite(rows):
         raise OverflowError
     quantizer = QUANTIZERS[qtype]
-    x = by_group(quantizer, rows)
-    if importance is not None:
-        importance = importance_by_group(quantizer, importance)
-    scales = search_scales(quantizer, x, importance)
+    scales, rows = scales_for(quantizer, rows, importance), as_whole_blocks(quantizer, rows)
     groups = rows.reshape(len(rows), -1, quantizer.group)
     if quantizer.has_min:
         groups = groups + scales.minimum[..., None]

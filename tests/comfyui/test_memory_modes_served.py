@@ -15,8 +15,9 @@ from safetensors.torch import save_file
 from lazygguf.cli.devices import default_device
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.quantize.demo import PROMPT
+from lazygguf.quantize.planning import Options
 from lazygguf.quantize.sources import open_model
-from lazygguf.quantize.write import Options, quantize
+from lazygguf.quantize.write import quantize
 from support import marks, sources
 from support.diffusion import lora_for, weights_of
 from support.files import Model, densified, random_t5_base

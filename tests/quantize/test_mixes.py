@@ -5,8 +5,7 @@ import json
 import pytest
 
 from fixtures.llama_cpp import MIXED, grown, types_by_layer
-from lazygguf.quantize import mixes
-from lazygguf.quantize.llama_cpp_weights import stored_weights
+from lazygguf.quantize.planning import rules_for
 from lazygguf.quantize.sources import open_model
 
 RECORDED = json.loads(MIXED.read_text())
@@ -19,4 +18,4 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize("mix", RECORDED)
 def test_each_mix_has_the_recorded_types(mix, model):
-    assert types_by_layer(mixes.choose_types(mix, model, stored_weights(model))) == RECORDED[mix]
+    assert types_by_layer(rules_for(model).types(mix)) == RECORDED[mix]

@@ -10,11 +10,11 @@ import transformers
 
 from fixtures.llama_cpp import grown, types_in
 from lazygguf.container import read_gguf
-from lazygguf.quantize import mixes
-from lazygguf.quantize.compare import conditioning_error
-from lazygguf.quantize.llama_cpp_weights import stored_weights
+from lazygguf.quantize.conditioning import conditioning_error
+from lazygguf.quantize.planning import rules_for
 from lazygguf.quantize.running import built_in_prompts
 from lazygguf.quantize.sources import open_model
+from lazygguf.quantize.types import mixes
 from support import llama_cpp, marks
 from support.sources import read_back, smollm2, t5_base
 
@@ -30,7 +30,7 @@ def test_each_mix_has_llama_quantizes_types(mix, tmp_path):
         source = grown(name, 256, 17).write(tmp_path / "source.gguf")
         llama_cpp.run("llama-quantize", source, tmp_path / "theirs.gguf", mix)
         model, theirs = open_model(source), types_in(tmp_path / "theirs.gguf")
-        ours = mixes.choose_types(mix, model, stored_weights(model))
+        ours = rules_for(model).types(mix)
         assert (
             mixes.file_type(mix)
             == read_gguf(tmp_path / "theirs.gguf").metadata["general.file_type"]

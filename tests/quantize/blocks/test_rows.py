@@ -9,11 +9,12 @@ from gguf import GGMLQuantizationType as Type
 from safetensors import safe_open
 
 from lazygguf.cli.devices import default_device
-from lazygguf.quantize import devices, mixes
+from lazygguf.quantize import devices
 from lazygguf.quantize.blocks.gptq import GPTQ, quantize_with_gptq
 from lazygguf.quantize.blocks.packing import QUANTIZERS
 from lazygguf.quantize.blocks.rows import quantize_rows
 from lazygguf.quantize.devices import working_device
+from lazygguf.quantize.types import mixes
 from support import marks
 from support.llama_cpp import ggml_quantize_chunk
 from support.sources import smollm2, t5_base

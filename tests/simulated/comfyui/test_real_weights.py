@@ -4,8 +4,9 @@ import pytest
 
 from lazygguf.nodes import CLIPLoaderGGUF
 from lazygguf.quantize.demo import PROMPT
+from lazygguf.quantize.planning import Options
 from lazygguf.quantize.sources import open_model
-from lazygguf.quantize.write import Options, quantize
+from lazygguf.quantize.write import quantize
 from support import marks, sources
 from support.files import error
 from support.shrunk import conditioning
