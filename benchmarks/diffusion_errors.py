@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import importlib
 import os
 import tempfile
@@ -19,6 +20,7 @@ import torch
 
 import drawn_shapes
 from common import ROOT, find_comfyui, import_folder, start_comfyui, table
+from size_errors import SIZES, table_of_sizes
 
 BATCH = 8
 SEEN, UNSEEN = drawn_shapes.PROMPTS[:32], drawn_shapes.PROMPTS[32:]
@@ -46,6 +48,11 @@ class Subject:
         diagonal = {k: dataclasses.replace(each, directions=None) for k, each in importance.items()}
         self.importances = dict(zip(CALIBRATIONS, ({}, diagonal, importance), strict=True))
         self.latents = {"Original": _sample(original, self.prompts, first_seed=1000)}
+
+    def plan(self, mix: str, calibration: str) -> Any:
+        from lazygguf.quantize.planning import Options, plan
+
+        return plan(self.model, Options(mix, importance=self.importances[calibration]))
 
     def file(self, wanted: str | int, calibration: str) -> Path:
         """Return the file of a named mix, or of a size."""
@@ -110,18 +117,15 @@ def main() -> None:
     import folder_paths
 
     import_folder("lazygguf", ROOT)
-    from size_errors import table_of_sizes
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.inference_mode():
         folder_paths.set_output_directory(folder)
         subject = Subject(args.model, Path(folder), args.pictures)
         if args.sizes:
             for calibration in ("Plain", "Calibrated"):
-                table_of_sizes(
-                    f"{calibration}: error of the latents, %",
-                    lambda wanted, how=calibration: subject.file(wanted, how),
-                    lambda wanted, how=calibration: subject.error(wanted, how),
-                )
+                plan_of = functools.partial(subject.plan, calibration=calibration)
+                error_of = functools.partial(subject.error, calibration=calibration)
+                table_of_sizes(f"{calibration}: error of the latents, %", SIZES, plan_of, error_of)
         else:
             columns = ["Type", "MB", *CALIBRATIONS, "Less error", "Plain, int8", "Calibrated, int8"]
             table("Error of the latents, %", columns, each_mix(subject, args.types))

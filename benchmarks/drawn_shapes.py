@@ -45,6 +45,9 @@ Prompt = tuple[str, ...]
 PROMPTS: list[Prompt] = list(itertools.product(COLOURS, SHAPES, PLACES, GROUNDS))
 random.Random(0).shuffle(PROMPTS)
 
+# A flat shape is decided while there is still much noise, so most steps are spent there.
+_SHIFT = 4
+
 _WORDS = [*COLOURS, *SHAPES, *PLACES, *GROUNDS]
 _VECTORS = torch.randn(len(_WORDS), WIDTH + 768, generator=torch.Generator().manual_seed(0))
 
@@ -78,8 +81,10 @@ def sample(patcher: Any, prompts: list[Prompt], seed: int, steps: int = 12) -> T
     context, pooled = encode(prompts)
     prompt, empty = [[context, {"pooled_output": pooled}]], torch.zeros(len(prompts), 16, 16, 16)
     noise = comfy.sample.prepare_noise(empty, seed)
+    even = torch.linspace(1, 0, steps + 1)
+    options = dict(sigmas=_SHIFT * even / (1 + (_SHIFT - 1) * even), disable_pbar=True)
     latents = comfy.sample.sample(
-        patcher, noise, steps, 1.0, "euler", "simple", prompt, prompt, empty, disable_pbar=True
+        patcher, noise, steps, 1.0, "euler", "simple", prompt, prompt, empty, **options
     )
     return patcher.model.process_latent_in(latents)
 
@@ -96,25 +101,46 @@ def _untrained() -> torch.nn.Module:
     return model
 
 
+def _orthogonalized(update: Tensor) -> Tensor:
+    """Take Muon's Newton-Schulz steps. torch's own are in bfloat16, which most CPUs are slow in."""
+    is_tall = len(update) > update.shape[1]
+    x = functional.normalize(update.T if is_tall else update, dim=(0, 1))
+    for _ in range(4):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.T if is_tall else x
+
+
 def train(steps: int, batch: int = 16) -> dict[str, Tensor]:
     """Train by flow matching, and return the weights in bfloat16, as models are published."""
     torch.manual_seed(0)
     model, rng, losses = _untrained(), random.Random(0), []
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
+    # Muon learns the blocks' matrices in far fewer steps than AdamW, which has all the rest.
+    named = dict(model.named_parameters())
+    matrices = [k for k, w in named.items() if "blocks" in k and w.ndim == 2 and "mod" not in k]
+    momenta = {key: torch.zeros_like(named[key]) for key in matrices}
+    rest = [weight for key, weight in named.items() if key not in momenta]
+    optimizer = torch.optim.AdamW(rest, betas=(0.9, 0.95), fused=True)
     for step in range(steps):
         rate = min((step + 1) / 100, 0.5 + 0.5 * math.cos(math.pi * step / steps))
         optimizer.param_groups[0]["lr"] = 1e-3 * rate
         prompts = rng.choices(PROMPTS, k=batch)
         clean = torch.stack([draw(prompt, rng) for prompt in prompts])
-        noise, sigma = torch.randn_like(clean), (torch.randn(batch) * 1.2 + 0.8).sigmoid()
+        noise, sigma = (
+            torch.randn_like(clean),
+            (1.2 * torch.randn(batch) + math.log(_SHIFT)).sigmoid(),
+        )
         noisy = torch.lerp(clean, noise, sigma[:, None, None, None])
         # Flux adds in place, to tensors that the way back needs.
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
             loss = functional.mse_loss(model(noisy, sigma, *encode(prompts)), noise - clean)
-        optimizer.zero_grad()
+        model.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        for key, momentum in momenta.items():
+            update = _orthogonalized(momentum.lerp_(named[key].grad, 0.1))
+            named[key].data.sub_(update, alpha=2e-4 * rate * max(update.shape) ** 0.5)
         losses.append(loss.item())
         if (step + 1) % 100 == 0:
             print(f"Step {step + 1} of {steps}: loss {sum(losses[-100:]) / 100:.4f}", flush=True)
@@ -125,7 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the safetensors file to write")
     parser.add_argument("--comfyui", type=Path, default=find_comfyui())
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=2500)
     args = parser.parse_args()
     start_comfyui(args.comfyui, "cpu")
     save_file(train(args.steps), args.output)

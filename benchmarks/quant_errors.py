@@ -6,6 +6,7 @@ Calibration and comparison each use their built-in prompts, which have none in c
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import subprocess
 import tempfile
@@ -16,12 +17,15 @@ from common import ROOT, import_folder, table
 
 import_folder("lazygguf", ROOT, run=False)
 
-from lazygguf.hf.batches import Batch  # noqa: E402
-from lazygguf.quantize import mixes, running  # noqa: E402
-from lazygguf.quantize.compare import conditioning_error  # noqa: E402
+from lazygguf.families.readings import BARE, Reading  # noqa: E402
+from lazygguf.quantize import running  # noqa: E402
+from lazygguf.quantize.conditioning import conditioning_error, readings_of  # noqa: E402
 from lazygguf.quantize.model import CPU  # noqa: E402
+from lazygguf.quantize.planning import Options, Plan, plan  # noqa: E402
 from lazygguf.quantize.sources import open_model  # noqa: E402
-from lazygguf.quantize.write import Options, quantize  # noqa: E402
+from lazygguf.quantize.types import mixes  # noqa: E402
+from lazygguf.quantize.write import quantize  # noqa: E402
+from size_errors import SIZES, table_of_sizes  # noqa: E402
 
 QUANTIZED = [name for name in mixes.MIXES if "Q" in name]
 CALIBRATED = ["Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K"]
@@ -32,13 +36,16 @@ class Subject:
     def __init__(self, folder: Path, scratch: Path) -> None:
         self.original, self.scratch = open_model(folder), scratch
         self.prompts = running.built_in_prompts("comparison")
-        scratch.mkdir()
+        self._errors: dict[tuple[Path, str, Reading], float] = {}
+        scratch.mkdir(exist_ok=True)
 
-    def ours(self, mix: str, calibrated: bool = False) -> Path:
-        path = self.scratch / f"{mix}-{calibrated}.gguf"
+    def ours(self, wanted: str | int, calibrated: bool = False) -> Path:
+        """Return the file of a named mix, or of a size."""
+        path = self.scratch / f"{wanted}-{calibrated}.gguf"
         if not path.exists():
             prompts = running.built_in_prompts("calibration") if calibrated else ()
-            quantize(self.original, str(path), Options(mix, prompts=prompts))
+            choice = {"type": wanted} if isinstance(wanted, str) else {"size": wanted}
+            quantize(self.original, str(path), Options(**choice, prompts=prompts))
         return path
 
     def llama_cpps(self, program: str, mix: str) -> Path:
@@ -46,21 +53,30 @@ class Subject:
         subprocess.run([program, self.ours("F32"), path, mix], check=True, capture_output=True)
         return path
 
-    def error(self, path: Path, matmul: str = "exact") -> float:
-        quant = open_model(path)
-        return 100 * conditioning_error(self.original, quant, self.prompts, CPU, matmul).error
+    def error(self, path: Path, matmul: str = "exact", reading: Reading = BARE) -> float:
+        if (key := (path, matmul, reading)) not in self._errors:
+            quant = open_model(path)
+            found = conditioning_error(self.original, quant, self.prompts, CPU, matmul, reading)
+            self._errors[key] = 100 * found.error
+        return self._errors[key]
 
     def padded_error(self, path: Path) -> float | None:
         """Measure the error as Flux runs T5: padded to 256 tokens, with no mask."""
-        if running.embedding_key_of(self.original) != "shared.weight":
-            return None
-        all_ids = running.tokenize(self.original, self.prompts[:8])
-        batch = Batch.of([ids + [0] * (256 - len(ids)) for ids in all_ids])
-        x, y = (
-            running.last_hidden_states(model, batch, CPU)
-            for model in (self.original, open_model(path))
-        )
-        return 100 * ((y - x).norm() / x.norm()).item()
+        padded = [reading for reading in readings_of(self.original) if reading.padded_to]
+        return self.error(path, reading=padded[0]) if padded else None
+
+
+def each_size(name: str, subject: Subject, sizes: list[str], calibrated: bool) -> None:
+    def plan_of(mix: str) -> Plan:
+        return plan(subject.original, Options(mix, prompts=["any"] if calibrated else ()))
+
+    def error_of(reading: Reading, wanted: str | int) -> float:
+        return subject.error(subject.ours(wanted, calibrated), reading=reading)
+
+    for reading in readings_of(subject.original):
+        how = "calibrated" if calibrated else "plain"
+        title = f"{name}, {how}, {reading.model or 'bare'}: error, %"
+        table_of_sizes(title, sizes, plan_of, functools.partial(error_of, reading))
 
 
 def each_mix(subjects: dict[str, Subject], names: list[str]) -> Iterator[list[object]]:
@@ -97,10 +113,22 @@ def main() -> None:
     parser.add_argument("--llama-quantize", metavar="PATH")
     parser.add_argument("--types", nargs="*", default=QUANTIZED)
     parser.add_argument("--int8", action="store_true", help="measure what that matmul adds instead")
+    parser.add_argument("--sizes", nargs="*", help=f"measure --size instead, at {' '.join(SIZES)}")
+    parser.add_argument("--calibrate", action="store_true", help="calibrate for --sizes")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder for the files, which a later run reuses"
+    )
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = dict(model.split("=", 1) for model in args.models)
+    with tempfile.TemporaryDirectory() as temporary:
+        folders, scratch = (
+            dict(model.split("=", 1) for model in args.models),
+            args.keep or temporary,
+        )
         subjects = {name: Subject(Path(folders[name]), Path(scratch, name)) for name in folders}
+        if args.sizes is not None:
+            for name, subject in subjects.items():
+                each_size(name, subject, args.sizes or SIZES, args.calibrate)
+            return None
         if args.int8:
             title = "Conditioning error in int8, as a multiple of exact's"
             return table(title, ["Type", *subjects], in_int8(subjects, args.types))

@@ -17,9 +17,9 @@ import_folder("lazygguf", ROOT, run=False)
 
 from lazygguf.container.writer import planned_size  # noqa: E402
 from lazygguf.families.detect import FileKind  # noqa: E402
-from lazygguf.quantize.mixes import BY_QUALITY  # noqa: E402
 from lazygguf.quantize.model import Model, Weight  # noqa: E402
-from lazygguf.quantize.write import plan  # noqa: E402
+from lazygguf.quantize.planning import Options, plan  # noqa: E402
+from lazygguf.quantize.types.mixes import BY_QUALITY  # noqa: E402
 from models import FLUX_DEV, MODELS, Shape, tensor_shapes  # noqa: E402
 
 SHOWN = ("Q8_0", "Q6_K", "Q4_K_M", "Q3_K_M")
@@ -38,7 +38,7 @@ ENCODERS = {
 
 
 def _model(kind: FileKind, shapes: dict[str, tuple[int, ...]]) -> Model:
-    tensors = {k: torch.empty(s, dtype=torch.bfloat16, device="meta") for k, s in shapes.items()}
+    tensors = {k: torch.empty(s, dtype=torch.float16, device="meta") for k, s in shapes.items()}
     return Model("", kind, {}, {key: Weight.of(tensor) for key, tensor in tensors.items()})
 
 
@@ -62,7 +62,7 @@ def models() -> Iterator[tuple[str, Model]]:
 
 
 def row(name: str, model: Model) -> list[object]:
-    sizes = {mix: planned_size(plan(model, model.weights, mix)) for mix in BY_QUALITY}
+    sizes = {mix: planned_size(plan(model, Options(mix)).file) for mix in BY_QUALITY}
     rooms = [card * 2**30 - SPARE_BYTES[model.kind] for card in CARDS_GIB]
     best = [next((mix for mix in sizes if sizes[mix] <= room), "") for room in rooms]
     return [name, *(f"{sizes[mix] / 1e9:.1f}" for mix in SHOWN), *best]

@@ -36,7 +36,8 @@ def comfyui_name(schema: Schema, name: str) -> str | None:
 
 def stored_name(schema: Schema, key: str) -> str | None:
     """Return llama.cpp's name for one of ComfyUI's keys, whose first number is its block's."""
-    number = re.search(r"(?<=\.)(0|[1-9][0-9]{0,8})(?=\.)", key)
+    # Qwen2.5-VL's merger has numbered layers, and is in no block.
+    number = re.search(r"(?<=\.)(?<!merger\.mlp\.)(0|[1-9][0-9]{0,8})(?=\.)", key)
     pattern = key[: number.start()] + "{}" + key[number.end() :] if number else key
     layer, _, suffix = pattern.rpartition(".")
     for entry, named in (*schema.names.items(), *schema.optional_names.items()):

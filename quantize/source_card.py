@@ -17,6 +17,7 @@ from .model import Model
 
 logger = logging.getLogger("lazygguf")
 
+CARD = "README.md"
 HUB = "https://huggingface.co/"
 REPOSITORY = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 
@@ -41,9 +42,9 @@ def repository_of(path: Path) -> str | None:
 
 def _card_of(folder: Path) -> Path:
     """Return where a folder's card would be. A part of a diffusers pipeline has the pipeline's."""
-    own, pipeline = folder / "README.md", folder.absolute().parent
+    own, pipeline = folder / CARD, folder.absolute().parent
     is_a_part = not own.is_file() and (pipeline / "model_index.json").is_file()
-    return pipeline / "README.md" if is_a_part else own
+    return pipeline / CARD if is_a_part else own
 
 
 def _front_matter(card: Path) -> dict[str, Any]:
@@ -78,7 +79,7 @@ def described_by_its_card(model: Model, source: Path, folder: Path | None) -> Mo
 
     The base of a quant is the source itself. Only if that is unknown is it the card's base model.
     """
-    card = _card_of(folder) if folder else source / "README.md"
+    card = _card_of(folder) if folder else source / CARD
     fields = _front_matter(card) if card.is_file() else {}
     keys: dict[str, Any] = {
         key: ",".join(texts) for name, key in _TEXTS.items() if (texts := _texts(fields.get(name)))

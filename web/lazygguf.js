@@ -7,7 +7,8 @@ import { app } from "../../scripts/app.js";
 const READERS = {
   InspectGGUF: { indent: 14, size: [640, 440] },
   TokenizeGGUF: { indent: 0, size: [380, 440] },
-  SaveAsGGUF: { indent: 0, size: [380, 360] },
+  SaveAsGGUF: { indent: 0, size: [380, 380] },
+  SaveImatrixGGUF: { indent: 0, size: [380, 180] },
 };
 const LOADER = /^((Dual|Triple|Quadruple)?CLIPLoaderGGUF|UnetLoaderGGUF(Advanced)?)$/;
 const OPTIONS = { device: "default", mmproj: "auto", matmul: "exact" };

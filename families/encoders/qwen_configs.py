@@ -56,7 +56,10 @@ def qwen25_tower_keys(config: Config, processor: Config) -> Config:
     period = full[0] + 1
     if full != list(range(full[0], full[-1] + 1, period)):
         raise ValueError("its layers of full attention are not evenly spaced")
-    keys = _tower_keys(config, processor, 560)
+    # The converter does not look into `text_config` for this tower's epsilon.
+    keys = _tower_keys(
+        config | ({"rms_norm_eps": 1e-6} if "text_config" in config else {}), processor, 560
+    )
     return keys | {"clip.use_silu": True, "clip.vision.n_wa_pattern": period}
 
 

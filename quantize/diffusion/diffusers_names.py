@@ -244,5 +244,5 @@ def from_diffusers(path: str, weights: Weights, config: Mapping[str, Any]) -> We
             return _convert(path, layout, weights)
     if config.get("zero_cond_t"):
         # ComfyUI knows Qwen-Image-Edit-2511, which has no weight of its own, by this tensor.
-        return weights | {"__index_timestep_zero__": Weight.of(torch.zeros(1))}
+        return weights | {"__index_timestep_zero__": Weight.of(torch.empty(0))}
     return weights

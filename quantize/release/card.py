@@ -22,7 +22,7 @@ from ..source_card import HUB, REPOSITORY
 from .measuring import method_of
 from .record import Entry
 
-CARD, SUMS = "README.md", "SHA256SUMS"
+SUMS = "SHA256SUMS"
 
 _LICENCE_KEYS = ("general.license", "modelspec.license", "license", "licence")
 _IDENTIFIER = re.compile(r"[a-z0-9][a-z0-9.-]{0,63}")

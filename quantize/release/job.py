@@ -30,8 +30,9 @@ from ..importance import Importance
 from ..model import Model
 from ..planning import CALIBRATION_KEY, Options, Plan, plan
 from ..progress import Progress, Tick, counting
+from ..source_card import CARD
 from ..write import plan_projector, warn, warnings_for, write_plan
-from .card import CARD, SUMS, checksums, model_card
+from .card import SUMS, checksums, model_card
 from .measuring import errors_of
 from .pieces import Piece, Pieces, remove_if_empty
 from .record import Entry, Record

@@ -1,7 +1,8 @@
 """Shares out the bytes of `--size`, tensor by tensor, to where they take away the most error.
 
 A tensor's cost in a type is its squared relative error, as measured on some of its rows, times its
-sensitivity. The named mix that fits is the start, and the result never costs more.
+sensitivity. The named mix that fits is the start. What that leaves is spent, and tensors trade bits
+only where that gains even on a cautious count.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import functools
 import heapq
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -44,6 +45,10 @@ def _sample_of(weight: Weight, device: torch.device) -> torch.Tensor:
     return weight.rows((starts[:, None] + torch.arange(run)).flatten(), device)
 
 
+def _total(costs: Costs, types: Types) -> float:
+    return sum(costs[name][types[name]] for name in costs)
+
+
 @dataclass
 class Allotter:
     """What the sharing out knows of one model.
@@ -57,7 +62,7 @@ class Allotter:
     nbytes: Callable[[str, Type], int]
     fixed: Mapping[str, Type]
     importance: Mapping[str, Importance]
-    sensitivity: Mapping[str, float]
+    sensitivity: Mapping[str, Sequence[float]]
     device: torch.device
 
     def _errors(self, name: str) -> dict[Type, float]:
@@ -80,30 +85,35 @@ class Allotter:
                 errors[qtype] = inputs.output_squares(rounded - rows) / whole
         return errors
 
-    def _costs(self, progress: Progress) -> Costs:
-        weights = self.rules.weights
-        names = [
-            n for n in weights if self.rules.role(n) in QUANTIZED_ROLES and n not in self.fixed
-        ]
-        names = [name for name in names if not weights[name].holds_integers]
-        usual = statistics.fmean(self.sensitivity.values()) if self.sensitivity else 1.0
-        advance, costs = counting(progress, len(names)), {}
+    def _all_errors(self, progress: Progress) -> Costs:
+        rules = self.rules
+        names = [n for n in rules.weights if rules.role(n) in QUANTIZED_ROLES]
+        names = [n for n in names if n not in self.fixed and not rules.weights[n].holds_integers]
+        advance, errors = counting(progress, len(names)), {}
         for name in names:
-            weighing = self.sensitivity.get(name, usual)
-            costs[name] = {qtype: weighing * error for qtype, error in self._errors(name).items()}
+            errors[name] = self._errors(name)
             advance(1)
-        return costs
+        return errors
 
-    def _with_margin(self, name: str, costs: dict[Type, float], named: Type) -> dict[Type, float]:
-        """Raise the costs of a tensor's types with fewer bits, or drop them if they are guesses."""
-        is_measured = name in self.sensitivity or name in self.importance
-        if not is_measured or self.rules.role(name) == Role.EMBEDDING:
-            return {qtype: cost for qtype, cost in costs.items() if cost <= costs[named]}
+    def _shares(self, name: str) -> Sequence[float]:
+        """Return a tensor's sensitivity in each reading. One not measured gets the mean."""
+        return self.sensitivity.get(name, [1 / max(len(self.sensitivity), 1)])
+
+    def _cautious(self, name: str, errors: dict[Type, float], named: Type) -> dict[Type, float]:
+        """Count a gain over the named mix at its least, and a loss at its most and with a margin.
+
+        A tensor of whose inputs nothing is known has no type with a loss.
+        """
+        is_known = name in self.sensitivity or name in self.importance
+        may_lose = is_known and self.rules.role(name) == Role.BLOCK
         margin = _MARGIN if name in self.sensitivity else _MARGIN_WITHOUT_SENSITIVITY
-        return {
-            qtype: cost + (margin - 1) * max(cost - costs[named], 0)
-            for qtype, cost in costs.items()
-        }
+        shares, costs = self._shares(name), {}
+        for qtype, error in errors.items():
+            if (change := error - errors[named]) <= 0:
+                costs[qtype] = change * min(shares)
+            elif may_lose:
+                costs[qtype] = change * max(shares) * margin
+        return costs
 
     def _spend(self, start: Types, costs: Costs, limit: int) -> Types:
         """Take one step after another, each the one that fits and gains the most for a byte."""
@@ -136,19 +146,18 @@ class Allotter:
 
         `named` has the types of the mixes that fit, with the usually best first.
         """
-        measured = self._costs(progress)
-
-        def total(costs: Costs, types: Types) -> float:
-            return sum(costs[name][types[name]] for name in costs)
-
+        errors = self._all_errors(progress)
+        costs = {
+            name: {
+                qtype: error * statistics.fmean(self._shares(name)) for qtype, error in each.items()
+            }
+            for name, each in errors.items()
+        }
         mix = next(iter(named))
         if self.sensitivity:
-            mix = min(named, key=lambda each: total(measured, named[each]))
-        costs = {n: self._with_margin(n, each, named[mix][n]) for n, each in measured.items()}
-        smallest = {
-            n: min(each, key=functools.partial(self.nbytes, n)) for n, each in costs.items()
-        }
-        results = (
-            self._spend(start, costs, limit) for start in (named[mix], named[mix] | smallest)
-        )
-        return mix, min(results, key=functools.partial(total, costs))
+            mix = min(named, key=lambda each: _total(costs, named[each]))
+        cautious = {name: self._cautious(name, errors[name], named[mix][name]) for name in errors}
+        smallest = {n: min(cautious[n], key=functools.partial(self.nbytes, n)) for n in errors}
+        traded = self._spend(named[mix] | smallest, cautious, limit)
+        raised = self._spend(named[mix], costs, limit)
+        return mix, traded if _total(cautious, traded) < _total(cautious, raised) else raised

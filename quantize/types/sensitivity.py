@@ -8,7 +8,6 @@ measures every weight.
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -72,18 +71,19 @@ def _for_one_reading(model: Model, reading: Reading, device: torch.device) -> di
     return found
 
 
-def sensitivities(model: Model, device: torch.device) -> dict[str, float]:
+def sensitivities(model: Model, device: torch.device) -> dict[str, list[float]]:
     """Return each Linear's share of the squared error, if all had the same relative error.
 
-    The keys are its names in the file. Each way in which a model reads the encoder counts alike.
+    The keys are its names in the file. It has a share for each way in which the encoder is read.
     """
     assert model.family
-    shares: Counter[str] = Counter()
     with torch.inference_mode(False), torch.enable_grad():
-        for reading in readings_of(model):
-            found = _for_one_reading(model, reading, device)
-            total = sum(found.values()) or 1.0
-            shares.update(
-                {name_in_file(model.family, k): each / total for k, each in found.items()}
-            )
-    return dict(shares)
+        found = [_for_one_reading(model, reading, device) for reading in readings_of(model)]
+    totals = [sum(each.values()) or 1.0 for each in found]
+    # The first reading goes through every layer.
+    return {
+        name_in_file(model.family, key): [
+            each.get(key, 0) / total for each, total in zip(found, totals, strict=True)
+        ]
+        for key in found[0]
+    }

@@ -1,4 +1,4 @@
-"""Importance matrices in llama-imatrix's two layouts. test_with_llama_cpp.py has its own files."""
+"""Importance matrices in each layout. test_with_llama_cpp.py has llama-imatrix's own files."""
 
 import struct
 
@@ -7,14 +7,18 @@ import pytest
 import torch
 
 from lazygguf.errors import GGUFError
-from lazygguf.quantize.imatrix import read_imatrix
-from lazygguf.quantize.model import Weight
+from lazygguf.families.detect import FileKind
+from lazygguf.quantize import model
+from lazygguf.quantize.imatrix import read_imatrix, write_imatrix
+from lazygguf.quantize.importance import with_inputs
+from lazygguf.quantize.sources import open_model
 from support.files import Model
-from support.originals import FIXTURES
+from support.originals import FIXTURES, seeded
 from support.sources import read_back
 
 UP, EXPERTS = "blk.0.ffn_up.weight", "blk.0.ffn_up_exps.weight"
-WEIGHTS = {UP: Weight.of(torch.ones(6, 4)), EXPERTS: Weight.of(torch.ones(2, 6, 4))}
+WEIGHTS = {UP: model.Weight.of(torch.ones(6, 4)), EXPERTS: model.Weight.of(torch.ones(2, 6, 4))}
+MODEL = model.Model("m", FileKind.ENCODER, {}, WEIGHTS)
 
 
 def write(entries, path):
@@ -30,16 +34,13 @@ def write(entries, path):
 
 
 @pytest.mark.parametrize("name", ["imatrix.gguf", "imatrix.dat"])
-def test_each_column_gets_its_value_and_experts_their_sum(name, tmp_path, caplog):
+def test_each_column_gets_its_value_and_experts_their_sum(name, tmp_path):
     entries = {UP: [1, 2, 3, 4], EXPERTS: [[1, 2, 3, 4], [10, 20, 30, 40]], "other": [1]}
-    found = read_imatrix(write(entries, tmp_path / name), WEIGHTS)
-    assert {k: v.tolist() for k, v in found.items()} == {
+    found = read_imatrix(write(entries, tmp_path / name), MODEL)
+    assert {k: v.squares.tolist() for k, v in found.items()} == {
         UP: [1, 2, 3, 4],
         EXPERTS: [11, 22, 33, 44],
     }
-    assert not caplog.text
-    read_imatrix(write({UP: entries[UP]}, tmp_path / f"fewer-{name}"), WEIGHTS)
-    assert f"has no values for {EXPERTS}" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -54,10 +55,10 @@ def test_each_column_gets_its_value_and_experts_their_sum(name, tmp_path, caplog
 )
 def test_values_that_do_not_fit(entries, message, tmp_path):
     with pytest.raises(GGUFError, match=message):
-        read_imatrix(write(entries, tmp_path / "imatrix.dat"), WEIGHTS)
+        read_imatrix(write(entries, tmp_path / "imatrix.dat"), MODEL)
 
 
-def test_quantize_spares_the_important_columns(quantized, tmp_path):
+def test_quantize_spares_the_important_columns(quantized, tmp_path, caplog):
     source = FIXTURES / "qwen3.gguf"
     imatrix = write({UP: [1000] * 2 + [1] * 30}, tmp_path / "imatrix.dat")
     plain, weighted = (
@@ -65,3 +66,36 @@ def test_quantize_spares_the_important_columns(quantized, tmp_path):
         for options in ([], ["--imatrix", imatrix])
     )
     assert weighted[:, :2].norm() < 0.8 * plain[:, :2].norm()
+    assert "has no values for blk.0." in caplog.text
+
+
+def test_stable_diffusion_cpp_has_several_models_in_one_file(tmp_path):
+    """Its `.dat` file has ComfyUI's keys under prefixes, and a count of calls at its end."""
+    key = "encoder.block.0.layer.0.SelfAttention.q.weight"
+    entries = {
+        f"model.diffusion_model.{UP}": [1, 2, 3, 4],
+        f"text_encoders.byt5.transformer.{key}": [1] * 8,
+        f"text_encoders.t5xxl.transformer.{key}": [2] * 32,
+    }
+    path = write(entries, tmp_path / "imatrix.dat")
+    path.write_bytes(path.read_bytes() + struct.pack("<i", 20))
+    for source, expected in (
+        (MODEL, {UP: [1, 2, 3, 4]}),
+        (open_model(FIXTURES / "t5.gguf"), {"enc.blk.0.attn_q.weight": [2] * 32}),
+    ):
+        assert {k: v.squares.tolist() for k, v in read_imatrix(path, source).items()} == expected
+
+
+def test_ours_is_read_back_and_is_no_model(command, refusal, tmp_path):
+    x, path = seeded("x", (9, 4)), tmp_path / "imatrix.gguf"
+    gathered = with_inputs(None, x)
+    write_imatrix(str(path), {UP: gathered}, 3)
+    tensors = read_back(path)[1]
+    torch.testing.assert_close(tensors[f"{UP}.in_sum2"][1][0], x.square().sum(0))
+    assert tensors[f"{UP}.counts"][1].item() == 9
+    assert torch.equal(read_imatrix(path, MODEL)[UP].directions, gathered.directions)
+    assert "--imatrix" in command("inspect", path)[1] and "(imatrix)" in refusal(path)
+    damaged = Model.read(path)
+    damaged.tensors[f"{UP}.in_directions"] = np.ones((2, 5), np.float32)
+    with pytest.raises(GGUFError, match="are not valid"):
+        read_imatrix(damaged.write(tmp_path / "damaged.gguf"), MODEL)

@@ -13,16 +13,16 @@ from support.files import Model
 from support.logs import warnings_in
 from support.metadata import CONFIG, OWN, PRIVATE
 from support.originals import FIXTURES, seeded
-from support.sources import comfyui_file, edit_json, read_back
+from support.sources import as_wan, comfyui_file, edit_json, read_back
 
-UP = "double_blocks.0.img_mlp.0.weight"
+UP = "blocks.0.ffn.0.weight"
 
 
 @pytest.fixture
-def flux(tmp_path):
+def wan(tmp_path):
     def save(metadata=None, **weights):
-        path = tmp_path / "flux.safetensors"
-        save_file({UP: seeded(UP, (64, 256))} | weights, path, metadata)
+        path = tmp_path / "wan.safetensors"
+        save_file(as_wan({UP: seeded(UP, (64, 256))} | weights), path, metadata)
         return path
 
     return save
@@ -42,18 +42,18 @@ def assert_published(path, expected=OWN):
 @pytest.mark.parametrize(
     "source", ["safetensors model", "gguf model", "safetensors encoder", "llama", "qwen3.5"]
 )
-def test_only_the_models_own_metadata_is_written(
-    source, flux, quantized, command, tmp_path, caplog
-):
+def test_only_the_models_own_metadata_is_written(source, wan, quantized, command, tmp_path, caplog):
     expected = OWN | (CONFIG if "model" in source else {})
     if source == "safetensors model":
-        path = flux(PRIVATE | expected)
+        path = wan(PRIVATE | expected)
     elif source == "safetensors encoder":
         path = comfyui_file("umt5", tmp_path / "t5.safetensors", "unigram.model")
         save_file({k: w.clone() for k, w in load_file(path).items()}, path, PRIVATE | expected)
     else:
         model = (
-            Model.of({UP: seeded(UP, (64, 256))}) if "model" in source else Model.fixture(source)
+            Model.of(as_wan({UP: seeded(UP, (64, 256))}))
+            if "model" in source
+            else Model.fixture(source)
         )
         model.metadata |= PRIVATE | expected
         path = model.write(tmp_path / "source.gguf")
@@ -65,12 +65,12 @@ def test_only_the_models_own_metadata_is_written(
     assert_published(exported, expected)
 
 
-def test_a_config_keeps_only_the_models_settings(flux, quantized):
+def test_a_config_keeps_only_the_models_settings(wan, quantized):
     config = {"transformer": {"heads": 2, "_name_or_path": "D:/PRIVATE"}, "datasets": ["PRIVATE"]}
-    path = quantized(flux({"config": json.dumps(config), "is_512": "1"}))
+    path = quantized(wan({"config": json.dumps(config), "is_512": "1"}))
     assert_published(path, {"config": '{"transformer": {"heads": 2}}', "is_512": "1"})
     for text in ('{"process": [{"folder": "PRIVATE"}]}', "folder: PRIVATE"):
-        assert "config" not in texts_of(quantized(flux({"config": text})))
+        assert "config" not in texts_of(quantized(wan({"config": text})))
 
 
 def test_like_lends_no_name_and_no_private_key(llama, quantized, tmp_path):
@@ -100,15 +100,15 @@ def file_type(path):
         ("iraq8_0-seq2seq-f1600", "Q4_K_M"),
     ],
 )
-def test_the_name_decides_the_type(name, expected, flux, command, tmp_path, caplog):
+def test_the_name_decides_the_type(name, expected, wan, command, tmp_path, caplog):
     (folder := tmp_path / "Q2_K").mkdir()
-    assert command("quantize", flux(), "-o", folder / f"{name}.gguf")[0] == 0
+    assert command("quantize", wan(), "-o", folder / f"{name}.gguf")[0] == 0
     assert file_type(folder / f"{name}.gguf") == expected and warnings_in(caplog) == []
 
 
 @pytest.mark.parametrize("options", [("--type", "Q8_0"), ("--size", "1GB")])
-def test_another_type_than_the_names_is_pointed_out(options, flux, command, tmp_path, caplog):
-    assert command("quantize", flux(), "-o", path := tmp_path / "m-Q4_0.gguf", *options)[0] == 0
+def test_another_type_than_the_names_is_pointed_out(options, wan, command, tmp_path, caplog):
+    assert command("quantize", wan(), "-o", path := tmp_path / "m-Q4_0.gguf", *options)[0] == 0
     assert file_type(path) == "Q8_0" and "named for Q4_0, but has the type Q8_0" in caplog.text
 
 
@@ -121,8 +121,8 @@ def test_another_type_than_the_names_is_pointed_out(options, flux, command, tmp_
         ("m-00002-of-00003", "one part of a split model"),
     ],
 )
-def test_a_name_that_would_mislead_is_refused(name, message, flux, command, tmp_path):
-    status, _, errors = command("quantize", flux(), "-o", tmp_path / f"{name}.gguf")
+def test_a_name_that_would_mislead_is_refused(name, message, wan, command, tmp_path):
+    status, _, errors = command("quantize", wan(), "-o", tmp_path / f"{name}.gguf")
     assert status == 1 and message in errors and list(tmp_path.glob("*.gguf")) == []
 
 
@@ -140,13 +140,13 @@ def test_the_name_decides_what_export_writes(command, tmp_path, caplog):
     assert "named for FP16, but has the type float32" in caplog.text
 
 
-def test_what_the_reader_would_refuse_is_not_written(flux, refusal, tmp_path):
+def test_what_the_reader_would_refuse_is_not_written(wan, refusal, tmp_path):
     unfinished = seeded("large", (1024, 1024))
     unfinished.view(-1)[300_500:800_500] = 0
-    assert "as damaged" in refusal(flux(**{UP: unfinished}), "--type", "F32")
+    assert "as damaged" in refusal(wan(**{UP: unfinished}), "--type", "F32")
     long_name = {"double_blocks." + "x" * limits.NAME_BYTES: torch.ones(2)}
-    assert "a tensor name's length" in refusal(flux(**long_name))
-    assert "number of dimensions" in refusal(flux(**{"img_in.bias": torch.ones([1] * 9)}))
+    assert "a tensor name's length" in refusal(wan(**long_name))
+    assert "number of dimensions" in refusal(wan(**{"img_in.bias": torch.ones([1] * 9)}))
     incomplete = Model.fixture("qwen3.5").without(r"blk\.1\.ffn_up").write(tmp_path / "m.gguf")
     assert "missing the weights blk.1.ffn_up" in refusal(incomplete)
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from support.sources import read_back
 
-KEYS = [f"double_blocks.{number}.bias" for number in range(6)]
+KEYS = [*(f"blocks.{number}.bias" for number in range(5)), "head.modulation"]
 INDEX = "model.safetensors.index.json"
 
 

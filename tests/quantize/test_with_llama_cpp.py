@@ -11,12 +11,15 @@ import transformers
 from fixtures.llama_cpp import grown, types_in
 from lazygguf.container import read_gguf
 from lazygguf.quantize.conditioning import conditioning_error
+from lazygguf.quantize.imatrix import write_imatrix
+from lazygguf.quantize.importance import with_inputs
 from lazygguf.quantize.planning import rules_for
 from lazygguf.quantize.running import built_in_prompts
 from lazygguf.quantize.sources import open_model
 from lazygguf.quantize.types import mixes
 from support import llama_cpp, marks
-from support.sources import read_back, smollm2, t5_base
+from support.originals import FIXTURES, seeded
+from support.sources import read_back, smollm2, t5_base, vl_folder
 
 pytestmark = marks.other_programs
 
@@ -62,7 +65,7 @@ def test_llama_cpp_runs_our_smollm2_which_calibration_improves(quantized, tmp_pa
     ours = quantized(folder, "Q4_K_M", "--calibrate", tmp_path / "prompts.txt")
     options = ["-p", "The capital of France is", "-n", 4, "--temp", 0, "-no-cnv"]
     assert "is Paris" in llama_cpp.run("llama-completion", "-m", ours, *options)
-    assert ours.stat().st_size <= theirs.stat().st_size
+    assert types_in(ours) == types_in(theirs)
     original, unseen = open_model(folder), built_in_prompts("comparison")[:12]
     errors = [conditioning_error(original, open_model(p), unseen).error for p in (ours, theirs)]
     assert errors[0] < 0.75 * errors[1]
@@ -110,3 +113,51 @@ def test_an_imatrix_that_does_not_fit(with_imatrix, llama, refusal, tmp_path):
     for data in (b"", b"a fox\n" * 9, old_imatrix.read_bytes()[:3000]):
         old_imatrix.write_bytes(data)
         assert "not an importance matrix" in refusal(source, "--imatrix", old_imatrix)
+
+
+def test_tensor_type_is_llama_quantizes(quantized, tmp_path):
+    source, theirs = (
+        grown("llama", 256, 4).write(tmp_path / "source.gguf"),
+        tmp_path / "theirs.gguf",
+    )
+    choices = [r"blk\.[01]\.ffn=q8_0", "ffn_up=Q2_K", "attn_output=q6_k", "token_embd=q5_0"]
+    options = [word for choice in choices for word in ("--tensor-type", choice)]
+    llama_cpp.run("llama-quantize", *options, source, theirs, "Q4_K_M")
+    assert types_in(quantized(source, "Q4_K_M", *options)) == types_in(theirs)
+
+
+def test_llama_cpp_runs_our_split_file_and_cuts_it_alike(quantized, tmp_path):
+    whole = quantized(smollm2(), "Q8_0", name="whole.gguf")
+    quantized(whole, "Q8_0", "--split-max-size", "50M", name="ours.gguf")
+    llama_cpp.run("llama-gguf-split", "--split-max-size", "50M", whole, tmp_path / "theirs")
+    ours, theirs = (sorted(tmp_path.glob(f"{name}-*-of-00003.gguf")) for name in ("ours", "theirs"))
+    assert len(ours) == 3 and list(map(types_in, ours)) == list(map(types_in, theirs))
+    options = ["-p", "The capital of France is", "-n", 4, "--temp", 0, "-no-cnv"]
+    assert "is Paris" in llama_cpp.run("llama-completion", "-m", ours[0], *options)
+
+
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl"])
+def test_llama_cpp_sees_a_picture_through_our_mmproj(name, quantized, tmp_path):
+    text = quantized(vl_folder(name, tmp_path / name), name="vl.gguf")
+    for colour in (0, 255):
+        (tmp_path / f"{colour}.ppm").write_bytes(b"P6 64 64 255\n" + bytes([colour]) * 3 * 64 * 64)
+
+    def answer(mmproj, colour):
+        options = ["--image", tmp_path / f"{colour}.ppm", "-p", "a", "-n", 8, "--temp", 0]
+        options += ["--chat-template", "chatml", "--no-warmup", "--ignore-eos"]
+        return llama_cpp.run("llama-mtmd-cli", "-m", text, "--mmproj", mmproj, *options)
+
+    ours = tmp_path / "mmproj-vl-BF16.gguf"
+    assert answer(ours, 0) == answer(FIXTURES / f"mmproj/{name}.gguf", 0) != answer(ours, 255)
+
+
+def test_llama_quantize_reads_our_imatrix(tmp_path):
+    source, name = grown("qwen3", 256, 2).write(tmp_path / "source.gguf"), "blk.0.ffn_up.weight"
+    gathered = with_inputs(None, seeded("x", (64, 256)) * (1 + 30 * (torch.arange(256) % 32 == 0)))
+    write_imatrix(imatrix := str(tmp_path / "imatrix.gguf"), {name: gathered}, 1)
+    errors = []
+    for options in ([], ["--imatrix", imatrix]):
+        llama_cpp.run("llama-quantize", *options, source, tmp_path / "theirs.gguf", "Q4_K_S")
+        lost = read_back(tmp_path / "theirs.gguf")[1][name][1] - read_back(source)[1][name][1]
+        errors.append(lost[:, ::32].norm())
+    assert errors[1] < 0.7 * errors[0]

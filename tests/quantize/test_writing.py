@@ -10,20 +10,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from fixtures.llama_cpp import types_in
 from fixtures.vocabularies import WORDS
-from lazygguf.container import read_gguf
-from lazygguf.container.writer import planned_size
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
 from lazygguf.loader import gguf_clip_loader
-from lazygguf.quantize import write
-from lazygguf.quantize.compare import conditioning_error
+from lazygguf.quantize import importance, write
+from lazygguf.quantize.conditioning import conditioning_error
+from lazygguf.quantize.planning import Options
 from lazygguf.quantize.running import built_in_prompts
 from lazygguf.quantize.sources import open_model
-from support.files import Model, sizes
 from support.ollama import as_ollama
 from support.originals import FIXTURES, seeded
-from support.sources import hugging_face_folder, read_back
+from support.sources import as_wan, hugging_face_folder, read_back
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -32,20 +31,6 @@ def change_weights(folder, changes):
     path = folder / "model.safetensors"
     weights = {key: weight.clone() for key, weight in load_file(path).items()} | changes
     save_file({key: weight for key, weight in weights.items() if weight is not None}, path)
-
-
-def test_size_takes_the_best_mix_that_fits(quantized, command, refusal, tmp_path):
-    model = Model.fixture("qwen3").resized(sizes(256, mlp=1024)).set(embedding_length=256)
-    source, path = model.write(tmp_path / "source.gguf"), tmp_path / "sized.gguf"
-    for mix in ("Q8_0", "Q5_K_M", "Q3_K_S"):
-        exact = quantized(source, mix)
-        assert 0 <= planned_size(read_gguf(exact)) - exact.stat().st_size < 1000
-        limit = exact.stat().st_size // 1000 + 2
-        _, printed, _ = command("quantize", source, "-o", path, "--size", f"{limit} kB", "--force")
-        assert f": {mix}," in printed and path.read_bytes() == exact.read_bytes()
-    assert "The smallest is Q2_K_S" in refusal(source, "--size", "0,1MiB")
-    with pytest.raises(SystemExit):
-        command("quantize", source, "-o", path, "--size", "6")
 
 
 @pytest.mark.parametrize("name", ["t5", "umt5", "llama", "qwen2.5-vl", "qwen3", "gemma2", "gemma3"])
@@ -58,7 +43,8 @@ def test_calibration_helps_each_family_at_the_same_size(name, quantized, tmp_pat
     (tmp_path / "prompts.txt").write_text("\n".join(prompts[:120]))
     plain = quantized(folder, "Q4_K_M", name="plain.gguf")
     calibrated = quantized(folder, "Q4_K_M", "--calibrate", tmp_path / "prompts.txt")
-    assert calibrated.stat().st_size == plain.stat().st_size
+    assert types_in(calibrated) == types_in(plain)
+    assert read_back(calibrated)[0].keys() - read_back(plain)[0].keys() == {"quantize.calibration"}
     original = open_model(folder)
     errors = [
         conditioning_error(original, open_model(p), prompts[120:]).error
@@ -150,9 +136,7 @@ def test_nothing_is_replaced_unasked(llama, quantized, command, tmp_path):
     assert path.read_bytes() == before
     late = tmp_path / "late.gguf"
     with pytest.raises(GGUFError, match="exists"):
-        write.quantize(
-            open_model(llama), str(late), write.Options(), lambda _: late.write_text("mine")
-        )
+        write.quantize(open_model(llama), str(late), Options(), lambda _: late.write_text("mine"))
     assert late.read_text() == "mine"
 
 
@@ -165,7 +149,7 @@ def test_the_free_space_is_checked_first(llama, refusal, monkeypatch):
 def test_a_signal_leaves_no_file(number, llama, command, tmp_path, monkeypatch, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    monkeypatch.setattr(write, "quantize_rows", lambda *_: signal.raise_signal(number))
+    monkeypatch.setattr(importance, "quantize_rows", lambda *_, **__: signal.raise_signal(number))
     assert command("quantize", llama, "-o", tmp_path / "out.gguf")[0] == 130
     assert list(tmp_path.iterdir()) == [llama]
 
@@ -174,63 +158,9 @@ def test_progress_rises_to_one(llama, tmp_path):
     for name, prompts in (("a.gguf", ()), ("b.gguf", ["a red fox"])):
         shares = []
         write.quantize(
-            open_model(llama), str(tmp_path / name), write.Options(prompts=prompts), shares.append
+            open_model(llama), str(tmp_path / name), Options(prompts=prompts), shares.append
         )
         assert len(shares) > 15 and shares == sorted(shares) and shares[-1] == 1
-
-
-def test_a_diffusion_model_keeps_what_is_small_or_sensitive_wide(quantized, tmp_path, caplog):
-    shapes = {
-        "blocks.0.attn.q.weight": ((256, 256), "Q4_K"),
-        "blocks.0.attn.v.weight": ((256, 256), "Q6_K"),
-        "blocks.0.odd.weight": ((64, 96), "Q5_0"),
-        "blocks.0.odder.weight": ((64, 100), "BF16"),
-        "blocks.0.small.weight": ((4, 256), "F32"),
-        "blocks.0.attn.q.bias": ((2048,), "F32"),
-        "blocks.0.modulation": ((1, 6, 256), "F32"),
-        "blocks.0.ff.gate.weight": ((8, 256), "BF16"),
-        "blocks.0.conv.weight": ((64, 64, 3, 3), "BF16"),
-        "patch_embedding.weight": ((256, 16, 1, 2, 2), "F32"),
-        "time_embedding.0.weight": ((256, 256), "BF16"),
-        "final_layer.adaLN_modulation.1.weight": ((256, 256), "BF16"),
-    }
-    weights = {
-        f"model.diffusion_model.{k}": seeded(k, s).bfloat16() for k, (s, _) in shapes.items()
-    }
-    weights |= {"vae.decoder.conv_in.weight": torch.ones(3), "v_pred": torch.empty(0)}
-    config = json.dumps({"transformer": {"heads": 2}})
-    save_file(
-        weights, tmp_path / "new.safetensors", {"config": config, "modelspec.hash_sha256": "0"}
-    )
-    wide = quantized(tmp_path / "new.safetensors", name="wide.gguf")
-    for source in (tmp_path / "new.safetensors", wide):
-        file = read_gguf(quantized(source, "Q4_K_M"))
-        found = {name: (info.shape, info.qtype.name) for name, info in file.tensors.items()}
-        assert found == shapes | {"v_pred": ((0,), "F32")}
-        assert [key for key in file.metadata if not key.startswith("general.")] == ["config"]
-        assert file.metadata["config"] == config
-    assert "without vae" in caplog.text
-
-
-def test_a_diffusion_model_with_a_language_models_layers(quantized, refusal, llama, caplog):
-    """As ACE-Step 1.5 has. Its names stay whole, and it is said to be unknown."""
-    layers = (
-        "decoder.layers.0.self_attn.q_proj",
-        "encoder.lyric_encoder.layers.0.self_attn.q_proj",
-    )
-    weights = {
-        f"{name}.weight": seeded(name, (64, 64))
-        for name in (*layers, "encoder.lyric_encoder.embed_tokens")
-    }
-    save_file(weights, source := llama.parent / "ace.safetensors")
-    for path in (
-        quantized(source, name="wide.gguf"),
-        quantized(llama.parent / "wide.gguf", "Q8_0"),
-    ):
-        assert read_gguf(path).tensors.keys() == weights.keys()
-    assert "does not know this model" in caplog.text
-    save_file(weights, llama / "model.safetensors")
-    assert "convert_hf_to_gguf.py" in refusal(llama)
 
 
 def test_clip_from_a_folder_keeps_its_names(quantized, tmp_path):
@@ -250,11 +180,11 @@ def test_int8_weights_are_multiplied_out_unless_they_are_rotated(quantized, refu
     def write_source(**options):
         listed = json.dumps({"layers": {layer: {"format": "int8_tensorwise", **options}}})
         weights = {f"{layer}.weight": integers, f"{layer}.weight_scale": scales}
-        save_file(weights, source, {"_quantization_metadata": listed})
+        save_file(as_wan(weights), source, {"_quantization_metadata": listed})
         return source
 
     found = read_back(quantized(write_source(), "F32"))[1]
-    assert list(found) == [f"{layer}.weight"]
+    assert found.keys() == as_wan({f"{layer}.weight": None}).keys()
     assert torch.equal(found[f"{layer}.weight"][1], integers * scales)
     assert "cannot be undone" in refusal(write_source(convrot=True))
 

@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 
 from lazygguf.encode import encoder
 from lazygguf.errors import GGUFError
-from lazygguf.quantize import compare, export, write
+from lazygguf.quantize import compare, export, importance
 from lazygguf.storage.atomic import replacing
 from lazygguf.storage.inputs import InputFiles
 from lazygguf.storage.new_file import new_file
 from support.files import Model
 from support.folders import contents
 from support.originals import FIXTURES
-from support.sources import hugging_face_folder
+from support.sources import as_wan, hugging_face_folder
 
 needs_links = pytest.mark.skipif(os.name == "nt", reason="needs links")
 
@@ -122,19 +122,19 @@ def by_another(path):
     [
         ("encode m.gguf a -o out/a", encoder, "hidden_states_of_batch"),
         ("encode m.gguf a --output-dir out", encoder, "hidden_states_of_batch"),
-        ("quantize m.gguf -o out/a.gguf", write, "quantize_rows"),
-        ("quantize m.safetensors -o out/a.gguf", write, "quantize_rows"),
+        ("quantize m.gguf -o out/a.gguf", importance, "quantize_rows"),
+        ("quantize m.safetensors -o out/a.gguf", importance, "quantize_rows"),
         ("export m.gguf -o out/a.safetensors", export, "bytes_of"),
         ("compare m.gguf m.gguf --prompts p.txt --plot out/a.svg", compare, "conditioning_error"),
     ],
 )
 def test_a_source_that_changes_leaves_no_output(words, module, step, change, command, monkeypatch):
-    save_file({"img_in.weight": torch.ones(64, 64)}, "m.safetensors")
+    save_file(as_wan({"img_in.weight": torch.ones(64, 64)}), "m.safetensors")
     os.mkdir("out")
     source, run, changes = words.split()[1], getattr(module, step), [change]
 
-    def changing(*arguments):
-        result = run(*arguments)
+    def changing(*arguments, **options):
+        result = run(*arguments, **options)
         while changes:
             changes.pop()(source)
         return result
@@ -191,7 +191,7 @@ def open_files(monkeypatch):
 def test_an_open_output_is_refused_before_the_work(command, open_files, tmp_path, monkeypatch):
     (tmp_path / "out.gguf").write_text("loaded")
     open_files.add("out.gguf")
-    monkeypatch.setattr(write, "quantize_rows", None)
+    monkeypatch.setattr(importance, "quantize_rows", None)
     before = contents(tmp_path)
     status, _, errors = command(*WRITERS["quantize"][0].split(), "out.gguf", "--force")
     assert status == 1 and "another program has this file open" in errors

@@ -5,12 +5,11 @@ them from the weights, they are those of a published model.
 """
 
 import collections
-import contextlib
-from unittest import mock
 
 import comfy.model_base
 import comfy.ops
 import comfy.supported_models
+import pytest
 import torch
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 
@@ -129,14 +128,18 @@ _SIZES = {
 }
 
 MODELS = {listing.__name__: listing for listing in comfy.supported_models.models}
+# As they are before a test lists a small model in their place.
+_LISTED = {name: (each.unet_config, each.unet_extra_config) for name, each in MODELS.items()}
 
 
 class _Built(Exception):
     """Leaves a model's constructor with its network. What follows there needs real weights."""
 
 
-def network_of(name):
-    listed = MODELS[name].unet_config
+def network_of(name, monkeypatch):
+    listed, extra = _LISTED[name]
+    monkeypatch.setattr(MODELS[name], "unet_config", listed)
+    monkeypatch.setattr(MODELS[name], "unet_extra_config", extra)
     kind = listed.get("image_model") or listed.get("audio_model")
     sizes = _unet(listed) if "model_channels" in listed else _SIZES.get(name, _SIZES.get(kind, {}))
     options = dict(device="meta", dtype=torch.bfloat16, operations=comfy.ops.manual_cast)
@@ -144,11 +147,9 @@ def network_of(name):
     def build(model, config, kind=None, device=None, unet_model=UNetModel, **others):
         raise _Built(unet_model(**config.unet_config | options))
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(comfy.model_base.BaseModel, "__init__", build))
+    monkeypatch.setattr(comfy.model_base.BaseModel, "__init__", build)
+    with monkeypatch.context() as patch, pytest.raises(_Built) as built:
         if name == "ACEStep15":  # It reads a number out of a small tensor of its own.
-            stack.enter_context(mock.patch.object(torch.Tensor, "item", lambda tensor: 1))
-        try:
-            MODELS[name](sizes | listed).get_model(collections.defaultdict(lambda: None))
-        except _Built as built:
-            return built.args[0]
+            patch.setattr(torch.Tensor, "item", lambda tensor: 1)
+        MODELS[name](sizes | listed).get_model(collections.defaultdict(lambda: None))
+    return built.value.args[0]

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from fixtures.models import MODELS
 from fixtures.vocabularies import SPECIAL, write_vocabulary
 
-from .originals import FIXTURES, comfy_weights, write_original
+from .originals import FIXTURES, comfy_weights, original_weights, write_original
 from .places import from_hub
 
 # As in the published tokenizer.json of each.
@@ -43,6 +43,21 @@ def hugging_face_folder(name, folder):
             ),
         )
     return folder
+
+
+def vl_folder(name, folder):
+    """What the converter was given for an mmproj, in bfloat16 as such models are published."""
+    hugging_face_folder(name, folder)
+    weights = {key: weight.bfloat16() for key, weight in original_weights(name).items()}
+    save_file(weights, folder / "model.safetensors")
+    images = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    return folder
+
+
+def as_wan(weights):
+    """With the tensor by which ComfyUI detects Wan."""
+    return weights | {"head.modulation": torch.ones(1, 2, 4)}
 
 
 def as_bytes(data):

@@ -12,23 +12,28 @@ import comfy.sd
 import folder_paths
 import pytest
 import torch
+from comfy.ldm.audio.dit import AudioDiffusionTransformer
+from comfy.ldm.audio.embedders import NumberConditioner
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from safetensors.torch import save_file
 
 from lazygguf.container import read_gguf
 from lazygguf.dequant import is_quantized
 from lazygguf.errors import GGUFError
+from lazygguf.families import diffusion_names
 from lazygguf.families.detect import identify
 from lazygguf.loader import gguf_clip_loader
 from lazygguf.nodes import DualCLIPLoaderGGUF, SaveAsGGUF, UnetLoaderGGUF
+from lazygguf.quantize.model import type_name_of
 from support import marks
 from support.architectures import ARCHITECTURES
-from support.diffusion import MODELS, lora_for, run, stock_model, weights_of, with_lora
+from support.diffusion import BUILD, MODELS, lora_for, run, stock_model, weights_of, with_lora
 from support.encoders import load, load_for_flux, parts, through_the_model
 from support.files import Model, densified, error
 from support.logs import warnings_in
 from support.originals import seeded
-from support.shrunk import CASES, conditioning, stock_clip
+from support.places import COMFYUI
+from support.shrunk import CASES, conditioning, override, stock_clip
 from support.twins import Subject
 
 
@@ -77,6 +82,58 @@ def test_a_scaled_fp8_model(unets, save):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_what_comfyui_has_made_float32_is_saved_no_wider_than_in_its_file(dtype, unets, save):
+    weights = {key: (weight / 3).to(dtype) for key, weight in weights_of("sdxl").items()}
+    options = {"dtype": torch.float32}
+    model = comfy.sd.load_diffusion_model_state_dict(dict(weights), model_options=options)
+    assert next(model.model.diffusion_model.parameters()).dtype == torch.float32
+    (file,) = save(unets, "Q4_K_M", model=with_lora(model, "sdxl"))
+    tensors = read_gguf(unets / file).tensors
+    wide = {key: info for key, info in tensors.items() if "Q" not in info.qtype.name}
+    assert all(info.nbytes == weights[key].nbytes for key, info in wide.items())
+    assert wide["time_embed.0.bias"].qtype.name == type_name_of(weights["time_embed.0.bias"])
+    assert sum(info.nbytes for info in tensors.values()) < 0.5 * sum(
+        w.nbytes for w in weights.values()
+    )
+
+
+def test_what_stable_audio_has_beside_its_model_is_kept(
+    unets, save, command, monkeypatch, tmp_path, caplog
+):
+    override(
+        monkeypatch,
+        AudioDiffusionTransformer,
+        dict(embed_dim=128, depth=1, num_heads=2, cond_token_dim=64),
+    )
+    shapes = AudioDiffusionTransformer(**BUILD).state_dict()
+    weights = {f"model.model.{key}": seeded(key, tuple(w.shape)) for key, w in shapes.items()}
+    for name in ("start", "total"):
+        embedder = NumberConditioner(768).state_dict()
+        weights |= {
+            f"conditioner.conditioners.seconds_{name}.{k}": seeded(name + k, tuple(w.shape))
+            for k, w in embedder.items()
+        }
+    save_file(weights, source := tmp_path / "audio.safetensors")
+    assert command("quantize", source, "-o", unets / "m-Q8_0.gguf")[0] == 0
+    model = reloaded("m-Q8_0.gguf")
+    for each in (model, reloaded(*save(unets, model=model))):
+        for key, weight in each.model.seconds_total_embedder.state_dict().items():
+            assert torch.equal(weight, weights[f"conditioner.conditioners.seconds_total.{key}"])
+    assert warnings_in(caplog) == []
+
+
+def test_a_model_that_only_the_users_comfyui_knows(command, unets, monkeypatch, tmp_path):
+    """As one that is newer than lazygguf."""
+    monkeypatch.delitem(diffusion_names._COMFYUI_NAMES, "Wan")
+    save_file(weights_of("wan"), source := tmp_path / "new.safetensors")
+    arguments = "quantize", source, "-o", unets / "m.gguf"
+    assert "give --comfyui a ComfyUI that loads it" in command(*arguments)[2]
+    assert command(*arguments, "--comfyui", COMFYUI)[0] == 0
+    save_file({"head.modulation": torch.ones(1, 2, 4)}, source)
+    assert "update ComfyUI" in command(*arguments, "--comfyui", COMFYUI, "--force")[2]
+
+
 def test_v_prediction_is_kept(unets, save, caplog):
     model = stock_model(weights_of("sdxl") | {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)})
     found = reloaded(*save(unets, "Q8_0", model=model)).model
@@ -113,7 +170,7 @@ def test_the_sources_metadata_is_kept(unets, save):
 
 
 @pytest.mark.skipif("COMFYUI_GGUF_PATH" not in os.environ, reason="needs COMFYUI_GGUF_PATH")
-@pytest.mark.parametrize("mix", ["Q8_0", "Q4_K_M", "IQ4_XS"])
+@pytest.mark.parametrize("mix", ["Q8_0", "Q4_K_M", "IQ4_XS", "Q3_K_M"])
 @pytest.mark.parametrize("name", MODELS)
 @marks.other_programs
 def test_comfyui_gguf_loads_ours(name, mix, unets, command, monkeypatch, tmp_path):
