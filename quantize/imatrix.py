@@ -30,6 +30,7 @@ from .model import Model, Weight
 _USE_ITS_OWN = "Give an imatrix file that was made with this model."
 _SQUARES, _COUNTS, _DIRECTIONS = ".in_sum2", ".counts", ".in_directions"
 _MOST_DIRECTIONS = 256
+_VERSION_KEY, _VERSION = "lazygguf.imatrix", 1
 
 
 def write_imatrix(path: str, importance: Mapping[str, Importance], calls: int) -> None:
@@ -46,6 +47,7 @@ def write_imatrix(path: str, importance: Mapping[str, Importance], calls: int) -
         "imatrix.datasets": Strings.of([b"sampling in ComfyUI"]),
         "imatrix.chunk_count": calls,
         "imatrix.chunk_size": 1,
+        _VERSION_KEY: _VERSION,
     }
     file = plan_file(path, metadata, {n: (tuple(t.shape), Type.F32) for n, t in tensors.items()})
     with (
@@ -57,7 +59,10 @@ def write_imatrix(path: str, importance: Mapping[str, Importance], calls: int) -
 
 
 def _read_gguf(path: StrPath) -> dict[str, Importance]:
-    tensors = map_tensors(read_gguf(path))
+    file = read_gguf(path)
+    if file.get(_VERSION_KEY, _VERSION) > _VERSION:
+        raise GGUFError(path, "a newer lazygguf has written this file", "Update lazygguf.")
+    tensors = map_tensors(file)
 
     def values(name: str) -> Tensor | None:
         return Weight.of(tensors[name]).values().clone() if name in tensors else None

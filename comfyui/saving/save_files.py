@@ -126,8 +126,8 @@ def save(
         written = quantize(part.model, path, part.options, progress)
         done += part.model.size
         line = f"{_shown(path)}, {size_text(written.nbytes)}{part.how}"
-        line += f", without the settings {some(part.settings, 8)}" if part.settings else ""
         if reason := written.plan.why_larger:
-            line += f". It has {written.plan.bits:.2f} bits a weight, because {reason}"
+            line += f", {written.plan.bits:.2f} bits a weight, because {reason}"
+        line += f", without the settings {some(part.settings, 8)}" if part.settings else ""
         lines.append(line)
     return "\n".join(lines)

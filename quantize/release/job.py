@@ -17,7 +17,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from ...container import Strings
+from ...container import Strings, read_gguf
 from ...container.split import split_file
 from ...container.writer import planned_size
 from ...errors import GGUFError
@@ -153,8 +153,13 @@ class ReleaseJob:
 
     def _write(self, task: _Task, device: torch.device) -> str:
         def calibrated(write: Callable[[str, Type, Tensor], None], tick: Tick) -> None:
-            for piece in task.pieces:
-                write(*piece, self._pieces.read(piece))
+            needed = set(task.pieces)
+            for piece in task.plan.types.items():
+                if (packed := self._pieces.read(piece)) is not None:
+                    write(*piece, packed)
+                elif piece in needed:
+                    found = "a calibrated tensor was removed from it during the run"
+                    raise GGUFError(self._folder, found, "Run the command again.")
 
         def record(partials: dict[str, Path]) -> None:
             """Record the digests before the file has its name, so that it is never unknown."""
@@ -180,6 +185,8 @@ class ReleaseJob:
         states = {os.path.basename(path): file_state(path) for path in written.paths}
         self._record.entries[task.name].states = states
         self._record.save()
+        if task.model is self._model:
+            self._pieces.add_those_of(read_gguf(written.paths[0]))
         return written.line
 
     def _measure(self, name: str, entry: Entry, device: torch.device) -> None:

@@ -18,6 +18,7 @@ from lazygguf.quantize.running import built_in_prompts
 from lazygguf.quantize.sources import open_model
 from lazygguf.quantize.types import mixes
 from support import llama_cpp, marks
+from support.files import Model
 from support.originals import FIXTURES, seeded
 from support.sources import read_back, smollm2, t5_base, vl_folder
 
@@ -120,7 +121,12 @@ def test_tensor_type_is_llama_quantizes(quantized, tmp_path):
         grown("llama", 256, 4).write(tmp_path / "source.gguf"),
         tmp_path / "theirs.gguf",
     )
-    choices = [r"blk\.[01]\.ffn=q8_0", "ffn_up=Q2_K", "attn_output=q6_k", "token_embd=q5_0"]
+    choices = [
+        r"blk\.[01]\.ffn_(up|gate)=q8_0",
+        "ffn_up=Q2_K",
+        "attn_output=q6_k",
+        "token_embd=q5_0",
+    ]
     options = [word for choice in choices for word in ("--tensor-type", choice)]
     llama_cpp.run("llama-quantize", *options, source, theirs, "Q4_K_M")
     assert types_in(quantized(source, "Q4_K_M", *options)) == types_in(theirs)
@@ -139,11 +145,13 @@ def test_llama_cpp_runs_our_split_file_and_cuts_it_alike(quantized, tmp_path):
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl"])
 def test_llama_cpp_sees_a_picture_through_our_mmproj(name, quantized, tmp_path):
     text = quantized(vl_folder(name, tmp_path / name), name="vl.gguf")
+    # llama.cpp fails if the last layer is one that Qwen3-VL's tower feeds.
+    Model.read(text).with_blocks(3).set(block_count=3).write(text := tmp_path / "deeper.gguf")
     for colour in (0, 255):
         (tmp_path / f"{colour}.ppm").write_bytes(b"P6 64 64 255\n" + bytes([colour]) * 3 * 64 * 64)
 
     def answer(mmproj, colour):
-        options = ["--image", tmp_path / f"{colour}.ppm", "-p", "a", "-n", 8, "--temp", 0]
+        options = ["--image", tmp_path / f"{colour}.ppm", "-p", "a", "-n", 60, "--seed", 1]
         options += ["--chat-template", "chatml", "--no-warmup", "--ignore-eos"]
         return llama_cpp.run("llama-mtmd-cli", "-m", text, "--mmproj", mmproj, *options)
 

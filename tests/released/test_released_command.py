@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from support.files import Model, sizes
 from support.folders import encodings_in
 from support.originals import FIXTURES, projector_of, seeded
+from support.sources import as_wan
 
 GEMMA = FIXTURES / "gemma2.gguf"
 QUANTIZED = FIXTURES / "released/llama-Q8_0.gguf"
@@ -182,7 +183,7 @@ def test_export_finds_the_projector_unless_told_otherwise(command, qwen35, tmp_p
 @pytest.fixture
 def file_type_for(command, tmp_path):
     """Quantize a small diffusion model, and return the `general.file_type` that it gets."""
-    weights = {"double_blocks.0.img_attn.proj.weight": seeded("weight", (64, 256))}
+    weights = as_wan({"blocks.0.ffn.0.weight": seeded("weight", (64, 256))})
     save_file(weights, source := tmp_path / "m.safetensors")
 
     def run(*options):

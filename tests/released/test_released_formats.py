@@ -11,6 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from lazygguf import dequant, loader, ops
+from lazygguf.errors import GGUFError
+from lazygguf.quantize.imatrix import read_imatrix
+from lazygguf.quantize.sources import open_model
 from support.files import Model, assert_same, error
 from support.folders import contents, encodings_in, index_of, shards_in
 from support.originals import FIXTURES, comfy_weights
@@ -107,3 +110,17 @@ def test_a_pickled_weight_loads_packed(name, tmp_path):
     if dense.ndim == 2:
         x = torch.ones(1, dense.shape[1])
         assert error(torch.nn.functional.linear(x, weight), x @ dense.T) < 1e-5
+
+
+def test_an_imatrix_of_format_version_1_is_read_and_a_later_one_refused(tmp_path):
+    imatrix, source = (
+        STORED / "imatrix-1.gguf",
+        open_model(STORED / "flux-Q4_K_M.gguf", to_compare=True),
+    )
+    ((name, found),) = read_imatrix(imatrix, source).items()
+    stored = Model.read(imatrix)
+    assert torch.equal(found.squares, torch.tensor(stored.tensors[f"{name}.in_sum2"][0]))
+    assert torch.equal(found.directions, torch.tensor(stored.tensors[f"{name}.in_directions"]))
+    stored.metadata["lazygguf.imatrix"] = 2
+    with pytest.raises(GGUFError, match="Update lazygguf"):
+        read_imatrix(stored.write(tmp_path / "later.gguf"), source)

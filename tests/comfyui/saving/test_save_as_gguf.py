@@ -1,5 +1,6 @@
 """Save as GGUF and `quantize`: what they write reloads as the model that stock ComfyUI merges."""
 
+import functools
 import importlib
 import os
 import sys
@@ -33,7 +34,7 @@ from support.files import Model, densified, error
 from support.logs import warnings_in
 from support.originals import seeded
 from support.places import COMFYUI
-from support.shrunk import CASES, conditioning, override, stock_clip
+from support.shrunk import CASES, conditioning, stock_clip
 from support.twins import Subject
 
 
@@ -101,10 +102,9 @@ def test_what_comfyui_has_made_float32_is_saved_no_wider_than_in_its_file(dtype,
 def test_what_stable_audio_has_beside_its_model_is_kept(
     unets, save, command, monkeypatch, tmp_path, caplog
 ):
-    override(
-        monkeypatch,
-        AudioDiffusionTransformer,
-        dict(embed_dim=128, depth=1, num_heads=2, cond_token_dim=64),
+    build, small = AudioDiffusionTransformer.__init__, dict(embed_dim=128, depth=1, num_heads=2)
+    monkeypatch.setattr(
+        AudioDiffusionTransformer, "__init__", functools.partialmethod(build, **small)
     )
     shapes = AudioDiffusionTransformer(**BUILD).state_dict()
     weights = {f"model.model.{key}": seeded(key, tuple(w.shape)) for key, w in shapes.items()}
