@@ -142,23 +142,16 @@ def _common_keys(a: Model, b: Model) -> list[str]:
     return sorted((k for k in common if not a.weights[k].holds_integers), key=_in_number_order)
 
 
-def _with_equal_embeddings(a: Model, b: Model, keys: list[str]) -> Model:
+def _with_equal_embeddings(a: Model, b: Model) -> Model:
+    keys = _common_keys(a, b)
     rows = {k: b.weights[k].shape[0] for k in keys if a.weights[k].size > b.weights[k].size}
     return replace(a, weights=a.weights | {k: a.weights[k].first_rows(n) for k, n in rows.items()})
 
 
-def compare(
-    a: Model,
-    b: Model,
-    prompts: Sequence[str],
-    device: torch.device = CPU,
-    progress: Progress = no_progress,
-    matmul: str = EXACT,
-) -> Comparison:
-    """Measure the errors of B's weights and conditioning, taking A as the original."""
-    a, b = _completed(a, b), _completed(b, a)
+def compare_weights(a: Model, b: Model, device: torch.device, progress: Progress) -> Comparison:
+    """Measure the errors of B's weights, taking A as the original."""
     keys = _common_keys(a, b)
-    a, b = _with_equal_embeddings(a, b, keys), _with_equal_embeddings(b, a, keys)
+    a, b = _with_equal_embeddings(a, b), _with_equal_embeddings(b, a)
     total = sum(a.weights[key].size for key in keys)
     advance = counting(progress, total)
     by_layer: dict[str, dict[str, tuple[float, float]]] = {}
@@ -175,6 +168,21 @@ def compare(
     for label, one, other in (("A", a, b), ("B", b, a)):
         if only := sorted(one.weights.keys() - other.weights.keys()):
             result.notes.append(f"Only {label} has {some(only)}.")
+    return result
+
+
+def compare(
+    a: Model,
+    b: Model,
+    prompts: Sequence[str],
+    device: torch.device = CPU,
+    progress: Progress = no_progress,
+    matmul: str = EXACT,
+) -> Comparison:
+    """Measure the errors of B's weights and conditioning, taking A as the original."""
+    a, b = _completed(a, b), _completed(b, a)
+    result = compare_weights(a, b, device, progress)
+    a, b = _with_equal_embeddings(a, b), _with_equal_embeddings(b, a)
     if running.can_run(a) and running.can_run(b):
         result.conditioning, *result.in_models = (
             conditioning_error(a, b, prompts, device, matmul, reading) for reading in readings_of(a)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import GGUFError
 from ..families.readings import BARE, LAST, Reading
 from ..hf.batches import Batch, by_length
 from ..quant.matmuls import EXACT, INT8
@@ -49,7 +50,21 @@ class ReadBatch(NamedTuple):
 
 
 def _block_count(model: Model) -> int:
-    return model.hparams.count("{arch}.block_count")
+    return sum(key.endswith(("q_proj.weight", "SelfAttention.q.weight")) for key in model.weights)
+
+
+def can_measure(model: Model) -> bool:
+    """Tell whether the model runs here, which also takes a tokenizer and a RoPE that is applied."""
+    if not model.family or not running.can_run(model):
+        return False
+    try:
+        running.tokenize(model, running.built_in_prompts("comparison"))
+        model.family.hf_config.from_gguf(
+            model.hparams, {k: w.shape for k, w in model.weights.items()}
+        )
+    except GGUFError:
+        return False
+    return True
 
 
 def readings_of(model: Model) -> list[Reading]:

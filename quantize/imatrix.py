@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..container import Strings, read_gguf
 from ..container.writer import plan_file, planned_size, writing
-from ..errors import GGUFError, StrPath, brief
+from ..errors import GGUFError, StrPath, brief, some
 from ..storage.inputs import InputFiles
 from ..storage.new_file import new_file
 from ..weights.read import map_tensors
@@ -31,6 +31,16 @@ _USE_ITS_OWN = "Give an imatrix file that was made with this model."
 _SQUARES, _COUNTS, _DIRECTIONS = ".in_sum2", ".counts", ".in_directions"
 _MOST_DIRECTIONS = 256
 _VERSION_KEY, _VERSION = "lazygguf.imatrix", 1
+
+# Importance has the names of ComfyUI's layers, which are not those in HunyuanVideo's files.
+_RENAMED_AT_LOAD = {
+    "_attn_qkv.": "_attn.qkv.",
+    "_attn_proj.": "_attn.proj.",
+    "_mod.linear.": "_mod.lin.",
+    ".modulation.linear.": ".modulation.lin.",
+    "mlp.fc1.": "mlp.0.",
+    "mlp.fc2.": "mlp.2.",
+}
 
 
 def write_imatrix(path: str, importance: Mapping[str, Importance], calls: int) -> None:
@@ -86,27 +96,39 @@ def _read_dat(path: StrPath) -> dict[str, Importance]:
     return entries
 
 
+def _as_its_layer(key: str) -> str:
+    for published, in_comfyui in _RENAMED_AT_LOAD.items():
+        key = key.replace(published, in_comfyui)
+    return key
+
+
+def _in_file(model: Model, key: str) -> str:
+    return name_in_file(model.family, key) if model.family else key
+
+
 def _of_the_model(
-    entries: Mapping[str, Importance], model: Model
-) -> dict[str, tuple[str, Importance]]:
-    """Return the entries of this model, by its keys. Each comes with its name in the model's file.
+    path: StrPath, entries: Mapping[str, Importance], model: Model
+) -> dict[str, Importance]:
+    """Return the entries of this model, by its keys.
 
     stable-diffusion.cpp has the diffusion model and its encoders in one file, each under a prefix.
     """
-    in_file = {
-        key: name_in_file(model.family, key) if model.family else key for key in model.weights
-    }
-    keys = {name: key for key, name in in_file.items()} | {key: key for key in in_file}
-    by_prefix: dict[str, dict[str, tuple[str, Importance]]] = defaultdict(dict)
+    keys = {_as_its_layer(key): key for key in model.weights}
+    keys |= {name: key for key in model.weights for name in (_in_file(model, key), key)}
+    by_prefix: dict[str, dict[str, Importance]] = defaultdict(dict)
     for name, entry in entries.items():
         for start in (0, *(at + 1 for at, letter in enumerate(name) if letter == ".")):
             if key := keys.get(name[start:]):
-                by_prefix[name[:start]][key] = in_file[key], entry
-
-    def fitting(found: dict[str, tuple[str, Importance]]) -> int:
-        return sum(_fits(entry, model.weights[key]) for key, (_, entry) in found.items())
-
-    return max(by_prefix.values(), key=fitting, default={})
+                by_prefix[name[:start]][key] = entry
+    fitting = {
+        prefix: sum(_fits(entry, model.weights[key]) for key, entry in found.items())
+        for prefix, found in by_prefix.items()
+    }
+    best = sorted(prefix for prefix in fitting if fitting[prefix] == max(fitting.values()))
+    if len(best) > 1 and fitting[best[0]]:
+        found = f"it has several models like this one, under {some(best)}"
+        raise GGUFError(path, found, "Make an imatrix file with this model alone.")
+    return by_prefix[best[0]] if best else {}
 
 
 def _fits(entry: Importance, weight: Weight) -> bool:
@@ -134,8 +156,8 @@ def read_imatrix(path: StrPath, model: Model) -> dict[str, Importance]:
     except (struct.error, ValueError) as error:
         raise GGUFError(path, "this is not an importance matrix", _USE_ITS_OWN) from error
     importance = {}
-    for key, (name, entry) in _of_the_model(entries, model).items():
-        shape = model.weights[key].shape
+    for key, entry in _of_the_model(path, entries, model).items():
+        name, shape = _in_file(model, key), model.weights[key].shape
         if not _fits(entry, model.weights[key]):
             found = f"it has {entry.squares.numel()} values for {brief(name)}, of the shape {shape}"
             raise GGUFError(path, found, _USE_ITS_OWN)

@@ -64,8 +64,9 @@ def rounding(
     squares, mean = importance.squares, importance.squares.mean()
     if importance.directions is None or not mean > 0:
         return functools.partial(quantize_rows, qtype=qtype, importance=squares.to(device))
-    # The last term is for columns that were never used.
-    diagonal = importance.rest / mean + _DAMPING * (squares / mean + 0.1)
+    # This is for columns that were never used. A few huge ones decide the mean, but not the median.
+    least = 0.1 * squares.median() / mean + 1e-5
+    diagonal = importance.rest / mean + _DAMPING * (squares / mean + least)
     gptq = LowRankGPTQ(diagonal, importance.directions / mean.sqrt(), device)
     return functools.partial(quantize_with_low_rank_gptq, qtype=qtype, gptq=gptq)
 

@@ -121,7 +121,7 @@ class Weight:
     def is_held_by(self, dtype: torch.dtype, tolerance: float = 0) -> bool:
         """Tell whether `dtype` holds the values, to within a relative error."""
         return all(
-            (rows.to(dtype).float() - rows).norm() <= tolerance * rows.norm()
+            (rows.to(dtype).double() - rows).norm() <= tolerance * rows.double().norm()
             for rows in self.chunks(CPU)
         )
 

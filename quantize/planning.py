@@ -20,7 +20,7 @@ from ..container.writer import key_bytes, padded, plan_file, planned_size, store
 from ..errors import GGUFError
 from ..families.detect import FileKind
 from ..storage.sizes import size_text
-from . import running
+from .conditioning import can_measure
 from .devices import working_device
 from .importance import Importance
 from .llama_cpp_weights import stored_weights
@@ -166,7 +166,7 @@ def _for_size(
     nbytes = functools.partial(_tensor_bytes, rules.weights)
     header = sizes[first] - sum(nbytes(name, qtype) for name, qtype in fitting[first].items())
     device = working_device(options.device, {t for each in named.values() for t in each.values()})
-    sensitivity = sensitivities(model, device) if running.can_run(model) else {}
+    sensitivity = sensitivities(model, device) if can_measure(model) else {}
     allotter = Allotter(model, rules, nbytes, chosen, options.importance, sensitivity, device)
     # The header's padding and its entries' lengths change with the tensors that are reshaped.
     slack = 0 if model.family else 32 + 16 * sum(len(w.shape) > 2 for w in rules.weights.values())

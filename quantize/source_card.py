@@ -70,7 +70,8 @@ def base_model_keys(repositories: list[str]) -> dict[str, Any]:
     keys: dict[str, Any] = {"general.base_model.count": len(repositories)} if repositories else {}
     for number, repository in enumerate(repositories):
         keys[f"general.base_model.{number}.name"] = repository.rpartition("/")[2]
-        keys[f"general.base_model.{number}.repo_url"] = HUB + repository
+        if REPOSITORY.fullmatch(repository):
+            keys[f"general.base_model.{number}.repo_url"] = HUB + repository
     return keys
 
 

@@ -11,7 +11,7 @@ from ..container import Strings
 from ..errors import GGUFError, brief
 from ..families.detect import FileKind
 from .model import Model
-from .source_card import base_model_keys
+from .source_card import HUB, base_model_keys
 
 _KEY = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
 # These say how the file's bytes are laid out, and how they were made.
@@ -57,7 +57,7 @@ def _value(key: str, text: str, old: object) -> Any:
 def _with_key(metadata: Mapping[str, Any], key: str, text: str) -> dict[str, Any]:
     if key == _BASE_MODEL:
         others = {k: value for k, value in metadata.items() if not k.startswith(f"{key}.")}
-        return others | base_model_keys(_items(text))
+        return others | base_model_keys([item.removeprefix(HUB) for item in _items(text)])
     if not text:
         return {other: value for other, value in metadata.items() if other != key}
     return {**metadata, key: _value(key, text, metadata.get(key, ""))}

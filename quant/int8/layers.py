@@ -12,7 +12,7 @@ from torch.nn import Module, Parameter
 
 from ..formats import PACKABLE, Format
 from ..matmuls import EXACT, INT8, MATMULS
-from ..tensor import is_quantized, params_of, with_params
+from ..tensor import has_whole_rows, params_of, with_params
 from .selection import prepare
 
 logger = logging.getLogger("lazygguf")
@@ -34,8 +34,11 @@ def may_round(path: str) -> bool:
 
 
 def quant_formats(weight: Tensor) -> list[Format]:
-    """Return the quant types of a packed weight. One of floats has none, and so stays exact."""
-    if not is_quantized(weight):
+    """Return the quant types of a packed weight. One of floats has none, and so stays exact.
+
+    So does one whose blocks run on from row to row.
+    """
+    if not has_whole_rows(weight):
         return []
     params = params_of(weight)
     formats = (PACKABLE[each.qtype] for each in [part.params for part in params.parts] or [params])

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 
 from ...errors import GGUFError, StrPath, some
+from ...families.detect import FileKind, kind_by_names
 from ...families.diffusion_names import diffusion_prefixes
 from ...quant.tensor import StateDict
 from ...weights.diffusion import BESIDE_THE_MODEL
@@ -27,7 +28,9 @@ def model_prefix(path: StrPath, names: Collection[str]) -> str | None:
     outer = sorted(p for p in found if not any(p.startswith(q) and p != q for q in found))
     if len(outer) == 1:
         return outer[0]
-    for prefix in (*_USUAL_PREFIXES, *(["model."] if outer else [])):
+    # A language model has this prefix too.
+    last = ["model."] if outer or kind_by_names(names) == FileKind.DIFFUSION else []
+    for prefix in (*_USUAL_PREFIXES, *last):
         if prefix in outer or (not outer and any(name.startswith(prefix) for name in names)):
             return prefix
     if outer:

@@ -254,4 +254,6 @@ def release_folder(path: str) -> Iterator[Path]:
             stack.enter_context(locked(folder / ".lazygguf-release.lock"))
         except filelock.Timeout:
             raise GGUFError(path, "another run is writing here", "Wait until it ends.") from None
+        except NotImplementedError:  # This file system has no locks.
+            pass
         yield folder

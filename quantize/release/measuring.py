@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import torch
 
 from .. import running
-from ..compare import compare
-from ..conditioning import PADDED_PROMPTS, conditioning_error, readings_of
+from ..compare import compare_weights
+from ..conditioning import PADDED_PROMPTS, can_measure, conditioning_error, readings_of
 from ..importance import Importance
 from ..model import Model
 from ..progress import Progress, counting
@@ -41,7 +41,7 @@ def errors_of(
 ) -> dict[str, float]:
     """Return the errors of the file at `path` by their titles, with the most telling first."""
     quant, errors = open_model(path, to_compare=True), {}
-    if running.can_run(original):
+    if can_measure(original):
         prompts, (bare, *in_models) = running.built_in_prompts("comparison"), readings_of(original)
         advance = counting(progress, 1 + len(in_models))
         for reading in (*in_models, bare):
@@ -53,7 +53,7 @@ def errors_of(
         return errors
     if importance.keys() & original.weights.keys():
         errors[OUTPUTS] = _output_error(original, quant, importance, device)
-    return errors | {WEIGHTS: compare(original, quant, (), device, progress).weight_error}
+    return errors | {WEIGHTS: compare_weights(original, quant, device, progress).weight_error}
 
 
 def method_of(title: str, original: Model) -> str:

@@ -29,6 +29,7 @@ _NOT_REPLACED = re.compile(
     r"|^(up_upscalers\.\d\.1|label_emb)\.weight"
 )
 _SMALL = 1024
+_FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
 # The layers that llama.cpp's rules favour, under the names that ComfyUI's models have for them.
 _LIKE_LLAMA_CPP = {
@@ -56,6 +57,7 @@ class OriginalNameRules(Rules):
     def __init__(self, weights: Mapping[str, Weight]) -> None:
         super().__init__(weights)
         self._matches = {name: found for name in weights if (found := _IN_A_BLOCK.search(name))}
+        self._fits_f16: dict[tuple[str, float], bool] = {}
         self._blocks: Counter[str] = Counter()
         for name, match in self._matches.items():
             prefix = name[: match.start()]
@@ -67,9 +69,10 @@ class OriginalNameRules(Rules):
 
     def _role_of(self, name: str, weight: Weight) -> Role:
         axes = len(weight.shape)
-        if axes < 2 or weight.size <= _SMALL or not name.endswith(".weight"):
+        if axes < 2 or weight.size <= _SMALL:
             return Role.VECTOR
-        if _NOT_REPLACED.search(name) or (axes not in (2, 4) and not self._is_experts(name)):
+        is_replaced = name.endswith(".weight") and not _NOT_REPLACED.search(name)
+        if not is_replaced or (axes not in (2, 4) and not self._is_experts(name)):
             return Role.OTHER_LAYER
         if axes == 4:
             return Role.CONVOLUTION
@@ -101,13 +104,14 @@ class OriginalNameRules(Rules):
         if role == Role.CONVOLUTION and mix.is_float and self._is_in_a_block(name):
             return mix.base
         own = float_type_of(weight)
-        if role == Role.VECTOR and weight.type_name not in ("F16", "BF16", "F32"):
-            return Type.F32  # Scaled values may be beyond F16.
-        if own != Type.BF16 or len(weight.shape) < 2 or self.may_be_chosen(name):
-            return own
         # ComfyUI-GGUF reads BF16 only in vectors, and in the layers that it replaces.
+        is_readable = own != Type.BF16 or len(weight.shape) < 2
+        if self.may_be_chosen(name) or (is_readable and weight.type_name in _FLOAT_TYPES):
+            return own
         tolerance = 0 if mix.is_float else _NO_LOSS_TO_SPEAK_OF
-        return Type.F16 if weight.is_held_by(torch.float16, tolerance) else Type.F32
+        if (name, tolerance) not in self._fits_f16:
+            self._fits_f16[name, tolerance] = weight.is_held_by(torch.float16, tolerance)
+        return Type.F16 if self._fits_f16[name, tolerance] else Type.F32
 
 
 class DiffusionRules(OriginalNameRules):

@@ -30,7 +30,7 @@ class Role(Enum):
     OTHER_LAYER = (
         "layers such as Conv1d, Conv3d and routers, which ComfyUI-GGUF cannot read quantized"
     )
-    VECTOR = "norms, biases and tables, which stay unquantized"
+    VECTOR = "norms and biases, which stay unquantized"
 
 
 QUANTIZED_ROLES = (Role.BLOCK, Role.EMBEDDING)

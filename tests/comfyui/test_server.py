@@ -48,7 +48,7 @@ class Exhaust:
 NODE_CLASS_MAPPINGS = {"Exhaust": Exhaust}
 """
 
-# Two more: a file's name as an output, and one step of a Wan model.
+# Three more: a file's name as an output, and one step of a Wan model and a prompt for it.
 LINKS = """
 import comfy.model_management, torch
 class Name:
@@ -63,7 +63,12 @@ class Step:
         comfy.model_management.load_models_gpu([model])
         x, t, context = torch.ones(1, 16, 1, 2, 2), torch.ones(1), torch.ones(1, 5, 4096)
         return (str(model.model.diffusion_model(x, t, context)),)
-NODE_CLASS_MAPPINGS = {"Name": Name, "Step": Step}
+class Prompt:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {}})
+    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "run"
+    def run(self):
+        return ([[torch.ones(1, 5, 4096), {}]],)
+NODE_CLASS_MAPPINGS = {"Name": Name, "Step": Step, "Prompt": Prompt}
 """
 
 
@@ -229,6 +234,35 @@ def test_a_workflow_written_for_comfyui_gguf(server):
     (saved,) = server.run(graph)["7"]["latents"]
     latent = load_file(server.base / "output" / saved["filename"])["latent_tensor"]
     assert latent.shape == (1, 16, 8, 8) and latent.isfinite().all() and latent.std() > 0
+
+
+def test_calibration_adds_up_over_runs_and_outlasts_comfyuis_cache(server):
+    save_file(weights_of("wan"), server.base / "models/diffusion_models/wan.safetensors")
+    model = {
+        "stock": node("UNETLoader", unet_name="wan.safetensors", weight_dtype="default"),
+        "model": node("CalibrateModelGGUF", model=["stock", 0]),
+    }
+
+    def sampling(seed):
+        links = dict(model=["model", 0], positive=["text", 0], negative=["text", 0])
+        settings = dict(steps=2, cfg=1.0, sampler_name="euler", scheduler="simple", denoise=1.0)
+        return model | {
+            "text": node("Prompt"),
+            "empty": node("EmptyHunyuanLatentVideo", width=32, height=32, length=1, batch_size=1),
+            "sampler": node("KSampler", latent_image=["empty", 0], seed=seed, **links, **settings),
+        }
+
+    def saved(graph, **after):
+        inputs = dict(model=["model", 0], filename_prefix="calibrated/wan", **after)
+        return server.run(graph | {"save": node("SaveImatrixGGUF", **inputs)})["save"]["text"][0]
+
+    assert saved(sampling(1), after=["sampler", 0]).endswith("from 2 model calls")
+    assert saved(model).endswith("from 2 model calls")
+    server.call("/free", {"unload_models": True, "free_memory": True})
+    server.run(
+        sampling(2) | {"end": node("SaveLatent", samples=["sampler", 0], filename_prefix="w")}
+    )
+    assert saved(model).endswith("from 4 model calls")
 
 
 def test_a_file_replaced_under_its_name_is_loaded_anew(server, t5):

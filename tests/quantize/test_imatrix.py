@@ -86,6 +86,12 @@ def test_stable_diffusion_cpp_has_several_models_in_one_file(tmp_path):
         assert {k: v.squares.tolist() for k, v in read_imatrix(path, source).items()} == expected
 
 
+def test_two_models_that_fit_alike_are_refused(tmp_path):
+    entries = {f"model.{name}.{UP}": [1] * 4 for name in ("diffusion_model", "high_noise")}
+    with pytest.raises(GGUFError, match="several models like this one"):
+        read_imatrix(write(entries, tmp_path / "imatrix.dat"), MODEL)
+
+
 def test_ours_is_read_back_and_is_no_model(command, refusal, tmp_path):
     x, path = seeded("x", (9, 4)), tmp_path / "imatrix.gguf"
     gathered = with_inputs(None, x)

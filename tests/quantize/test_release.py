@@ -192,6 +192,13 @@ def test_a_diffusion_model_with_an_imatrix_and_a_size(release, tmp_path):
     assert shown == pytest.approx(100 * torch.stack(errors).mean().item(), rel=0.2)
 
 
+def test_an_encoder_that_does_not_run_here_gets_its_weight_error(release):
+    """Ministral's RoPE is not applied, so it has no sensitivities for a size either."""
+    release(FIXTURES / "ministral.gguf", "--size", "60kB", types=())
+    body = card_of(release.folder)[1]
+    assert "| Weight error |" in body and "Conditioning" not in body
+
+
 def test_t5s_error_is_also_given_as_flux_runs_it(release, command):
     release(FIXTURES / "t5.gguf", types=["Q4_0"])
     paths = FIXTURES / "t5.gguf", release.folder / "t5-Q4_0.gguf"

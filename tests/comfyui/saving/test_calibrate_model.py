@@ -5,12 +5,18 @@ from collections import OrderedDict
 import folder_paths
 import pytest
 import torch
+from comfy.supported_models import HunyuanVideo
+from comfy_api.torch_helpers import set_torch_compile_wrapper
 from safetensors.torch import save_file
 
 from lazygguf.comfyui import calibration
 from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
 from lazygguf.nodes import CalibrateModelGGUF, SaveAsGGUF, SaveImatrixGGUF, UnetLoaderGGUF
+from lazygguf.quantize.diffusion import diffusion_model
+from lazygguf.quantize.imatrix import read_imatrix, write_imatrix
+from lazygguf.quantize.importance import Importance
+from lazygguf.quantize.model import Weight
 from support import marks
 from support.diffusion import MODELS, prompt, sample, stock_model, weights_of, with_lora
 from support.files import error
@@ -45,6 +51,17 @@ def test_the_picture_stays_and_every_linear_is_seen(name, which, unets):
     sample(patcher, name)
     assert gathered(watched).calls == 3 and gathered(patcher) is None
     assert not any(layer._forward_pre_hooks for layer in patcher.model.modules())
+
+
+@marks.compilers
+def test_a_compiled_model_is_calibrated_too():
+    patcher = stock_model(weights_of("wan"))
+    watched = calibrating(patcher)
+    set_torch_compile_wrapper(watched, backend="eager")
+    assert error(sample(watched, "wan"), sample(patcher, "wan")) < 1e-5
+    assert gathered(watched).importance.keys() == {
+        k for k, w in weights_of("wan").items() if w.ndim == 2
+    }
 
 
 def test_the_sums_are_of_all_runs_of_one_model_under_one_label():
@@ -86,6 +103,20 @@ def test_the_node_and_the_command_write_the_same_better_file(unets, save, comman
     assert command("quantize", source, "-o", path, "--imatrix", imatrix)[0] == 0
     ours, theirs = read_back(path)[1], read_back(unets / calibrated)[1]
     assert all(torch.equal(ours[key][1], theirs[key][1]) for key in ours)
+
+
+def test_hunyuan_videos_published_names_get_their_layers_importance(tmp_path):
+    layers = ("img_attn_qkv", "txt_attn_proj", "img_mod.linear", "img_mlp.fc1", "txt_mlp.fc2")
+    keys = [f"double_blocks.0.{layer}.weight" for layer in layers]
+    keys += ["single_blocks.0.modulation.linear.weight"]
+    renamed = HunyuanVideo.process_unet_state_dict(None, {key: key for key in keys})
+    importance = {
+        name: Importance(torch.full((4,), 1.0 + keys.index(key))) for name, key in renamed.items()
+    }
+    write_imatrix(path := str(tmp_path / "imatrix.gguf"), importance, 1)
+    model = diffusion_model("m", {key: Weight.of(torch.ones(2, 4)) for key in keys}, {})
+    found = read_imatrix(path, model)
+    assert [found[key].squares[0] for key in keys] == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_model_that_has_not_come_through_the_node():
