@@ -89,7 +89,7 @@ def blocks_of(network: torch.nn.Module) -> torch.nn.ModuleList:
 
 def network_for(
     model: Model, batch: Batch, device: torch.device, linear: Linear | None = None
-) -> tuple[torch.nn.Module, Tensor]:
+) -> tuple[Any, Tensor]:
     """Build the model for one batch, and return it with the ids that it has for those tokens."""
     from ..hf.model import build_model  # transformers takes seconds to import.
 

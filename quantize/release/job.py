@@ -236,7 +236,7 @@ class ReleaseJob:
         entries = sorted(whole.values(), key=lambda entry: (entry.is_projector, -entry.nbytes))
         self._write_text(SUMS, checksums(entries))
         self._write_text(CARD, model_card(self._model, name, self._folder, entries))
-        yield f"{self._path(CARD)} and {SUMS} describe {len(entries)} files"
+        yield f"The model card is {self._path(CARD)}, and the checksums are in {SUMS}"
 
 
 @contextlib.contextmanager

@@ -160,4 +160,5 @@ class Allotter:
         smallest = {n: min(cautious[n], key=functools.partial(self.nbytes, n)) for n in errors}
         traded = self._spend(named[mix] | smallest, cautious, limit)
         raised = self._spend(named[mix], costs, limit)
-        return mix, traded if _total(cautious, traded) < _total(cautious, raised) else raised
+        gains = all(_total(each, traded) < _total(each, raised) for each in (cautious, costs))
+        return mix, traded if gains else raised

@@ -1,4 +1,4 @@
-"""Measures how much an error in each of an encoder's Linears changes its conditioning.
+"""Measures how much an error in each of an encoder's matrices changes its conditioning.
 
 A random direction is sent back from the output. The squared norm of a weight's gradient is then,
 on average, what random errors in that weight add to the output's squared error. So one pass back
@@ -31,7 +31,6 @@ class _MeasuredLinear(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        anchor: Tensor,
         load: Callable[[], Tensor],
         report: Callable[[float], None],
     ) -> Tensor:
@@ -40,26 +39,27 @@ class _MeasuredLinear(torch.autograd.Function):
         return x @ load().T
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (x,), weight = ctx.saved_tensors, ctx.load()
         # The squared norm of `gradient.T @ x`, which would be as large as the weight.
         squared_norm = ((gradient @ gradient.T) * (x @ x.T)).sum()
         ctx.report((squared_norm * weight.norm().square() / weight.numel()).item())
-        return gradient @ weight, None, None, None
+        return gradient @ weight, None, None
 
 
 def _for_one_reading(model: Model, reading: Reading, device: torch.device) -> dict[str, float]:
     found: dict[str, float] = {}
-    anchor = torch.zeros((), requires_grad=True)  # Without it autograd would record nothing.
 
     def linear(key: str, x: Tensor) -> Tensor:
         load = functools.partial(model.weights[key].values, device)
-        return _MeasuredLinear.apply(x, anchor, load, functools.partial(found.__setitem__, key))
+        return _MeasuredLinear.apply(x, load, functools.partial(found.__setitem__, key))
 
     # Every fifth is of all kinds and lengths.
     prompts = running.built_in_prompts("calibration")[::5]
     _, batch, attended, read = next(read_batches(model, prompts, reading, _TOKENS))
     network, ids = running.network_for(model, batch, device, linear)
+    # It has only the rows that these prompts use. T5's own is in its encoder.
+    embedding = network._modules.get("encoder", network).embed_tokens.weight.requires_grad_()
     for block in running.blocks_of(network):  # Only one block's activations are kept at a time.
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     generator, total = torch.Generator().manual_seed(0), torch.zeros((), device=device)
@@ -68,11 +68,13 @@ def _for_one_reading(model: Model, reading: Reading, device: torch.device) -> di
         total = total + (scaled * torch.randn(scaled.shape, generator=generator).to(device)).sum()
     model.require_finite("that the encoder gives", total.detach())
     total.backward()
+    by_row = embedding.grad.square().sum(1) * embedding.detach().square().mean(1)
+    found[running.embedding_key_of(model)] = by_row.sum().item()
     return found
 
 
 def sensitivities(model: Model, device: torch.device) -> dict[str, list[float]]:
-    """Return each Linear's share of the squared error, if all had the same relative error.
+    """Return each matrix's share of the squared error, if all had the same relative error.
 
     The keys are its names in the file. It has a share for each way in which the encoder is read.
     """
