@@ -28,7 +28,7 @@ _NOT_REPLACED = re.compile(
     r"\.(resize_layers\.[01]|dconv\w*|output_upscaling)\.|^motion_encoder\."
     r"|^(up_upscalers\.\d\.1|label_emb)\.weight"
 )
-_SMALL = 1024
+_SMALL, _MOST_EXPERTS = 1024, 512
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
 # The layers that llama.cpp's rules favour, under the names that ComfyUI's models have for them.
@@ -79,7 +79,9 @@ class OriginalNameRules(Rules):
         if _TOKEN_EMBEDDING.search(name):
             return Role.EMBEDDING
         # A router has a row for each expert. The gate of an MLP or of attention has many more.
-        if _MAY_BE_A_ROUTER.search(name) and weight.shape[0] <= weight.shape[-1] / 4:
+        if _MAY_BE_A_ROUTER.search(name) and weight.shape[0] <= min(
+            weight.shape[-1] / 4, _MOST_EXPERTS
+        ):
             return Role.OTHER_LAYER
         return Role.BLOCK if self._is_in_a_block(name) else Role.SENSITIVE
 

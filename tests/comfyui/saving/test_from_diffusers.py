@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lazygguf.nodes import UnetLoaderGGUF
+from support import marks
 from support.architectures import ARCHITECTURES
-from support.diffusion import accept_small_models
+from support.diffusion import accept_small_models, stock_model
 from support.files import error
 from support.logs import warnings_in
 from support.originals import seeded
@@ -150,7 +151,7 @@ def convert(command, unets):
     return run
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", marks.everyday(CASES, ["flux.2", "wan"]))
 def test_comfyui_computes_what_diffusers_does(name, saved, convert, caplog):
     theirs, folder = saved(name)
     for mix, limit in (("F32", 1e-4), ("Q8_0", 0.03)):
@@ -158,7 +159,7 @@ def test_comfyui_computes_what_diffusers_does(name, saved, convert, caplog):
     assert warnings_in(caplog) == []
 
 
-@pytest.mark.parametrize("name", ["flux", "z-image"])
+@pytest.mark.parametrize("name", marks.everyday(["flux", "z-image"], ["flux"]))
 def test_the_tensors_are_those_of_comfyuis_own_map(name, saved, convert, unets):
     folder = saved(name)[1]
     expected = comfy.model_detection.convert_diffusers_mmdit(load_file(folder / WEIGHTS_FILE))
@@ -172,6 +173,35 @@ def test_the_tensors_are_those_of_comfyuis_own_map(name, saved, convert, unets):
     expected = {key.replace("norm.scale", "norm.weight"): value for key, value in expected.items()}
     assert found.keys() == expected.keys()
     assert all(torch.equal(found[key], expected[key]) for key in expected)
+
+
+SD3 = dict(num_layers=2, num_attention_heads=2, joint_attention_dim=64, caption_projection_dim=128)
+AURA = dict(
+    num_mmdit_layers=1, num_single_dit_layers=1, attention_head_dim=32, num_attention_heads=2
+)
+PIXART = dict(num_layers=1, num_attention_heads=16, attention_head_dim=72, cross_attention_dim=1152)
+LEFT_TO_COMFYUI = {
+    "sd3.5": ("SD3", SD3 | dict(pos_embed_max_size=6, sample_size=8)),
+    "auraflow": ("AuraFlow", AURA | dict(caption_projection_dim=64, pos_embed_max_size=36)),
+    "pixart": ("PixArt", PIXART | dict(caption_channels=64, sample_size=64)),
+}
+
+
+@marks.matrix
+@pytest.mark.parametrize("name", LEFT_TO_COMFYUI)
+def test_a_folder_that_comfyui_converts_samples_as_in_stock(
+    name, command, unets, monkeypatch, tmp_path
+):
+    (prefix, sizes), architecture = LEFT_TO_COMFYUI[name], ARCHITECTURES[name]
+    if name == "pixart":  # ComfyUI's map is for the published width.
+        monkeypatch.setattr(architecture, "fixed", dict(caption_channels=64))
+    architecture.weights(monkeypatch)
+    model = getattr(diffusers, f"{prefix}Transformer2DModel")(**sizes)
+    model.load_state_dict({k: seeded(k, tuple(w.shape)) for k, w in model.state_dict().items()})
+    model.save_pretrained(tmp_path / "transformer")
+    assert command("quantize", tmp_path / "transformer", "-o", unets / "m-Q8_0.gguf")[0] == 0
+    expected = architecture.sample(stock_model(model.state_dict()))
+    assert error(architecture.sample(UnetLoaderGGUF().load_unet("m-Q8_0.gguf")[0]), expected) < 0.06
 
 
 def test_qwen_image_edit_2511_is_known_by_its_config(saved, convert):
