@@ -46,7 +46,9 @@ def reloaded(name):
 @pytest.mark.parametrize("name", marks.everyday(MODELS, ["flux"]))
 def test_a_model_with_a_lora(name, which, unets, save):
     base = Subject.of_model(name, unets)
-    tuned, other = base.patched(base.lora(1), 1.0), base.patched(base.lora(2), 1.0)
+    # A UNet's convolutions are quantized too, so its LoRA must be stronger to stand out.
+    strength = 2.0 if name == "sdxl" else 1.0
+    tuned, other = base.patched(base.lora(1), strength), base.patched(base.lora(2), 1.0)
     expected, plain = tuned.run(1), base.run(1)
     before = other.run(which)  # Another LoRA is now loaded in the same model.
     for mix, limit in (("F32", 1e-5), ("Q8_0", 0.02), ("Q4_K_M", 0.25)):
