@@ -1,4 +1,4 @@
-"""The nodes. The six loaders keep ComfyUI-GGUF's ids, inputs and methods."""
+"""The nodes. The Unet and CLIP loaders keep ComfyUI-GGUF's ids, inputs and methods."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import os
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher
-from comfy.sd import CLIP
+from comfy.sd import CLIP, VAE
 
 from .comfyui import caching, calibration
 from .comfyui.compat.as_comfyui_gguf import GGUFModelPatcher, gguf_clip_loader, gguf_sd_loader
 from .comfyui.compat.other_packs import TwoStepLoading
-from .comfyui.diffusion import unet_loader
+from .comfyui.diffusion import controlnet_loader, unet_loader, vae_loader
 from .comfyui.layers import GGMLOps
+from .comfyui.patching import lora_loader
 from .comfyui.saving import save_files
 from .comfyui.text_encoders import clip_loader, type_advice
 from .comfyui.ui import editor, folders, inspection, is_changed, token_counts
@@ -258,6 +259,92 @@ class QuadrupleCLIPLoaderGGUF(_CLIPLoader):
         )
 
 
+class _FileLoader:
+    """What the loaders of a VAE, a ControlNet and a LoRA share: one GGUF file from one folder."""
+
+    TITLE: str
+    CATEGORY = "model/loaders"
+    FUNCTION = "load"
+
+    FILE_INPUT: str
+    FOLDER_KEY: str
+    WATCH: is_changed.FileWatch
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        tooltip = f"A GGUF file in {folders.folder_of(cls.FOLDER_KEY)}."
+        return {"required": {cls.FILE_INPUT: _input(folders.gguf_names(cls.FOLDER_KEY), tooltip)}}
+
+    @classmethod
+    def IS_CHANGED(cls, **inputs: Any) -> str:
+        fingerprint = cls.WATCH.fingerprint(cls.FOLDER_KEY, inputs.get(cls.FILE_INPUT))
+        return editor.repeat_warnings(fingerprint)
+
+    def _path(self, name: str) -> str:
+        return self.WATCH.resolve(self.FOLDER_KEY, name)
+
+
+class LoadVAEGGUF(_FileLoader):
+    TITLE = TITLES["LoadVAEGGUF"]
+    DESCRIPTION = "Loads a VAE from a GGUF file, and dequantizes it."
+    SEARCH_ALIASES = ("gguf", "vae loader", "quantized vae")
+    RETURN_TYPES = ("VAE",)
+    OUTPUT_TOOLTIPS = ("The VAE, to encode and decode with.",)
+    FILE_INPUT, FOLDER_KEY, WATCH = "vae_name", folders.VAE, is_changed.VAES
+
+    def load(self, vae_name: str) -> tuple[VAE]:
+        return (vae_loader.load_vae(self._path(vae_name)),)
+
+
+class LoadControlNetGGUF(_FileLoader):
+    TITLE = TITLES["LoadControlNetGGUF"]
+    DESCRIPTION = "Loads a ControlNet from a GGUF file and keeps its weights packed."
+    SEARCH_ALIASES = ("gguf", "controlnet loader", "control net", "t2i adapter")
+    RETURN_TYPES = ("CONTROL_NET",)
+    OUTPUT_TOOLTIPS = ("The ControlNet, for Apply ControlNet.",)
+    FILE_INPUT, FOLDER_KEY, WATCH = "control_net_name", folders.CONTROLNET, is_changed.CONTROLNETS
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        return super().INPUT_TYPES() | {"optional": {"matmul": _MATMUL}}
+
+    def load(self, control_net_name: str, matmul: str = EXACT) -> tuple[Any]:
+        return (controlnet_loader.load_controlnet(self._path(control_net_name), matmul),)
+
+
+class LoadLoraGGUF(_FileLoader):
+    TITLE = TITLES["LoadLoraGGUF"]
+    DESCRIPTION = "Applies a LoRA from a GGUF file to a diffusion model, a text encoder or both."
+    SEARCH_ALIASES = ("gguf", "lora loader", "apply lora", "adapter")
+    RETURN_TYPES = ("MODEL", "CLIP")
+    OUTPUT_TOOLTIPS = ("The model with the LoRA.", "The text encoder with the LoRA.")
+    FILE_INPUT, FOLDER_KEY, WATCH = "lora_name", folders.LORA, is_changed.LORAS
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        strength = functools.partial(_input, "FLOAT", default=1.0, min=-100, max=100, step=0.01)
+        required = super().INPUT_TYPES()["required"] | {
+            "strength_model": strength("How strongly it changes the diffusion model."),
+            "strength_clip": strength("How strongly it changes the text encoder."),
+        }
+        optional = {
+            "model": _input("MODEL", "The diffusion model, from any loader."),
+            "clip": _input("CLIP", "The text encoder. llama.cpp's LoRAs need one from a GGUF."),
+        }
+        return {"required": required, "optional": optional}
+
+    def load(
+        self,
+        lora_name: str,
+        strength_model: float = 1.0,
+        strength_clip: float = 1.0,
+        model: ModelPatcher | None = None,
+        clip: CLIP | None = None,
+    ) -> tuple[ModelPatcher | None, CLIP | None]:
+        path = self._path(lora_name)
+        return lora_loader.load_lora(path, model, clip, strength_model, strength_clip)
+
+
 class CLIPCacheGGUF:
     TITLE = "CLIP Disk Cache (GGUF)"
     DESCRIPTION = "Keeps a text encoder's results on disk, so that a prompt is encoded only once."
@@ -462,7 +549,8 @@ class SaveAsGGUF(_SaveNode):
         return editor.shown((text,))
 
 
-_Node = UnetLoaderGGUF | _CLIPLoader | _ReportNode | _SaveNode | CLIPCacheGGUF | CalibrateModelGGUF
+_Loader = UnetLoaderGGUF | _CLIPLoader | _FileLoader
+_Node = _Loader | _ReportNode | _SaveNode | CLIPCacheGGUF | CalibrateModelGGUF
 _NODES: tuple[type[_Node], ...] = (
     UnetLoaderGGUF,
     UnetLoaderGGUFAdvanced,
@@ -476,6 +564,9 @@ _NODES: tuple[type[_Node], ...] = (
     CLIPCacheGGUF,
     CalibrateModelGGUF,
     SaveImatrixGGUF,
+    LoadVAEGGUF,
+    LoadControlNetGGUF,
+    LoadLoraGGUF,
 )
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: node.TITLE for node in _NODES}

@@ -79,11 +79,10 @@ def require_a_models_name(output: str) -> None:
 
 
 def _mixes_in(args: argparse.Namespace) -> list[str]:
-    from ..quantize.planning import Options
-
+    """Return the mixes that the user has named, if any."""
     if args.type is None:
         is_named = args.output is not None and args.size is None
-        return [(is_named and mix_in_name(args.output)) or Options.type]
+        return [mix] if is_named and (mix := mix_in_name(args.output)) else []
     mixes = list(dict.fromkeys(map(_mix_named, args.type.replace(",", " ").split() or [""])))
     if len(mixes) > 1 and args.output is not None:
         raise GGUFError("--type", "one file has one type", "For several, give --output-dir.")
@@ -119,9 +118,10 @@ def _is_detected_by(comfyui: Path, model: Model) -> bool:
     return is_detected(model)
 
 
-def _open(args: argparse.Namespace, mix: str) -> tuple[Model, Options]:
+def _open(args: argparse.Namespace, mixes: list[str]) -> tuple[Model, Options]:
+    from ..families.detect import FileKind
     from ..quantize.imatrix import read_imatrix
-    from ..quantize.planning import Options
+    from ..quantize.planning import VAE_TYPE, Options
     from ..quantize.sources import open_model
     from ..quantize.user_metadata import with_user_metadata
     from ..storage.inputs import InputFiles
@@ -133,6 +133,7 @@ def _open(args: argparse.Namespace, mix: str) -> tuple[Model, Options]:
     detector = functools.partial(_is_detected_by, sources.comfyui) if sources.comfyui else None
     model = with_user_metadata(open_model(args.source, sources, detector=detector), args.metadata)
     importance = read_imatrix(args.imatrix, model) if args.imatrix else {}
+    mix = next(iter(mixes), VAE_TYPE if model.kind == FileKind.VAE else Options.type)
     options = Options(
         mix, args.size, prompts, importance, device, args.force, tensor_types, args.split_max_size
     )
@@ -161,7 +162,7 @@ def _write_one_file(args: argparse.Namespace) -> None:
     from ..storage.new_file import refuse_to_replace
 
     require_a_models_name(args.output)
-    model, options = _open(args, _mixes_in(args)[0])
+    model, options = _open(args, _mixes_in(args))
     if options.split_max_size is None:
         refuse_to_replace(args.output, model.files, args.force)
     if args.type:
@@ -181,7 +182,8 @@ def _write_release(args: argparse.Namespace) -> None:
     from .output_names import file_stem, mmproj_name, model_name
 
     mixes = _mixes_in(args)
-    model, options = _open(args, mixes[0])
+    model, options = _open(args, mixes)
+    mixes = mixes or [options.type]
     is_named = any(setting.startswith("general.name=") for setting in args.metadata)
     title = model.hparams.get("general.name", "") if is_named else ""
     name = file_stem(title) if title else model_name(args.source)

@@ -82,6 +82,26 @@ DIFFUSION_MODELS = _feature(
     _has("comfy.sd", "load_diffusion_model_state_dict(model_options, metadata)"),
     _has("comfy.model_detection", "unet_prefix_from_state_dict", "detect_unet_config"),
 )
+VAES = _feature(
+    "loading a VAE",
+    _has("comfy.sd", "VAE(sd, metadata)", "VAE.model_size"),
+    _mentions("comfy.sd", "first_stage_model", "vae_dtype"),
+)
+CONTROLNETS = _feature(
+    "loading a ControlNet",
+    _has("comfy.controlnet", "load_controlnet_state_dict(model_options)", "ControlNet"),
+    _has("comfy.controlnet", "ControlLora", "ControlNetSD35", "T2IAdapter"),
+    _mentions("comfy.controlnet", "control_model_wrapped", "t2i_model", "manual_cast_dtype"),
+    _mentions("comfy.controlnet", "custom_operations", "global_average_pooling", "double_y_emb"),
+    _has(_MANAGEMENT, "unet_dtype"),
+)
+LORA_FILES = _feature(
+    "loading a LoRA",
+    _has("comfy.sd", "load_lora_for_models"),
+    _has("comfy.lora", "load_lora(log_missing)", "model_lora_keys_unet", "model_lora_keys_clip"),
+    _has("comfy.lora_convert", "convert_lora"),
+    _has("comfy.weight_adapter", "LoRAAdapter"),
+)
 DIFFUSERS_NAMES = _feature(
     "loading a model with diffusers' names",
     _has("comfy.model_detection", "convert_diffusers_mmdit"),

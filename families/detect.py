@@ -11,13 +11,15 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from ..container import GGUFFile
+from ..container import GGUFFile, is_gguf_name
 from ..errors import GGUFError, StrPath, brief
 from . import FAMILIES, ollama
+from .controlnet_names import controlnet_prefix
 from .diffusion_names import diffusion_prefixes
-from .node_names import CLIP_LOADER, TITLES, UNET_LOADER
+from .node_names import CLIP_LOADER, CONTROLNET_LOADER, LORA_LOADER, TITLES, UNET_LOADER, VAE_LOADER
 from .original_names import INFORMAL_TAGS, LTX_PROJECTION, OriginalEncoder, find_encoder
 from .schema import Family, Projector
+from .vae_names import vae_prefix
 
 
 class FileKind(Enum):
@@ -63,33 +65,39 @@ DESTINATIONS = {
     FileKind.ENCODER: _ENCODERS,
     FileKind.PROJECTOR: _ENCODERS,
     FileKind.DIFFUSION: _DIFFUSION_MODELS,
+    FileKind.VAE: Destination(VAE_LOADER, "models/vae"),
+    FileKind.CONTROLNET: Destination(CONTROLNET_LOADER, "models/controlnet"),
+    FileKind.LORA: Destination(LORA_LOADER, "models/loras"),
 }
 
 ADVICE = {
-    FileKind.ENCODER: f"Put it in {_ENCODERS.folder} and load it with {TITLES[CLIP_LOADER]}.",
-    FileKind.DIFFUSION: (
-        f"Put it in {_DIFFUSION_MODELS.folder} and load it with {TITLES[UNET_LOADER]}."
-    ),
+    **{
+        kind: f"Put it in {folder} and load it with {TITLES[node]}."
+        for kind, (node, folder) in DESTINATIONS.items()
+    },
     FileKind.PROJECTOR: f"Put it in {_ENCODERS.folder}, and choose its encoder instead.",
-    FileKind.LORA: "Download the LoRA as a safetensors file into models/loras, for Load LoRA.",
-    FileKind.VAE: "Download the VAE as a safetensors file into models/vae, for Load VAE.",
     FileKind.VACE: (
         "Download a whole Wan VACE model, or add this part to a Wan model with KJNodes' "
         f"GGUFLoaderKJ, as its extra_model_name from {_DIFFUSION_MODELS.folder}."
-    ),
-    FileKind.CONTROLNET: (
-        "Download the ControlNet as a safetensors file into models/controlnet, "
-        "for Load ControlNet Model."
     ),
     FileKind.IMATRIX: "It has no weights. Give it to `lazygguf quantize` as --imatrix.",
     FileKind.VOCABULARY: "Download the whole model.",
     FileKind.UNKNOWN: "Check that it is the right file, and that ComfyUI is new enough for it.",
 }
 
+# The loaders of these kinds take only GGUF files. ComfyUI's own take the others.
+_STOCK_LOADERS = {
+    FileKind.VAE: "Load VAE",
+    FileKind.CONTROLNET: "Load ControlNet Model",
+    FileKind.LORA: "Load LoRA",
+}
+
 # These serve only messages and reports. ComfyUI decides which diffusion models load.
 _TELLING_NAMES = {
     FileKind.ENCODER: re.compile(f"^{re.escape(LTX_PROJECTION)}"),
-    FileKind.LORA: re.compile(r"\.(lora_(a|b|A|B|up|down)|lokr_w1|hada_w1_a)\b"),
+    FileKind.LORA: re.compile(
+        r"\.(lora_(a|b|A|B|up|down)|lokr_w1(_a)?|hada_w1_a)\b|[._]lora\.up\."
+    ),
     FileKind.DIFFUSION: re.compile(
         r"^(model\.diffusion_model\.|net\.blocks\.|(model\.)?("
         r"(double|single|joint|input|transformer|down)_(blocks|layers)|(noise|context)_refiner|"
@@ -111,6 +119,7 @@ def identify(file: GGUFFile) -> IdentifiedFile:
     families = families_of_file(file)
     family = families[0] if len(families) == 1 else None
     kind = _kind(file, family)
+    family = None if kind == FileKind.LORA else family  # An adapter has its encoder's names.
     original = None if family else find_encoder(file.tensors)
     projector = _find_projector(file) if kind == FileKind.PROJECTOR else None
     return IdentifiedFile(file, kind, family, original, projector)
@@ -122,9 +131,13 @@ def kind_by_names(names: Collection[str]) -> FileKind:
         return FileKind.VACE
     matching = (kind for kind, told in _TELLING_NAMES.items() if any(map(told.search, names)))
     kind = next(matching, None)
-    may_control = kind in (FileKind.DIFFUSION, None) and any(map(_CONTROLNET_PART.search, names))
-    if may_control and not diffusion_prefixes(names):
-        return FileKind.CONTROLNET
+    if kind in (FileKind.DIFFUSION, None):
+        controls = any(map(_CONTROLNET_PART.search, names)) or controlnet_prefix(names) is not None
+        vae = vae_prefix(names)
+        # A whole checkpoint has its VAE under a prefix, and Stable Cascade's has `down_blocks`.
+        is_vae = vae == "" or (vae is not None and kind is None)
+        if (controls or is_vae) and not diffusion_prefixes(names):
+            return FileKind.CONTROLNET if controls else FileKind.VAE
     if kind:
         return kind
     return FileKind.ENCODER if find_encoder(names) else FileKind.UNKNOWN
@@ -170,7 +183,10 @@ def _find_projector(file: GGUFFile) -> Projector | None:
 
 
 def misplaced(path: StrPath, found: FileKind, wanted: FileKind) -> GGUFError:
-    return GGUFError(path, f"this is a {found.value}, not a {wanted.value}", ADVICE[found])
+    remedy = ADVICE[found]
+    if found in _STOCK_LOADERS and not is_gguf_name(path):
+        remedy = f"Put it in {DESTINATIONS[found].folder} and load it with {_STOCK_LOADERS[found]}."
+    return GGUFError(path, f"this is a {found.value}, not a {wanted.value}", remedy)
 
 
 def require_text_encoder(identified: IdentifiedFile) -> None:

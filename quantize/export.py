@@ -13,17 +13,19 @@ from ..storage.inputs import InputFiles
 from ..storage.new_file import new_file
 from ..storage.safetensors_stream import DTYPES, bytes_of, plan_safetensors
 from .blocks.rows import is_finite
+from .diffusion.companions import COMPANIONS
 from .model import CPU, Model
 from .progress import Progress, counting, no_progress
-from .sources import identify_watched, read_diffusion_model, read_whole_encoder
+from .sources import identify_watched, read_companion, read_diffusion_model, read_whole_encoder
 
 
 def _open(path: str, mmproj: str) -> Model:
     identified, files = identify_watched(path)
     # A projector that was named is an input even if ComfyUI has no use for it.
     files |= InputFiles.named([] if mmproj in (AUTO, NONE) else [mmproj])
-    kinds = (FileKind.DIFFUSION, FileKind.VACE, FileKind.CONTROLNET, FileKind.UNKNOWN)
-    if identified.kind in kinds:
+    if identified.kind in COMPANIONS:
+        return read_companion(identified).also_from(files)
+    if identified.kind in (FileKind.DIFFUSION, FileKind.VACE, FileKind.UNKNOWN):
         return read_diffusion_model(identified).also_from(files)
     return read_whole_encoder(identified, mmproj).also_from(files)
 

@@ -29,11 +29,13 @@ from .progress import Progress, no_progress
 from .types import mixes
 from .types.allotment import Allotter, Types
 from .types.llama_cpp_names import LlamaCppRules
-from .types.original_names import DiffusionRules, OriginalNameRules
+from .types.original_names import DiffusionRules, OriginalNameRules, VaeRules
 from .types.rules import Role, Rules, TensorType, has_whole_rows
 from .types.sensitivity import sensitivities
 
 CALIBRATION_KEY = "quantize.calibration"
+# A VAE is dequantized at load, so fewer bits would cost its pictures and save no memory.
+VAE_TYPE = "Q8_0"
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,8 @@ def rules_for(model: Model) -> Rules:
     weights = stored_weights(model)
     if model.kind == FileKind.PROJECTOR or "token_embd.weight" in weights:
         return LlamaCppRules(weights)
+    if model.kind == FileKind.VAE:
+        return VaeRules(weights)
     return OriginalNameRules(weights) if model.kind == FileKind.ENCODER else DiffusionRules(weights)
 
 

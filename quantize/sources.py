@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,13 +19,14 @@ from ..families.detect import (
 from ..families.mmproj import choose_mmproj
 from ..hf.config import SUPPORTED_FAMILIES
 from ..storage.inputs import InputFiles
-from ..weights.diffusion import read_diffusion_weights
+from ..weights.diffusion import read_diffusion_weights, read_vae_weights, strip_prefix
 from ..weights.ltx_config import missing_metadata
 from ..weights.read import check_plain_tensors, map_tensors
 from ..weights.text_encoder import read_text_encoder, read_tower
 from . import text_encoder
 from .config_sources import ConfigSources
 from .diffusion import architecture_of, checkpoints, diffusion_model
+from .diffusion.companions import COMPANIONS, companion_model, companion_prefix, require_loadable
 from .diffusion.detection import Detector, require_detected
 from .diffusion.diffusers_names import from_diffusers
 from .metadata import description, notes_on_metadata, of_llama_cpp_file
@@ -33,14 +35,16 @@ from .safetensors_files import Checkpoint, read_checkpoint, with_scales
 from .shards import read_json
 from .source_card import described_by_its_card
 
-_MODELS_ONLY = "Choose a text encoder or a diffusion model."
-_NO_MODELS = (FileKind.LORA, FileKind.VAE, FileKind.VOCABULARY, FileKind.IMATRIX)
+_MODELS_ONLY = "Choose a text encoder, a diffusion model, a VAE or a ControlNet."
+_NO_MODELS = (FileKind.LORA, FileKind.VOCABULARY, FileKind.IMATRIX)
 
 
-def _require_model(path: StrPath, kind: FileKind, to_compare: bool) -> None:
+def _require_model(path: StrPath, kind: FileKind, names: Collection[str], to_compare: bool) -> None:
     """Refuse what the loaders do not load. An unknown kind may be a model newer than lazygguf."""
-    if kind in _NO_MODELS or (kind == FileKind.CONTROLNET and not to_compare):
+    if kind in _NO_MODELS:
         raise GGUFError(path, f"this is a {kind.value}", _MODELS_ONLY)
+    if kind in COMPANIONS and not to_compare:
+        require_loadable(str(path), kind, names)
 
 
 def _as_comfyui_has_it(
@@ -88,14 +92,19 @@ def _open_safetensors(
     prefix = checkpoints.model_prefix(path, tensors)
     part = tensors if prefix is None else checkpoints.model_part(tensors, prefix)
     kind = kind_by_names(part)
-    _require_model(path, kind, to_compare)
+    _require_model(path, kind, part, to_compare)
     encoder = original_names.find_encoder(tensors)
-    if prefix is None and kind == FileKind.ENCODER and encoder:
+    file = GGUFMetadata(str(path), metadata)
+    if kind in COMPANIONS:
+        prefix = companion_prefix(kind, part) or ""
+        weights = with_scales(file, strip_prefix(part, prefix), prefix)
+        model = companion_model(file, kind, part, weights)
+    elif prefix is None and kind == FileKind.ENCODER and encoder:
         model = _encoder_in(path, checkpoint, encoder.prefix, sources, to_compare)
     else:
         prefix = prefix or ""
         part = checkpoints.model_part(tensors, prefix)
-        weights = with_scales(GGUFMetadata(str(path), metadata), part, prefix)
+        weights = with_scales(file, part, prefix)
         model = diffusion_model(str(path), weights, metadata)
         model = model.with_notes(*checkpoints.notes_on_the_rest(tensors, prefix))
         model = _as_comfyui_has_it(model, folder, to_compare, detector)
@@ -117,6 +126,14 @@ def read_diffusion_model(identified: IdentifiedFile) -> Model:
     metadata = file.metadata | missing_metadata(file, tensors)
     model = diffusion_model(file.path, weights, metadata)
     return model.with_notes(*checkpoints.notes_on_the_rest(stored, prefix))
+
+
+def read_companion(identified: IdentifiedFile) -> Model:
+    file, kind = identified.file, identified.kind
+    read = read_vae_weights if kind == FileKind.VAE else read_diffusion_weights
+    tensors = read(file, map_tensors(file), companion_prefix(kind, file.tensors) or "")
+    weights = with_scales(GGUFMetadata(file.path, {}), tensors)
+    return companion_model(file, kind, file.tensors, weights)
 
 
 def read_whole_encoder(identified: IdentifiedFile, mmproj: str | None) -> Model:
@@ -154,11 +171,13 @@ def _as_stored(identified: IdentifiedFile) -> Model:
 def _open_gguf(path: Path, to_compare: bool, detector: Detector | None) -> Model:
     identified, files = identify_watched(path)
     file, kind, family = identified.file, identified.kind, identified.family
-    _require_model(path, kind, to_compare)
+    _require_model(path, kind, file.tensors, to_compare)
     if family and (family in SUPPORTED_FAMILIES or to_compare):
         model = text_encoder.from_gguf(file, family)
     elif kind == FileKind.PROJECTOR or "token_embd.weight" in file.tensors:
         model = _as_stored(identified)
+    elif kind in COMPANIONS:
+        model = read_companion(identified)
     elif kind == FileKind.ENCODER:
         model = read_whole_encoder(identified, None)
     else:

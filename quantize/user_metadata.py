@@ -70,8 +70,8 @@ def with_user_metadata(model: Model, settings: Sequence[str]) -> Model:
         key, equals, text = setting.partition("=")
         if not equals or not _KEY.fullmatch(key) or len(key) > 255:
             raise _refusal(setting, "is not KEY=VALUE", "Write it like general.license=mit.")
-        # Only a diffusion model is detected without its architecture.
-        is_fixed = key == "general.architecture" and (model.kind != FileKind.DIFFUSION or not text)
+        is_told_by_names = model.kind in (FileKind.DIFFUSION, FileKind.VAE, FileKind.CONTROLNET)
+        is_fixed = key == "general.architecture" and not (is_told_by_names and text)
         if is_fixed or _FROM_THE_FILE.match(key):
             raise _refusal(key, "follows from the file itself", "Leave it out.")
         metadata = _with_key(metadata, key, text)

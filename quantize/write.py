@@ -18,7 +18,6 @@ from ..container.split import split_file
 from ..container.types import BLOCK_SIZES
 from ..container.writer import WriteTensor, planned_size, writing
 from ..errors import printable, some
-from ..families.detect import FileKind
 from ..quant.allocator import keep_freed_memory
 from ..storage.new_file import MayReplace, new_file
 from ..storage.safetensors_stream import DTYPES
@@ -32,6 +31,7 @@ from .model import CPU, Model, Weight
 from .planning import Options, Plan, plan, plan_with_types, rules_for
 from .progress import Progress, Tick, counting, no_progress, part_of
 from .types.mixes import MIXES
+from .types.original_names import DiffusionRules
 from .types.rules import Role
 
 logger = logging.getLogger("lazygguf")
@@ -74,7 +74,7 @@ def warnings_for(model: Model, planned: Plan, options: Options) -> Iterator[str]
     packed = [info for info in planned.file.tensors.values() if info.qtype in QUANTIZERS]
     unfit = [t for t in packed if t.shape[-1] % BLOCK_SIZES[MIXES[planned.mix].base][0]]
     is_much = sum(info.nbytes for info in unfit) > sum(info.nbytes for info in packed) / 10
-    if is_much and model.kind != FileKind.DIFFUSION:  # There, such a type is no larger.
+    if is_much and not isinstance(planned.rules, DiffusionRules):  # There, it is no larger.
         yield (
             f"{len(unfit)} tensors have rows that are not whole blocks of 256, "
             "so they get a type with blocks of 32."

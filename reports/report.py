@@ -110,9 +110,11 @@ def describe_file(identified: IdentifiedFile) -> Report:
         else:
             report.node = report.folder = None
             report.notes.append("Its family is unknown, so lazygguf cannot load it.")
-    elif identified.kind == FileKind.DIFFUSION:
+    elif identified.kind in (FileKind.DIFFUSION, FileKind.CONTROLNET):
         report.memory = sum(_loaded_bytes(file, tensor) for tensor in file.tensors.values())
-    else:
+    elif identified.kind == FileKind.VAE:
+        report.memory = 2 * report.parameters  # It is dequantized, on a GPU to 16 bits.
+    elif place is None:
         report.notes.append(ADVICE[identified.kind])
     return report
 

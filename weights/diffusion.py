@@ -1,4 +1,4 @@
-"""How the writers of diffusion models change a tensor's shape to store it, and the way back."""
+"""How the writers of diffusion models and VAEs change a tensor's shape, and the way back."""
 
 from __future__ import annotations
 
@@ -50,7 +50,18 @@ def read_diffusion_weights(file: GGUFFile, stored: StateDict, prefix: str) -> St
     return apply_scales(file, weights, prefix)
 
 
-def _with_first_axes(key: str, weights: StateDict) -> Tensor:
+def read_vae_weights(file: GGUFFile, stored: StateDict, prefix: str) -> StateDict:
+    """Return the VAE among a file's tensors, ready for ComfyUI's detection."""
+    part = strip_prefix(stored, prefix)
+    weights = {key: _with_first_axes(key, part) for key in part}
+    # Detection reads Wan's last Conv3d, which with its axes merged looks like a transposed Conv2d.
+    if any(weights[key].ndim == 5 > part[key].ndim for key in part):
+        weights = {key: _with_first_axes(key, part, may_be_transposed=False) for key in part}
+    check_plain_tensors(weights)
+    return apply_scales(file, weights, prefix)
+
+
+def _with_first_axes(key: str, weights: StateDict, may_be_transposed: bool = True) -> Tensor:
     """Restore the leading axes of a weight, which its writer merged or dropped.
 
     ggml has four axes, and does not count leading ones of size 1. So its writers merge the first
@@ -63,7 +74,7 @@ def _with_first_axes(key: str, weights: StateDict) -> Tensor:
         shape = (1,) * (_FIRST_AXIS_IS_ONE[key] - len(shape)) + shape
     elif bias is not None and bias.ndim == 1 and shape and 0 < len(bias) < shape[0]:
         # A transposed convolution has its outputs on the second axis.
-        is_transposed = len(shape) > 2 and shape[1] == len(bias)
+        is_transposed = may_be_transposed and len(shape) > 2 and shape[1] == len(bias)
         if len(shape) == 4 and shape[0] % len(bias) == 0 and not is_transposed:
             shape = (len(bias), shape[0] // len(bias), *shape[1:])
         elif len(shape) < 4 and len(bias) == 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from ..errors import GGUFError, brief, naming_lack_of_memory
 from ..ops import GGMLTensor  # Importing `ops` also registers the tensor's operations.
 from ..quant.formats import FORMATS
 from ..quant.mapped import Extent, MappedFile
-from ..quant.tensor import StateDict, damage_check_of, is_quantized, set_damage_check
+from ..quant.tensor import StateDict, damage_check_of, is_quantized, params_of, set_damage_check
 
 _PLAIN_DTYPES: dict[int, torch.dtype] = {
     Type.F32: torch.float32,
@@ -87,6 +88,20 @@ def map_tensors(file: GGUFFile, refuses_damage: bool = True) -> StateDict:
         for check in checks.values():
             check.sample()
         return tensors
+
+
+def text_metadata(file: GGUFFile) -> dict[str, str]:
+    """Return the keys that a safetensors file could have too, for ComfyUI's detection."""
+    return {key: value for key, value in file.metadata.items() if isinstance(value, str)}
+
+
+def check_packed_tensors(weights: Iterable[Tensor]) -> None:
+    """Check packed weights for damage now, for a load that will dequantize them.
+
+    `load_state_dict` would turn the error into one of its own.
+    """
+    for weight in filter(is_quantized, weights):
+        params_of(weight).check_all()
 
 
 def check_plain_tensors(weights: StateDict, will_be_copied: bool = True) -> None:

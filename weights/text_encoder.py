@@ -80,14 +80,7 @@ def _packed_and_checked(weights: StateDict, pack: bool) -> StateDict:
     return weights
 
 
-def _undo_conversion(schema: Schema, file: GGUFFile, pack: bool) -> StateDict:
-    """Return a file's weights as they were before llama.cpp's converter, under ComfyUI's names."""
-    stored = map_tensors(file)
-    used = {name: stored[name] for name in names.used_tensors(schema, file)}
-    if integers := [name for name, weight in used.items() if not weight.is_floating_point()]:
-        found = f"the tensors {some(integers)} hold integers, which llama.cpp cannot run either"
-        raise GGUFError(file.path, found, USE_A_GGML_TYPE)
-    weights = StoredWeights(_packed_and_checked(used, pack))
+def undo_converter_steps(schema: Schema, file: GGUFFile, weights: StoredWeights) -> None:
     try:
         with naming_lack_of_memory(file.path):
             for fixup in (fold_nvfp4_scales, *schema.read_fixups):
@@ -102,6 +95,17 @@ def _undo_conversion(schema: Schema, file: GGUFFile, pack: bool) -> StateDict:
     except (ValueError, IndexError, TypeError, RuntimeError) as error:
         # torch and NumPy refuse a wrong shape with any of these.
         raise GGUFError(file.path, f"a weight is misshapen: {brief(error, 200)}") from error
+
+
+def _undo_conversion(schema: Schema, file: GGUFFile, pack: bool) -> StateDict:
+    """Return a file's weights as they were before llama.cpp's converter, under ComfyUI's names."""
+    stored = map_tensors(file)
+    used = {name: stored[name] for name in names.used_tensors(schema, file)}
+    if integers := [name for name, weight in used.items() if not weight.is_floating_point()]:
+        found = f"the tensors {some(integers)} hold integers, which llama.cpp cannot run either"
+        raise GGUFError(file.path, found, USE_A_GGML_TYPE)
+    weights = StoredWeights(_packed_and_checked(used, pack))
+    undo_converter_steps(schema, file, weights)
     keys = {name: names.comfyui_name(schema, name) for name in weights}
     if unknown := [name for name, key in keys.items() if key is None]:
         raise GGUFError(

@@ -1,10 +1,9 @@
-"""Checks a diffusion model for layers that got no weight."""
+"""Checks a diffusion model, a VAE or a ControlNet for layers that got no weight."""
 
 from __future__ import annotations
 
 import logging
 
-from comfy.model_patcher import ModelPatcher
 from torch.nn import Module
 
 from ...errors import ANOTHER_CONVERSION, GGUFError, printable, some
@@ -30,14 +29,11 @@ def _absent_modules(model: Module, missing: set[str], path: str = "") -> list[st
     return found
 
 
-def check_missing_keys(path: str, patcher: ModelPatcher, missing: set[str]) -> list[str]:
-    """Refuse a diffusion model with missing keys, unless they make up whole modules.
+def check_missing_keys(path: str, model: Module, name: str, missing: set[str]) -> list[str]:
+    """Refuse a model with missing keys, unless they make up whole modules.
 
     Such a module may never run, so it is replaced by a stub. Return the paths of those modules.
     """
-    model, name = patcher.model.diffusion_model, type(patcher.model).__name__
-    # A buffer has a value of the model's own, but a parameter has only what was in memory.
-    missing = missing - dict(model.named_buffers()).keys()
     absent = _absent_modules(model, missing)
     prefixes = tuple(f"{module}." for module in absent)
     if rest := sorted(key for key in missing if not key.startswith(prefixes)):
@@ -49,7 +45,6 @@ def check_missing_keys(path: str, patcher: ModelPatcher, missing: set[str]) -> l
             remedy = "Give the text encoder's loader a second file that has LTX-2's connectors."
         set_outside_module_tree(model, module, Stub(path, found, remedy))
     if absent:
-        patcher.size = 0  # This makes it measure the model again.
         message = "lazygguf: %s has no weights for %s. That is an error only if they are used."
         logger.warning(message, printable(path), some(absent))
     return absent

@@ -8,7 +8,6 @@ import comfy.model_detection
 import comfy.sd
 import torch
 from comfy.model_patcher import ModelPatcher
-from torch import Tensor
 
 from ...container import GGUFFile, read_gguf
 from ...dequant import DtypeOption
@@ -17,10 +16,9 @@ from ...families.detect import FileKind, IdentifiedFile, identify, misplaced
 from ...quant.int8.layers import set_matmul
 from ...quant.matmuls import EXACT
 from ...quant.tensor import StateDict
-from ...weights import rows
 from ...weights.diffusion import BESIDE_THE_MODEL, read_diffusion_weights
 from ...weights.ltx_config import missing_metadata
-from ...weights.read import map_tensors
+from ...weights.read import map_tensors, text_metadata
 from .. import host
 from ..feature import error_summary
 from ..layers import GGMLOps
@@ -32,48 +30,18 @@ from ..loading.unexpected_keys import check_unexpected_keys
 from ..patching.memory import as_loaded_by_comfyui
 from ..patching.patcher import as_packed_patcher
 from . import wrong_encoder
+from .diffusers_names import from_diffusers
 from .missing_keys import check_missing_keys
 
 _UPDATE_OR_CONVERT = "Update ComfyUI if the model is new, or else use another conversion of it."
 _CERTAINLY_OTHER = (
     FileKind.PROJECTOR,
     FileKind.LORA,
+    FileKind.CONTROLNET,
     FileKind.VACE,
     FileKind.VOCABULARY,
     FileKind.IMATRIX,
 )
-
-
-def _row_labels(number: int, weight: Tensor) -> Tensor:
-    """Return a stand-in for a weight, whose rows are (the weight's number, the row's number)."""
-    row_numbers = torch.arange(len(weight) if weight.ndim else 1)
-    return torch.stack([torch.full_like(row_numbers, number), row_numbers], dim=1)
-
-
-def _gather_rows(labels: Tensor, weights: list[Tensor]) -> Tensor:
-    """Return the weight whose rows are the labelled ones."""
-    numbers, counts = labels[:, 0].unique_consecutive(return_counts=True)
-    parts = []
-    for number, index in zip(numbers.tolist(), labels[:, 1].split(counts.tolist()), strict=True):
-        weight = weights[number]
-        is_whole = weight.ndim == 0 or torch.equal(index, torch.arange(len(weight)))
-        parts.append(weight if is_whole else rows.take(weight, index))
-    return parts[0] if len(parts) == 1 else rows.cat(parts)
-
-
-def _from_diffusers(state_dict: StateDict) -> tuple[StateDict, list[str]]:
-    """Return a diffusers model's weights under ComfyUI's names, and the keys that it did not take.
-
-    `convert_diffusers_mmdit` would fuse Q, K and V into dense weights. So it is given stand-ins,
-    which show where each row goes, and the real rows follow as bytes.
-    """
-    host.DIFFUSERS_NAMES.require()
-    weights = list(state_dict.values())
-    stand_ins = {key: _row_labels(number, weights[number]) for number, key in enumerate(state_dict)}
-    converted = comfy.model_detection.convert_diffusers_mmdit(stand_ins, "")
-    if converted is None:
-        return state_dict, []
-    return {key: _gather_rows(labels, weights) for key, labels in converted.items()}, [*stand_ins]
 
 
 def _read_state_dict(file: GGUFFile, metadata: dict[str, str]) -> tuple[StateDict, list[str]]:
@@ -86,7 +54,7 @@ def _read_state_dict(file: GGUFFile, metadata: dict[str, str]) -> tuple[StateDic
     require_formats(file.path, weights)
     may_be_diffusers = any(".to_q." in key for key in weights)
     if may_be_diffusers and comfy.model_detection.detect_unet_config(weights, "", metadata) is None:
-        weights, unconverted = _from_diffusers(weights)
+        weights, unconverted = from_diffusers(weights)
         unused += unconverted
     return weights, unused
 
@@ -109,14 +77,14 @@ def _build(
     path = file.path
     if identified.family or kind in _CERTAINLY_OTHER:
         raise misplaced(path, kind, FileKind.DIFFUSION)
-    metadata = {key: value for key, value in file.metadata.items() if isinstance(value, str)}
+    metadata = text_metadata(file)
     progress.step()
 
     def explain(error: Exception) -> GGUFError:
         if isinstance(error, ShapeMismatch):
             return GGUFError(path, "a weight is misshapen", _UPDATE_OR_CONVERT, str(error))
         # These kinds are guessed from tensor names, so ComfyUI gets to try the file first.
-        if kind in (FileKind.ENCODER, FileKind.VAE, FileKind.CONTROLNET):
+        if kind in (FileKind.ENCODER, FileKind.VAE):
             return misplaced(path, kind, FileKind.DIFFUSION)
         found = "ComfyUI could not build a diffusion model from it"
         return GGUFError(path, found, _UPDATE_OR_CONVERT, error_summary(error))
@@ -139,7 +107,11 @@ def _build(
     unexpected = [*state_dict, *(key for load in loads for key in load.unexpected)]
     unexpected = [key for key in unexpected if not BESIDE_THE_MODEL.match(key)]
     check_unexpected_keys(path, [*unused, *unexpected])
-    absent = check_missing_keys(path, patcher, {key for load in loads for key in load.missing})
+    model, missing = patcher.model.diffusion_model, {key for load in loads for key in load.missing}
+    # A buffer has a value of the model's own, but a parameter has only what was in memory.
+    missing -= dict(model.named_buffers()).keys()
+    if absent := check_missing_keys(path, model, type(patcher.model).__name__, missing):
+        patcher.size = 0  # This makes it measure the model again.
     progress.step()
     with naming_lack_of_memory(path):
         return as_packed_patcher(patcher), absent

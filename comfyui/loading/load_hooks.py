@@ -106,8 +106,10 @@ def record_loads() -> Iterator[list[LoadRecord]]:
             _fit_to_model(load, state_dict)
 
     def on_new_module(parent: Module, name: str, module: Module | None) -> None:
-        if module is not None and module not in handles and threading.get_ident() == thread:
-            handles[module] = module.register_load_state_dict_pre_hook(before_load)
+        # A VAE or a ControlNet is no module's child.
+        for each in (parent, module):
+            if each is not None and each not in handles and threading.get_ident() == thread:
+                handles[each] = each.register_load_state_dict_pre_hook(before_load)
 
     with register_module_module_registration_hook(on_new_module):
         try:

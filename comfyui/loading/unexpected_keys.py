@@ -21,9 +21,11 @@ _SAFE_TO_IGNORE = re.compile(
 )
 
 
-def check_unexpected_keys(path: str, keys: Collection[str]) -> None:
+def check_unexpected_keys(
+    path: str, keys: Collection[str], safe_to_ignore: re.Pattern[str] = _SAFE_TO_IGNORE
+) -> None:
     """Warn of keys that no layer took, and refuse the file if its weights depend on them."""
-    keys = sorted(key for key in keys if not _SAFE_TO_IGNORE.match(key))
+    keys = sorted(key for key in keys if not safe_to_ignore.match(key))
     if parts := [key for key in keys if PART_OF_A_WEIGHT.search(key)]:
         found = f"its weights depend on {some(parts)}, a quantization that cannot be applied"
         raise GGUFError(path, found, "Use a file that was converted from the unquantized model.")

@@ -327,6 +327,23 @@ def _on_clone(parent: ModelPatcher, patcher: ModelPatcher) -> None:
         memory.prepare_weight_memory(patcher)
 
 
+def dequantize_for_stock_layers(patcher: ModelPatcher) -> None:
+    """Dequantize the weights of the layers that cannot use packed ones.
+
+    Dynamic VRAM assigns weights as they come, also to such layers.
+    """
+    for module in patcher.model.modules():
+        if isinstance(module, PatchedLayer):
+            continue
+        for name, value in [*module._parameters.items(), *module._buffers.items()]:
+            if is_quantized(value):
+                dense = dequantize_tensor(value, getattr(module, f"{name}_comfy_model_dtype", None))
+                if name in module._parameters:
+                    dense = Parameter(dense, requires_grad=False)
+                setattr(module, name, dense)
+                patcher.size = 0
+
+
 def as_packed_patcher(patcher: ModelPatcher) -> ModelPatcher:
     """Mix `PackedModelPatcher` into a freshly loaded patcher, and prepare its model.
 
@@ -338,16 +355,7 @@ def as_packed_patcher(patcher: ModelPatcher) -> ModelPatcher:
     for path, module in patcher.model.named_modules():
         if hasattr(module, "weight_function"):
             module.patch_key = f"{path}.weight"
-        if isinstance(module, PatchedLayer):
-            continue
-        # Dynamic VRAM assigns weights as they come, also to layers that cannot use packed ones.
-        for name, value in [*module._parameters.items(), *module._buffers.items()]:
-            if is_quantized(value):
-                dense = dequantize_tensor(value, getattr(module, f"{name}_comfy_model_dtype", None))
-                if name in module._parameters:
-                    dense = Parameter(dense, requires_grad=False)
-                setattr(module, name, dense)
-                patcher.size = 0
+    dequantize_for_stock_layers(patcher)
     patcher.__class__ = _mixed_into(patcher.__class__)
     callbacks = comfy.patcher_extension.CallbacksMP
     if not patcher.get_callbacks(callbacks.ON_LOAD, "lazygguf"):

@@ -77,7 +77,7 @@ def _send(node: _CurrentNode, warnings: list[str]) -> None:
 def _for_the_editor(record: logging.LogRecord) -> str:
     """Return a log record's text, with files named as in the nodes' menus."""
     text = record.getMessage().removeprefix("lazygguf: ")
-    for key in (folders.UNET, folders.CLIP):
+    for key in folders.KEYS:
         for folder in folder_paths.get_folder_paths(key):
             text = text.replace(os.path.join(folder, ""), "")
     return text

@@ -16,19 +16,27 @@ from .. import host
 
 # Other packs know these keys. Each lists the GGUF files in one of ComfyUI's own folders.
 UNET, CLIP = "unet_gguf", "clip_gguf"
+VAE, CONTROLNET, LORA = "vae_gguf", "controlnet_gguf", "lora_gguf"
+_KINDS = {
+    CLIP: FileKind.ENCODER,
+    UNET: FileKind.DIFFUSION,
+    VAE: FileKind.VAE,
+    CONTROLNET: FileKind.CONTROLNET,
+    LORA: FileKind.LORA,
+}
+KEYS = tuple(_KINDS)
 _COMFYUI_KEYS = {
-    UNET: DESTINATIONS[FileKind.DIFFUSION].folder.removeprefix("models/"),
-    CLIP: DESTINATIONS[FileKind.ENCODER].folder.removeprefix("models/"),
+    key: DESTINATIONS[kind].folder.removeprefix("models/") for key, kind in _KINDS.items()
 }
 # Users put GGUF files in these too.
-_WRONG_KEYS = ("checkpoints", "loras", "vae", "clip_vision")
+_WRONG_KEYS = ("checkpoints", "clip_vision")
 
 # By folder: its files, and when it and its subfolders were last changed.
 _searches: dict[str, tuple[list[str], dict[str, float]]] = {}
 
 
 def register_folders() -> None:
-    """Add our two folder keys, keeping paths from `extra_model_paths.yaml` or other packs."""
+    """Add our folder keys, keeping paths from `extra_model_paths.yaml` or other packs."""
     known = folder_paths.folder_names_and_paths
     for key, comfyui_key in _COMFYUI_KEYS.items():
         paths = [*folder_paths.get_folder_paths(comfyui_key), *known.get(key, ([],))[0]]
@@ -99,7 +107,7 @@ def _all_stray_names() -> list[str]:
 def names_anywhere() -> list[str]:
     """Return all GGUF files, with those that were put in a folder where no loader looks."""
     strays = host.MISPLACED_FILES.attempt(_all_stray_names) or []
-    return sorted({*gguf_names(CLIP), *gguf_names(UNET), *strays})
+    return sorted({*(name for key in KEYS for name in gguf_names(key)), *strays})
 
 
 def encoder_file_names() -> list[str]:
@@ -113,7 +121,7 @@ def find(key: str, name: str) -> str | None:
 
 def keys_holding(name: str) -> list[str]:
     """Return the folder keys that have a file of this name, or else one to name in the error."""
-    return [key for key in (CLIP, UNET, *_WRONG_KEYS) if find(key, name)] or [UNET]
+    return [key for key in (*KEYS, *_WRONG_KEYS) if find(key, name)] or [UNET]
 
 
 def folder_of(key: str) -> str:

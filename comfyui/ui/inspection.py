@@ -1,6 +1,7 @@
 """Inspect GGUF: the header's report, and what the loaders make of the file in this ComfyUI.
 
-It has the loaders' own code build the model, so the two cannot disagree. That reads few weights.
+It has the loaders' own code build the model, so the two cannot disagree. That reads few weights
+of a diffusion model or an encoder.
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ from ...reports import report_text
 from ...reports.report import Report, describe_file, unknown_size_note
 from ...reports.report_text import Rows
 from ...storage.sizes import size_text
+from ...weights.lora import has_llama_cpp_names
 from .. import host
-from ..diffusion import unet_loader
+from ..diffusion import controlnet_loader, unet_loader, vae_loader
 from ..diffusion.wrong_encoder import required_files_for
+from ..patching import lora_loader
 from ..text_encoders import model_fixes
 from ..text_encoders.clip_loader import build_clip
 from ..text_encoders.state_dicts import read_state_dicts
@@ -83,6 +86,31 @@ def _as_diffusion_model(report: Report, identified: IdentifiedFile) -> Rows:
     return rows | {"Encoder": encoder, "Type": known.type, "VAE": known.vae}
 
 
+def _as_vae(report: Report, identified: IdentifiedFile) -> Rows:
+    with collecting_warnings() as warnings:
+        vae, report.missing = vae_loader.build_vae(identified)
+    report.family = type(vae.first_stage_model).__name__
+    return _accept(report, vae.model_size(), warnings)
+
+
+def _as_controlnet(report: Report, identified: IdentifiedFile) -> Rows:
+    with collecting_warnings() as warnings:
+        control, model, report.missing = controlnet_loader.build_controlnet(identified)
+    report.family = type(model or control).__name__
+    size = sum(weight.nbytes for weight in model.parameters()) if model else report.bytes
+    return _accept(report, size, warnings)
+
+
+def _as_lora(report: Report, identified: IdentifiedFile) -> Rows:
+    lora_loader.read_lora(identified)
+    is_llama_cpps = has_llama_cpp_names(identified.file)
+    target = "a GGUF file of the text encoder" if is_llama_cpps else "the model"
+    return {"Loads": f"with {target} that it was trained for. The loader checks that it fits."}
+
+
+_TRIALS = {FileKind.VAE: _as_vae, FileKind.CONTROLNET: _as_controlnet, FileKind.LORA: _as_lora}
+
+
 def _try_each_entry(report: Report, path: str, entries: list[ClipTypeEntry]) -> list[_Trial]:
     """Load the file under each CLIP type entry, and leave in the report those that work.
 
@@ -136,6 +164,11 @@ def _ask_the_loaders(report: Report, identified: IdentifiedFile) -> Rows:
         return _as_encoder(report, identified)
     if kind == FileKind.PROJECTOR:
         return {"Loads": "with its encoder. Inspect that file to check the two together."}
+    if kind in _TRIALS:
+        try:
+            return _TRIALS[kind](report, identified)
+        except GGUFError as refusal:
+            return _refuse(report, refusal)
     try:  # The other kinds are guessed from tensor names, but ComfyUI decides.
         return _as_diffusion_model(report, identified)
     except GGUFError as refusal:

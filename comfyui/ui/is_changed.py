@@ -67,3 +67,4 @@ class FileWatch:
 
 
 DIFFUSION_MODELS, ENCODERS, HEADERS = FileWatch(), FileWatch(), FileWatch()
+VAES, CONTROLNETS, LORAS = FileWatch(), FileWatch(), FileWatch()

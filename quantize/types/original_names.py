@@ -1,4 +1,4 @@
-"""The roles of tensors that keep ComfyUI's names: a diffusion model's, and some encoders'."""
+"""The roles of tensors that keep ComfyUI's names: a diffusion model's, a VAE's, some encoders'."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _NOT_REPLACED = re.compile(
     r"\.(resize_layers\.[01]|dconv\w*|output_upscaling)\.|^motion_encoder\."
     r"|^(up_upscalers\.\d\.1|label_emb)\.weight"
 )
+# Audio VAEs have weight norm, whose `weight_v` has the values.
+_CONVOLUTION_WEIGHTS = (".weight", ".weight_v", ".weight.original1")
 _SMALL, _MOST_EXPERTS = 1024, 512
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
@@ -162,3 +164,12 @@ class DiffusionRules(OriginalNameRules):
         fallback = QUANTIZERS[qtype].fallback or qtype
         blocks = (t for t in (qtype, as_large, fallback) if weight.size % BLOCK_SIZES[t][0] == 0)
         return next(blocks, float_type_of(weight))
+
+
+class VaeRules(DiffusionRules):
+    """The rules of a VAE, which is mostly convolutions, with one, two or three spatial axes."""
+
+    def _role_of(self, name: str, weight: Weight) -> Role:
+        role = super()._role_of(name, weight)
+        is_convolution = name.endswith(_CONVOLUTION_WEIGHTS) and len(weight.shape) > 2
+        return Role.CONVOLUTION if is_convolution and role == Role.OTHER_LAYER else role

@@ -1,2 +1,11 @@
 from support.browser import page  # noqa: F401
-from support.comfyui_fixtures import as_in_a_workflow, encoders, flux, subject, unets  # noqa: F401
+from support.comfyui_fixtures import (  # noqa: F401
+    as_in_a_workflow,
+    controlnets,
+    encoders,
+    flux,
+    loras,
+    subject,
+    unets,
+    vaes,
+)

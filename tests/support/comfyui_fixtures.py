@@ -71,6 +71,24 @@ def unets(tmp_path, monkeypatch):
     return _folder("diffusion_models", "unet_gguf", tmp_path, monkeypatch)
 
 
+@pytest.fixture
+def vaes(tmp_path, monkeypatch):
+    """An empty models/vae."""
+    return _folder("vae", "vae_gguf", tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def controlnets(tmp_path, monkeypatch):
+    """An empty models/controlnet."""
+    return _folder("controlnet", "controlnet_gguf", tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def loras(tmp_path, monkeypatch):
+    """An empty models/loras."""
+    return _folder("loras", "lora_gguf", tmp_path, monkeypatch)
+
+
 @pytest.fixture(params=marks.everyday([*MODELS, "t5"], ["flux", "t5"]))
 def subject(request, unets, encoders, monkeypatch):
     if request.param == "t5":

@@ -1,6 +1,7 @@
 """The tiny original models behind the fixtures. Their weights follow from their names."""
 
 import json
+import re
 import zlib
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from safetensors.torch import save_file
 from fixtures.models import MODELS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+# The models that have an adapter in `fixtures/lora`: one for each kind of converter step.
+LORAS, LORA_ALPHA = ("llama", "gemma2", "qwen3.5", "t5-v1.0"), 3
 
 
 def seeded(name, shape):
@@ -39,6 +42,31 @@ def write_original(name, folder):
     (folder / "config.json").write_text(json.dumps(manifest(name)["config"]))
     save_file(original_weights(name), folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def peft_lora(name, rank=2):
+    """A LoRA of the model's layers, embedding and norms in PEFT's format, and what it adds to them.
+
+    It leaves out the layers that llama.cpp's converter cannot take.
+    """
+    adapter, differences = {}, {}
+    for key, weight in original_weights(name).items():
+        layer = "base_model.model." + key.removesuffix(".weight")
+        if key.endswith("input_layernorm.weight") and name != "qwen3.5":
+            adapter[layer + ".weight"] = seeded("trained " + key, weight.shape)
+            differences[key] = adapter[layer + ".weight"] - weight
+        elif re.search(r"(_proj|in_proj_\w+|embed_tokens|Attention\.[qv])\.weight$", key):
+            if re.search(r"visual|^mtp|^decoder|out_proj", key):
+                continue
+            down = seeded("A " + key, (rank, weight.shape[1]))
+            up = seeded("B " + key, (len(weight), rank)) / 4
+            differences[key] = LORA_ALPHA / rank * up @ down
+            if "embed_tokens" in key:
+                adapter[layer + ".lora_embedding_A"] = up.T.contiguous()
+                adapter[layer + ".lora_embedding_B"] = down.T.contiguous()
+            else:
+                adapter[layer + ".lora_A.weight"], adapter[layer + ".lora_B.weight"] = down, up
+    return adapter, differences
 
 
 def original_model(name, folder):

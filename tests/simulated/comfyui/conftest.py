@@ -4,7 +4,13 @@ import comfy.model_management
 import pytest
 
 from support import marks
-from support.comfyui_fixtures import as_in_a_workflow, encoders, unets  # noqa: F401
+from support.comfyui_fixtures import (  # noqa: F401
+    as_in_a_workflow,
+    controlnets,
+    encoders,
+    unets,
+    vaes,
+)
 from support.simulated.machine import MODES, Machine
 from support.simulated.streams import ORDER
 
