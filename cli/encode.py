@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 
 from ..errors import GGUFError
@@ -10,21 +11,17 @@ from . import arguments
 from .progress import stopping_on_sigterm
 from .table_options import add_table_options
 
-SUMMARY = "run a text encoder, and save its hidden states"
+SUMMARY = "run a text encoder, and save its hidden states or a model's conditioning"
 
 # Each option, and one that it has no meaning without, by the names that argparse gives them.
 _NEEDS = {
     "dtype": "output_dir",
-    "comfyui": "output_dir",
+    "per_caption": "output_dir",
     "ray": "output_dir",
     **dict.fromkeys(("column", "delimiter", "heading", "quoting"), "prompt_file"),
     "workers": "ray",
-    "type": "comfyui",
-    "with": "comfyui",
-    "mmproj": "comfyui",
-    "syntax": "comfyui",
-    "cache_dir": "comfyui",
-    "cache_size": "comfyui",
+    "no_mask": "pad_to",
+    **dict.fromkeys(("with", "mmproj", "syntax", "cache_dir", "cache_size"), "type"),
 }
 
 
@@ -49,6 +46,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--layer", type=int, help="0 is the embeddings, -1 the final output (default)")
     add("--chat", action="store_true", help="wrap each prompt as a user's turn")
+    add("--pad-to", type=_count, metavar="N", help="pad or cut each prompt to N tokens")
+    no_mask = "let the encoder attend to that padding, as Flux's T5 does"
+    add("--no-mask", action="store_true", default=None, help=no_mask)
     arguments.add_device(parser, "cpu, or with --output-dir the GPU if there is one")
     arguments.add_matmul(parser, "the encoder")
     arguments.add_force(parser)
@@ -56,13 +56,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("with --output-dir").add_argument
     add("--dtype", choices=arguments.DTYPES, help="what the shards hold (default: float32)")
+    per_caption = "write a file for each caption of a folder, named after it"
+    add("--per-caption", action="store_true", default=None, help=per_caption)
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster, or on a new one with local")
     add("--workers", type=_count, metavar="N", help="on Ray (default: one per GPU, or per machine)")
-    add("--comfyui", metavar="PATH", help="run this ComfyUI's encoder, and fill the node's cache")
 
-    title = "with --comfyui, where --layer is CLIP Set Last Layer"
+    title = "for a model's conditioning, from ComfyUI's encoder (--layer is CLIP Set Last Layer)"
     add = parser.add_argument_group(title).add_argument
     add("--type", help="as in the loader node, such as wan or lumina2")
+    add("--comfyui", metavar="PATH", help="ComfyUI's folder (default: the one around lazygguf)")
     add("--with", action="append", metavar="FILE", help="the loader's next file, such as CLIP-L")
     add("--mmproj", metavar="FILE", help="a projector, auto (default) or none")
     add(
@@ -80,10 +82,17 @@ def _check_options(args: argparse.Namespace) -> None:
         if getattr(args, option) is not None and getattr(args, needed) is None:
             flag, other = (f"--{name.replace('_', '-')}" for name in (option, needed))
             raise GGUFError(flag, f"this option needs {other}", "Give both, or neither.")
-    if args.force and args.output is None:
-        raise GGUFError("--force", "this option is only for -o", "Leave it out.")
-    if args.comfyui is not None and args.chat:
+    if args.force and args.output is None and not args.per_caption:
+        raise GGUFError("--force", "this option is only for -o and --per-caption", "Leave it out.")
+    if args.per_caption and (args.prompt or not os.path.isdir(args.prompt_file or "")):
+        found = "this option names each file after a caption's"
+        raise GGUFError(
+            "--per-caption", found, "Give -f a folder of captions, and no other prompt."
+        )
+    if args.type is not None and args.chat:
         raise GGUFError("--chat", "ComfyUI wraps each prompt in its own template", "Leave it out.")
+    if args.type is not None and args.pad_to:
+        raise GGUFError("--pad-to", "ComfyUI pads each prompt as its model needs", "Leave it out.")
     if args.comfyui is not None and not args.type:
         remedy = "Give the one that the loader node has. `lazygguf inspect` says which fit."
         raise GGUFError("--comfyui", "this option needs --type", remedy)

@@ -9,21 +9,24 @@ import functools
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from tqdm import tqdm
 
 from ..comfyui.bulk.library import start_comfyui
 from ..damage.finding import not_finite
-from ..encode.bulk import NOT_FINITE, EncodeJob, Encoder, Run, Shard, encode_here
-from ..encode.encoder import TransformersEncoder
+from ..encode.bulk import NOT_FINITE, EncodeJob, Encoder, Run, Shard, Writer, encode_here
+from ..encode.caption_files import CaptionFiles
+from ..encode.encoder import PaddedEncoder, TransformersEncoder
 from ..encode.folder import output_folder, stored_settings
-from ..encode.one_file import output_file, recorded_settings
+from ..encode.one_file import as_metadata, output_file
 from ..encode.prompts import files_of, is_plain_list, read_prompt_file
 from ..encode.prompts.prompt import Prompt, bad_prompt_error
-from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable
+from ..errors import GGUFError, OutOfMemory, brief, is_out_of_memory, printable, some
 from ..families.mmproj import AUTO, NONE
+from ..hf.batches import MAX_TOKENS
+from ..quantize.from_comfyui import comfyui_around_the_pack
 from ..storage.atomic import is_stream
 from ..storage.cache import EncodingCache
 from ..storage.inputs import InputFiles
@@ -33,7 +36,24 @@ from .table_options import table_options_from
 
 def _transformers_encoder(args: argparse.Namespace, device_name: str) -> TransformersEncoder:
     layer = -1 if args.layer is None else args.layer
-    return TransformersEncoder(args.file, layer, args.chat, device_named(device_name), args.matmul)
+    arguments = (args.file, layer, args.chat, device_named(device_name), args.matmul)
+    if args.pad_to is None:
+        return TransformersEncoder(*arguments)
+    if args.pad_to > MAX_TOKENS:
+        raise GGUFError("--pad-to", f"encode takes at most {MAX_TOKENS} tokens", "Give fewer.")
+    return PaddedEncoder(args.pad_to, not args.no_mask, *arguments)
+
+
+def _complete_comfyui_options(args: argparse.Namespace) -> None:
+    """Fill in where ComfyUI is and how it is to read the prompts, if `--type` asks for it."""
+    if args.type is None:
+        return
+    if args.comfyui is None:
+        if (around := comfyui_around_the_pack()) is None:
+            found = "this option runs ComfyUI's encoder, and lazygguf is not inside a ComfyUI"
+            raise GGUFError("--type", found, "Give --comfyui its folder.")
+        args.comfyui = os.fspath(around)
+    args.syntax = _syntax(args)
 
 
 def _encoder(args: argparse.Namespace, device_name: str) -> Encoder:
@@ -52,7 +72,9 @@ def _encoder(args: argparse.Namespace, device_name: str) -> Encoder:
 
 def _syntax(args: argparse.Namespace) -> str:
     """Return how ComfyUI is to read the prompts: as told, as the folder has, or by their kind."""
-    if chosen := args.syntax or (stored_settings(Path(args.output_dir)) or {}).get("syntax"):
+    has_shards = args.output_dir is not None and not args.per_caption
+    stored = stored_settings(Path(args.output_dir)) if has_shards and not args.syntax else None
+    if chosen := args.syntax or (stored or {}).get("syntax"):
         return str(chosen)
     is_list = not args.prompt_file or is_plain_list(args.prompt_file, table_options_from(args))
     return "comfyui" if is_list else "literal"
@@ -95,8 +117,41 @@ def _is_argument(prompt: Prompt) -> bool:
     return prompt.source.startswith("argument ")
 
 
+def _say_what_the_syntax_changes(job: EncodeJob, encoder: Encoder) -> None:
+    if changed := list(filter(encoder.is_changed_by_syntax, job.by_text)):
+        first = printable(job.by_text[changed[0]][0].source)
+        print(
+            f"lazygguf: ComfyUI's syntax for weights and embeddings changed {len(changed)} of "
+            f"{len(job.by_text)} prompts, first {first}. To encode them as they are written, give "
+            "--syntax literal and a new output.",
+            file=sys.stderr,
+        )
+
+
+def _say_what_is_cut(job: EncodeJob, encoder: PaddedEncoder, shards: list[Shard]) -> None:
+    if cut := [text for shard in shards for text in shard if encoder.is_cut(text)]:
+        sources = some([prompt.source for text in cut for prompt in job.by_text[text]])
+        line = f"lazygguf: --pad-to {encoder.length} cuts off the end of {sources}."
+        print(printable(line), file=sys.stderr)
+
+
+def _what_they_are(args: argparse.Namespace) -> str:
+    if args.type is not None:
+        return f"They are ComfyUI's conditioning for the type {printable(args.type)}."
+    if args.pad_to is None:
+        return "They are hidden states, not a diffusion model's conditioning: --type gives that."
+    mask = "without" if args.no_mask else "with"
+    return (
+        f"They are hidden states of {args.pad_to} tokens, {mask} a mask. "
+        "--type gives a model's conditioning as ComfyUI makes it."
+    )
+
+
 def _run_job(args: argparse.Namespace, job: EncodeJob, encoder: Encoder) -> None:
+    _say_what_the_syntax_changes(job, encoder)
     shards = job.plan(encoder)
+    if isinstance(encoder, PaddedEncoder):
+        _say_what_is_cut(job, encoder, shards)
     finished = (
         _on_ray(args, shards, encoder) if args.ray and shards else encode_here(encoder, shards)
     )
@@ -118,8 +173,9 @@ def _write_one_file(args: argparse.Namespace) -> None:
         raise bad_prompt_error(path, prompt)
 
     prompts, prompt_files = _prompts(args)
-    encoder = _transformers_encoder(args, args.device or "cpu")
-    settings = recorded_settings(args.file, encoder.layer, encoder.chat, encoder.matmul)
+    _complete_comfyui_options(args)
+    encoder = _encoder(args, args.device or "cpu")
+    settings = as_metadata(args.file, encoder.options)
     texts = [prompt.text for prompt in prompts]
     with output_file(
         args.output, texts, settings, encoder.files | prompt_files, args.force
@@ -128,6 +184,7 @@ def _write_one_file(args: argparse.Namespace) -> None:
     noun = "encoding" if len(prompts) == 1 else "encodings"
     where = sys.stderr if is_stream(args.output) else sys.stdout
     print(f"Wrote {len(prompts)} {noun} to {printable(args.output)}", file=where)
+    print(_what_they_are(args), file=where)
 
 
 def to_one_file(args: argparse.Namespace) -> int:
@@ -140,21 +197,18 @@ def to_one_file(args: argparse.Namespace) -> int:
     return 0
 
 
-def _say_what_the_syntax_changes(job: EncodeJob, encoder: Encoder) -> None:
-    if changed := list(filter(encoder.is_changed_by_syntax, job.by_text)):
-        first = printable(job.by_text[changed[0]][0].source)
-        print(
-            f"lazygguf: ComfyUI's syntax for weights and embeddings changed {len(changed)} of "
-            f"{len(job.by_text)} prompts, first {first}. To encode them as they are written, give "
-            "--syntax literal and a new --output-dir.",
-            file=sys.stderr,
-        )
+def _folder_writer(
+    args: argparse.Namespace, prompts: list[Prompt], settings: dict[str, Any], inputs: InputFiles
+) -> contextlib.AbstractContextManager[Writer]:
+    arguments = (args.output_dir, prompts, settings, inputs)
+    if args.per_caption:
+        return contextlib.nullcontext(CaptionFiles(*arguments, args.force))
+    return output_folder(*arguments)
 
 
 def _write_folder(args: argparse.Namespace) -> int:
     (prompts, prompt_files), left_out = _prompts(args), []
-    if args.comfyui is not None:
-        args.syntax = _syntax(args)
+    _complete_comfyui_options(args)
 
     def report(prompt: Prompt) -> None:
         left_out.append(prompt)
@@ -165,12 +219,12 @@ def _write_folder(args: argparse.Namespace) -> int:
     encoder = _encoder(args, "cpu" if args.ray else args.device or default_device())
     dtype = args.dtype or "float32"
     settings = {"model": printable(os.path.basename(args.file)), **encoder.settings, "dtype": dtype}
-    with output_folder(args.output_dir, prompts, settings, encoder.files | prompt_files) as writer:
+    with _folder_writer(args, prompts, settings, encoder.files | prompt_files) as writer:
         job = EncodeJob(prompts, writer, getattr(torch, dtype), report)
-        _say_what_the_syntax_changes(job, encoder)
         _run_job(args, job, encoder)
     counts = f"{job.encoded} encoded, {len(job.found)} already there, {len(left_out)} left out"
     print(f"{printable(args.output_dir)}: {counts}.")
+    print(_what_they_are(args))
     return int(bool(left_out))
 
 

@@ -40,9 +40,14 @@ class Encoded(NamedTuple):
 
 
 class Encoder(Protocol):
-    """A text encoder that the job can run. `cache` is the node's, if the results belong in it."""
+    """A text encoder that the job can run.
+
+    options: its `settings` without the files' digests.
+    cache: the node's, if the results belong in it.
+    """
 
     path: str
+    options: dict[str, Any]
     files: InputFiles
     cache: EncodingCache | None
 
@@ -70,7 +75,7 @@ class ShardEntry(NamedTuple):
 
 
 class Writer(Protocol):
-    """The place for a job's results: `folder.OutputFolder` or `one_file.OutputFile`."""
+    """The place for a job's results: `OutputFolder`, `OutputFile` or `CaptionFiles`."""
 
     @property
     def finished(self) -> Collection[str]:

@@ -35,6 +35,7 @@ SETTINGS, INDEX = "settings.json", "index.jsonl"
 _LOCK = ".lazygguf.lock"
 
 _SHARD = re.compile(r"shard-[0-9a-f]{16}\.safetensors")
+_UNRECORDED_DEFAULTS = {"matmul": EXACT, "pad_to": None, "mask": True}
 _ANOTHER_FOLDER = "Choose another --output-dir."
 
 
@@ -73,7 +74,7 @@ class OutputFolder:
                 found = f"it has {shards[0] if shards else INDEX}, but no {SETTINGS}"
                 raise GGUFError(self.path, found, _ANOTHER_FOLDER)
             return
-        if differences := list(_differences(stored, self.settings)):
+        if differences := list(differences_of(stored, self.settings)):
             found = f"it was made with other settings ({'; '.join(differences)})"
             raise GGUFError(self.path, found, "Give the same again, or another --output-dir.")
 
@@ -208,7 +209,7 @@ def output_folder(
         yield OutputFolder(path, prompts, settings)
 
 
-def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]:
+def differences_of(stored: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]:
     """Describe each setting that differs.
 
     A model is known by its contents, so it may be renamed.
@@ -216,7 +217,7 @@ def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str
     if ("comfyui" in stored) != ("comfyui" in wanted):
         yield "with --comfyui" if "comfyui" in stored else "without --comfyui"
         return
-    stored, wanted = ({"matmul": EXACT} | settings for settings in (stored, wanted))
+    stored, wanted = (_UNRECORDED_DEFAULTS | settings for settings in (stored, wanted))
     for key, value in wanted.items():
         if key == "files" and stored.get(key) != value:
             yield f"other files than these, the first named {brief(stored.get('model'))}"

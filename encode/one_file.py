@@ -7,13 +7,13 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..container import is_gguf_name
 from ..errors import GGUFError, printable
-from ..quant.matmuls import as_setting
 from ..storage import results
 from ..storage.inputs import InputFiles
 from ..storage.new_file import new_file
@@ -101,7 +101,7 @@ def output_file(
         yield OutputFile(path, partial, prompts, metadata)
 
 
-def recorded_settings(model_path: str, layer: int, chat: bool, matmul: str) -> dict[str, str]:
-    """Return the settings as the file's metadata spells them."""
-    name = printable(os.path.basename(model_path))
-    return {"model": name, "layer": str(layer), "chat": json.dumps(chat)} | as_setting(matmul)
+def as_metadata(model_path: str, options: dict[str, Any]) -> dict[str, str]:
+    """Return an encoder's options as the file's metadata spells them."""
+    texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in options.items()}
+    return {"model": printable(os.path.basename(model_path))} | texts

@@ -19,10 +19,12 @@ from ..families import Family
 from ..families.detect import IdentifiedFile
 from ..quant.int8.layers import set_matmul
 from ..quant.matmuls import EXACT
-from ..quant.tensor import StateDict, is_quantized, pack_halves, with_params
+from ..quant.tensor import StateDict, is_quantized, pack_floats, with_params
 from ..weights.text_encoder import ROPE_FREQS, read_with_rope_freqs
 from .batches import Batch
 from .config import supported_family
+
+_T5_TIED = "encoder.embed_tokens.weight"
 
 
 @contextlib.contextmanager
@@ -44,9 +46,12 @@ def _parameters_on_meta() -> Iterator[None]:
         yield
 
 
-def _in_float32(weight: Tensor) -> Tensor:
-    weight = pack_halves(weight)
-    return with_params(weight, orig_dtype=torch.float32) if is_quantized(weight) else weight.float()
+def _in_dtype(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a packed matrix, or a copy of a vector, which unlike the map may be written to."""
+    weight = pack_floats(weight)
+    if is_quantized(weight):
+        return with_params(weight, orig_dtype=dtype)
+    return weight.to(dtype, copy=True)
 
 
 def _check_shapes(path: str, model: Module, weights: StateDict) -> None:
@@ -63,7 +68,11 @@ def _set(model: Module, key: str, value: Tensor) -> None:
 
 
 def build_model(
-    file: GGUFMetadata, family: Family, state_dict: StateDict, device: torch.device
+    file: GGUFMetadata,
+    family: Family,
+    state_dict: StateDict,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
 ) -> transformers.PreTrainedModel:
     """Build a family's transformers model around these weights, which stay packed.
 
@@ -78,12 +87,18 @@ def build_model(
     config = model_class.config_class(**family.hf_config.from_gguf(file, shapes), use_cache=False)
     with _parameters_on_meta():
         model = model_class(config).eval()
-    if "shared.weight" in weights:
-        weights["encoder.embed_tokens.weight"] = weights["shared.weight"]
-    _check_shapes(file.path, model, weights)
+    is_t5 = "shared.weight" in weights
+    _check_shapes(
+        file.path, model, weights | ({_T5_TIED: weights["shared.weight"]} if is_t5 else {})
+    )
+    # As `from_pretrained` has it: T5's `wo` overflows in float16.
+    in_float32 = (model._keep_in_fp32_modules if dtype == torch.float16 else None) or ()
     for key, weight in weights.items():
         if not weight.is_meta:
-            _set(model, key, Parameter(_in_float32(weight).to(device), requires_grad=False))
+            own = torch.float32 if any(part in in_float32 for part in key.split(".")) else dtype
+            _set(model, key, Parameter(_in_dtype(weight, own).to(device), requires_grad=False))
+    if is_t5:
+        _set(model, _T5_TIED, model.shared.weight)
     if divisors is not None:
         model.rotary_emb.inv_freq /= dequantize_tensor(divisors, torch.float32).cpu()
     for key, buffer in list(model.named_buffers()):
@@ -92,12 +107,23 @@ def build_model(
 
 
 def load_model(
-    encoder: IdentifiedFile, device: torch.device, matmul: str = EXACT
+    encoder: IdentifiedFile,
+    device: torch.device,
+    matmul: str = EXACT,
+    dtype: torch.dtype = torch.float32,
 ) -> transformers.PreTrainedModel:
     file, family = encoder.file, supported_family(encoder)
-    model = build_model(file, family, read_with_rope_freqs(family, file), device)
-    set_matmul(model, matmul, device, torch.float32)
+    model = build_model(file, family, read_with_rope_freqs(family, file), device, dtype)
+    set_matmul(model, matmul, device, dtype)
     return model
+
+
+@torch.inference_mode()
+def padded_hidden_states(model: transformers.PreTrainedModel, batch: Batch, layer: int) -> Tensor:
+    device = model.get_input_embeddings().weight.device
+    mask = None if batch.mask.all() else batch.mask.to(device, torch.long)
+    output = model(batch.ids.to(device), attention_mask=mask, output_hidden_states=layer != -1)
+    return (output.last_hidden_state if layer == -1 else output.hidden_states[layer]).cpu()
 
 
 @torch.inference_mode()
@@ -108,11 +134,8 @@ def hidden_states_of_batch(
 
     Layer 0 is the embeddings, and only the last is normalized.
     """
-    batch, device = Batch.of(all_ids), model.get_input_embeddings().weight.device
-    mask = None if batch.mask.all() else batch.mask.to(device, torch.long)
-    output = model(batch.ids.to(device), attention_mask=mask, output_hidden_states=layer != -1)
-    states = output.last_hidden_state if layer == -1 else output.hidden_states[layer]
-    return [padded[: len(ids)] for padded, ids in zip(states.cpu(), all_ids, strict=True)]
+    states = padded_hidden_states(model, Batch.of(all_ids), layer)
+    return [padded[: len(ids)] for padded, ids in zip(states, all_ids, strict=True)]
 
 
 def hidden_states(model: transformers.PreTrainedModel, ids: list[int], layer: int = -1) -> Tensor:

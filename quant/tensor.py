@@ -114,6 +114,19 @@ class GGMLTensor(QuantizedTensor):
     _qdata: Tensor
     _params: GGMLParams
 
+    def __new__(cls, data: Tensor, *parts: Any, requires_grad: bool = False) -> GGMLTensor:
+        """Wrap bytes with a layout and parameters, or alone a packed weight as a parameter.
+
+        accelerate moves a parameter by calling its class in the second way, as for `Parameter`.
+        """
+        if parts:
+            return super().__new__(cls, data, *parts)
+        return cast(GGMLTensor, Parameter(data, requires_grad))
+
+    def __init__(self, data: Tensor, *parts: Any, requires_grad: bool = False) -> None:
+        if parts:
+            super().__init__(data, *parts)
+
     @classmethod
     def pack(
         cls, data: Tensor, qtype: int, shape: tuple[int, ...], dtype: torch.dtype = torch.float32

@@ -124,7 +124,7 @@ class SentencePiece(Tokenizer):
         except (RuntimeError, ValueError, OSError) as error:
             raise vocab.inconsistent(f"sentencepiece says '{brief(error)}'") from error
 
-    def _restored(self) -> tuple[list[bytes], list[float], list[int]]:
+    def pieces_as_trained(self) -> tuple[list[bytes], list[float], list[int]]:
         """Return the pieces as they were before the converter's `_create_vocab_sentencepiece`."""
         vocab = self.vocab
         texts, types = list(vocab.tokens.raw), list(vocab.types)
@@ -157,9 +157,15 @@ class SentencePiece(Tokenizer):
             scores[token], types[token] = 0.0, TokenType.USER_DEFINED
         return texts, scores, types
 
+    def charsmap(self) -> bytes:
+        """Return the normalizer's rules, which are empty for a model that has none."""
+        if "tokenizer.ggml.precompiled_charsmap" not in self.vocab.file.metadata:
+            return b""
+        return self.vocab.numbers("precompiled_charsmap", "iu").astype(np.uint8).tobytes()
+
     def _proto(self) -> bytes:
         vocab = self.vocab
-        texts, scores, types = self._restored()
+        texts, scores, types = self.pieces_as_trained()
         trainer = _field(MODEL_TYPE, UNIGRAM_MODEL if self.unigram else BPE_MODEL)
         trainer += _field(BYTE_FALLBACK, types.count(TokenType.BYTE) == 256)
         # sentencepiece finds BOS and EOS by name. A chat model's file may name its end of turn
@@ -174,9 +180,8 @@ class SentencePiece(Tokenizer):
         normalizer += _field(
             REMOVE_EXTRA_WHITESPACES, vocab.flag("remove_extra_whitespaces", False)
         )
-        if "tokenizer.ggml.precompiled_charsmap" in vocab.file.metadata:
-            charsmap = vocab.numbers("precompiled_charsmap", "iu").astype(np.uint8)
-            normalizer += _field(PRECOMPILED_CHARSMAP, charsmap.tobytes())
+        if charsmap := self.charsmap():
+            normalizer += _field(PRECOMPILED_CHARSMAP, charsmap)
         pieces = _pieces(texts, scores, types)
         return pieces + _field(TRAINER_SPEC, trainer) + _field(NORMALIZER_SPEC, normalizer)
 

@@ -102,10 +102,10 @@ class Tokenizer(ABC):
         """Read the special tokens. The arguments are the defaults for what the file leaves out."""
         self.vocab = vocab
         self.bos, self.eos = vocab.special("bos", bos), vocab.special("eos", eos)
-        self._before = (
+        self.before = (
             [self.bos] if self.bos is not None and vocab.flag("add_bos_token", add_bos) else []
         )
-        self._after = (
+        self.after = (
             [self.eos] if self.eos is not None and vocab.flag("add_eos_token", add_eos) else []
         )
 
@@ -134,7 +134,7 @@ class Tokenizer(ABC):
     def encode(self, text: str, special: bool = True) -> list[int]:
         """Return a text's ids. `special` adds the BOS and EOS that the model expects."""
         ids = [token for chunk in self._chunks(text) for token in self._encode(chunk)]
-        return self._before + ids + self._after if special else ids
+        return self.before + ids + self.after if special else ids
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """Return the text of these ids. `special` keeps control tokens."""

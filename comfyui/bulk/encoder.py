@@ -87,8 +87,7 @@ class ComfyUIEncoder:
             files = keys.file_digests(record, self.cache.digest_folder)
         except NotCacheable as why:
             raise GGUFError(self.path, str(why), "Run the command again.") from why
-        self.settings = {
-            "files": files,
+        self.options: dict[str, Any] = {
             "comfyui": comfyui_version.__version__,
             "type": type_name,
             "layer": layer,
@@ -97,7 +96,8 @@ class ComfyUIEncoder:
         }
         # Version 0.1.0 gave other results for these files, so its folders must not be continued.
         if has_qwen3_vls_tower(self.clip):
-            self.settings["encodes_as"] = "Z-Image"
+            self.options["encodes_as"] = "Z-Image"
+        self.settings = {"files": files} | self.options
 
     def _tokens(self, prompt: str) -> Any:
         try:

@@ -114,13 +114,18 @@ class Controlled:
 
     def __init__(self, kind, monkeypatch):
         _, name, vae = KINDS[kind]
-        self.vae = vae and stock_vae(vae_weights(vae))
+        self.vae_weights = vae and vae_weights(vae)
         if model := ARCHITECTURES.get(name):
-            self.model = stock_model(model.weights(monkeypatch))
+            self.weights = model.weights(monkeypatch)
             self.latent, self.context, self.pooled = model.latent, model.context, model.pooled
         else:
-            self.model, self.pooled = stock_model(weights_of(name)), 1280 if name == "sdxl" else 768
+            self.weights, self.pooled = weights_of(name), 1280 if name == "sdxl" else 768
             self.latent, self.context = LATENTS[name], CONTEXT[name]
+        self.load()
+
+    def load(self):
+        self.model = stock_model(self.weights)
+        self.vae = self.vae_weights and stock_vae(self.vae_weights)
 
     def sample(self, control):
         extras = {"pooled_output": torch.ones(1, self.pooled)}

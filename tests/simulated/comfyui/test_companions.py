@@ -19,10 +19,12 @@ _references = {}
 def test_a_controlnet(kind, start, controlnets, monkeypatch, warm_gpu):
     model = Model.of(controlnet_weights(kind)).quantized()
     model.write(controlnets / "c.gguf")
+    controlled = Controlled(kind, monkeypatch)
     if kind not in _references:
-        _references[kind] = Controlled(kind, monkeypatch).sample(stock_controlnet(model.dense()))
+        _references[kind] = controlled.sample(stock_controlnet(model.dense()))
     machine = start()
-    controlled, (control,) = Controlled(kind, monkeypatch), LoadControlNetGGUF().load("c.gguf")
+    controlled.load()
+    (control,) = LoadControlNetGGUF().load("c.gguf")
     patcher = machine.fit(control.control_model_wrapped)
     assert patcher.load_device == DEVICE
     assert getattr(patcher, "is_dynamic", bool)() == machine.is_dynamic
