@@ -91,7 +91,7 @@ class TransformersEncoder:
 class PaddedEncoder(TransformersEncoder):
     """A `bulk.Encoder` that pads and cuts each prompt to one length, as pipelines and trainers do.
 
-    It also has their tokenizer. Without `mask`, the model attends to the padding, as Flux's T5 does.
+    It has their tokenizer too. Without `mask`, the model attends to padding, as Flux's T5 does.
     """
 
     def __init__(self, length: int, mask: bool, path: str, *arguments: Any) -> None:

@@ -32,7 +32,7 @@ def _unigram(texts: list[str], scores: list[float], unknown: int) -> tokenizers.
 
 
 def _merges(texts: list[str], scores: list[float], types: list[int]) -> list[tuple[str, str]]:
-    """List each way to make a piece of two others, the best piece first, as sentencepiece merges."""
+    """List each way to make a piece of two others, in the order in which sentencepiece merges."""
     normal = [token for token, kind in enumerate(types) if kind == TokenType.NORMAL]
     pieces = {texts[token] for token in normal}
     in_order = (texts[token] for token in sorted(normal, key=lambda token: -scores[token]))
@@ -69,7 +69,9 @@ def _from_sentencepiece(ours: SentencePiece) -> tokenizers.Tokenizer:
         backend = _bpe(texts, _merges(texts, scores, types), unknown, ours.space_prefix)
     added = []
     for token, kind in enumerate(types):
-        if kind == TokenType.UNKNOWN or vocab.types[token] == TokenType.CONTROL:
+        # The converter calls Gemma's unused pieces control tokens, which they are not.
+        is_control = vocab.types[token] == TokenType.CONTROL and "<unused" not in texts[token]
+        if is_control or kind == TokenType.UNKNOWN:
             added.append(AddedToken(texts[token], normalized=False, special=True))
         elif kind == TokenType.USER_DEFINED:
             added.append(AddedToken(texts[token], normalized=True))

@@ -290,7 +290,7 @@ def test_captions_are_found_by_their_files(command, out, tmp_path, caplog):
     ("options", "message"),
     [
         (["-o", "x", "--dtype", "float16"], "--dtype: this option needs --output-dir"),
-        (["--output-dir", "x", "--type", "wan"], "--type: this option needs --comfyui"),
+        (["--output-dir", "x", "--type", "wan"], "not inside a ComfyUI. Give --comfyui"),
         (["--output-dir", "x", "--comfyui", "."], "--comfyui: this option needs --type"),
         (["--output-dir", "x", "--comfyui", ".", "--type", "wan"], "not ComfyUI's folder"),
         (["--output-dir", "x", "--comfyui", ".", "--type", "wan", "--chat"], "its own template"),

@@ -34,6 +34,8 @@ def states(model, inputs):
 
 
 def batch(tokenizer):
+    if tokenizer.pad_token is None:  # Some fixtures name no special token at all.
+        tokenizer.pad_token_id = 0
     return tokenizer(PROMPTS, padding=True, return_tensors="pt")
 
 
@@ -69,10 +71,10 @@ def assert_same_ids(ours, original, more=()):
 TOKENIZERS = {
     "t5": ("T5Tokenizer", {"extra_ids": 0}),
     "umt5": ("T5Tokenizer", {"extra_ids": 0}),
-    "pile-t5": ("LlamaTokenizer", {"add_bos_token": False, "add_eos_token": True}),
+    "pile-t5": ("LlamaTokenizer", {"add_bos_token": True}),
     "gemma2": ("GemmaTokenizer", {"add_bos_token": True}),
     "llama": ("PreTrainedTokenizerFast", {}),
-    "qwen3": ("PreTrainedTokenizerFast", {}),
+    "qwen3": ("Qwen2Tokenizer", {}),
 }
 
 
@@ -193,7 +195,11 @@ def test_real_weights(name, command, tmp_path):
     model, tokenizer = from_gguf(path)
     original = type(model).from_pretrained(folder, dtype=torch.float32)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    assert_same_ids(tokenizer, theirs, more=theirs.all_special_tokens[:6])
+    # transformers 5's GPT2Tokenizer drops the rule for digits that SmolLM2's tokenizer.json has.
+    published = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    assert_same_ids(
+        tokenizer, published if name == "smollm2" else theirs, theirs.all_special_tokens[:6]
+    )
     for options in (
         {"padding": True},
         {"padding": "max_length", "max_length": 8, "truncation": True},

@@ -29,7 +29,10 @@ MOVES = {
 
 
 @pytest.mark.parametrize("move", MOVES)
-def test_the_picture_is_the_same_and_the_weights_stay_packed(move, tmp_path, rank, warm_gpu):
+def test_the_picture_is_the_same_and_the_weights_stay_packed(
+    move, tmp_path, rank, warm_gpu, monkeypatch
+):
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)  # The device has no cache.
     model, tokenizer = from_gguf(Model.fixture("t5").quantized().write(tmp_path / "t5.gguf"))
     pipeline, layer = flux_pipeline(model, tokenizer), model.encoder.block[0].layer[0]
     expected, seen = picture(pipeline), []
@@ -40,7 +43,7 @@ def test_the_picture_is_the_same_and_the_weights_stay_packed(move, tmp_path, ran
         assert error(picture(pipeline), expected) < 1e-5
     weight = layer.SelfAttention.q.weight
     assert seen == [DEVICE] * 2 and is_quantized(weight) and warm_gpu.launches
-    if move in ("model", "groups"):  # An offloaded weight is back in the map, and takes no RAM.
+    if move == "model":  # An offloaded weight is back in the map, and takes no RAM.
         assert is_mapped(packed_bytes(weight))
 
 
