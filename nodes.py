@@ -341,6 +341,7 @@ class LoadLoraGGUF(_FileLoader):
         model: ModelPatcher | None = None,
         clip: CLIP | None = None,
     ) -> tuple[ModelPatcher | None, CLIP | None]:
+        editor.withdraw_warnings()
         path = self._path(lora_name)
         return lora_loader.load_lora(path, model, clip, strength_model, strength_clip)
 

@@ -311,6 +311,7 @@ NODE_WARNINGS = _feature(
     "warnings on their nodes",
     _has("comfy_execution.utils", "get_executing_context"),
     _has("comfy_execution.progress", "get_progress_state"),
+    _mentions("server", "prompt_queue", "get_history"),
     without="warnings reach only the log",
 )
 SHOWN_TEXT = _feature(

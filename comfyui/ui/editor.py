@@ -18,11 +18,15 @@ from aiohttp import web
 
 from .. import host
 from . import folders
+from .run_warnings import RunWarnings
 
 logger = logging.getLogger("lazygguf")
 
 _EVENT, _STARTUP_ROUTE = "lazygguf.warnings", "/lazygguf/startup_warnings"
+_RUN_ROUTE = "/lazygguf/warnings/{prompt_id}"
 _MOST_REMEMBERED = 500
+
+_of_runs = RunWarnings()
 
 
 @functools.cache
@@ -68,6 +72,7 @@ def _server() -> Any:
 
 
 def _send(node: _CurrentNode, warnings: list[str]) -> None:
+    _of_runs.set(node.prompt_id, (node.shown_id, node.shown_type, node.settings), warnings)
     # Without a client, ComfyUI would send it to every editor, whatever workflow each has open.
     if (server := _server()) and server.client_id:
         data = {"node": node.shown_id, "type": node.shown_type, "warnings": list(warnings)}
@@ -132,6 +137,17 @@ def _repeat_warnings(fingerprint: str) -> None:
         _send(node, said)
 
 
+def withdraw_warnings() -> None:
+    """Take back what was repeated for the running loader, whose inputs from others have changed."""
+    host.NODE_WARNINGS.attempt(_withdraw_warnings)
+
+
+def _withdraw_warnings() -> None:
+    if (node := _current_node()) and node != _warnings.running[0]:
+        _warnings.of_loaders.get(node.settings, ("", []))[1].clear()
+        _send(node, [])
+
+
 @contextlib.contextmanager
 def collecting_warnings(to_log_too: bool = False) -> Iterator[list[str]]:
     """Yield a list that collects the warnings which this thread logs within the block."""
@@ -152,17 +168,26 @@ def collecting_warnings(to_log_too: bool = False) -> Iterator[list[str]]:
 
 
 def register_routes(startup_warnings: list[str]) -> None:
-    """Start sending warnings to their nodes, and add the route that serves start-up warnings.
+    """Start sending warnings to their nodes, and add the routes that serve warnings.
 
-    Those belong to no node, so the editor asks for them when it opens.
+    Start-up warnings belong to no node, so the editor asks for them when it opens. A headless
+    caller asks for those of a run, because ComfyUI's history has no place for them.
     """
     if (server := _server()) is None:
         return
     logger.addHandler(_warnings)
 
-    async def answer(request: web.Request) -> web.Response:
+    async def of_the_start(request: web.Request) -> web.Response:
         return web.json_response(startup_warnings)
 
-    # A second copy of the pack must not add the route again, or the server would not start.
-    if all(getattr(route, "path", None) != _STARTUP_ROUTE for route in server.routes):
-        server.routes.get(_STARTUP_ROUTE)(answer)
+    async def of_a_run(request: web.Request) -> web.Response:
+        prompt_id = request.match_info["prompt_id"]
+        if not server.prompt_queue.get_history(prompt_id=prompt_id):
+            return web.json_response({"error": "No run of this id has finished."}, status=404)
+        return web.json_response(_of_runs.of(prompt_id))
+
+    # A second copy of the pack must not add a route again, or the server would not start.
+    taken = {getattr(route, "path", None) for route in server.routes}
+    for path, answer in ((_STARTUP_ROUTE, of_the_start), (_RUN_ROUTE, of_a_run)):
+        if path not in taken:
+            server.routes.get(path)(answer)

@@ -25,6 +25,7 @@ from support import marks
 from support.damage import DAMAGED
 from support.diffusion import BUILD, FLUX, lora_for, weights_of
 from support.files import Model, random_t5_base
+from support.manual import read
 from support.originals import FIXTURES, seeded
 from support.pack import ROOT
 from support.places import COMFYUI
@@ -148,6 +149,46 @@ def test_real_t5_base_from_the_repositorys_workflow(server):
     assert re.search(
         rf"{path.name}: T5 v1.0, Q8_0 F32, 116.54 MB, (llvm|torch) kernel on cpu", server.log()
     )
+
+
+def test_a_caller_gets_each_warning_of_a_run(server):
+    models = server.base / "models"
+    wan = weights_of("wan")
+    Model.of(wan | {"newer.weight": torch.ones(4)}).write(models / "diffusion_models/newer.gguf")
+    more = {"ref_conv.weight": torch.ones(128, 16, 2, 2), "ref_conv.bias": torch.ones(128)}
+    Model.of(wan | more).write(models / "diffusion_models/with_ref.gguf")
+    lora = {key: torch.atleast_1d(each) for key, each in lora_for(wan | more, 1).items()}
+    Model.of(lora).write(models / "loras/ref.gguf")
+
+    def warnings_of(unet):
+        strengths = dict(strength_model=1.0, strength_clip=1.0)
+        graph = {
+            "1": node("UnetLoaderGGUF", unet_name=unet),
+            "2": node("LoadLoraGGUF", lora_name="ref.gguf", model=["1", 0], **strengths),
+            "3": node("Step", model=["2", 0]),
+            "4": node("PreviewAny", source=["3", 0]),
+        }
+        prompt_id = server.submit(graph)
+        assert list(server.finish(prompt_id)["outputs"]) == ["4"]
+        return sorted(server.call(f"/lazygguf/warnings/{prompt_id}"), key=lambda each: each["node"])
+
+    first = warnings_of("newer.gguf")
+    assert [(each["node"], each["type"]) for each in first] == [
+        ("1", "UnetLoaderGGUF"),
+        ("2", "LoadLoraGGUF"),
+    ]
+    assert first[0]["message"].startswith("newer.gguf: ") and "ref_conv" in first[1]["message"]
+    assert warnings_of("newer.gguf") == first  # From ComfyUI's cache.
+    assert warnings_of("with_ref.gguf") == []
+    with pytest.raises(AssertionError, match="No run of this id"):
+        server.call("/lazygguf/warnings/unknown")
+
+
+def test_every_node_has_an_api_example_and_its_id_in_the_manual():
+    linked = dict(re.findall(r"`(\w+)` \| \[\w+\.json\]\(api/(\w+)", read("docs/headless.md")))
+    assert linked.keys() == lazygguf.NODE_CLASS_MAPPINGS.keys()
+    for node_id, name in linked.items():
+        assert node_id in [each["class_type"] for each in workflow(name).values()]
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "docs/api").glob("*.json")))

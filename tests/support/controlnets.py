@@ -45,9 +45,9 @@ def _xlabs():
     return {k.replace("_norm.weight", "_norm.scale"): w for k, w in declared.state_dict().items()}
 
 
-def _instantx():
-    sizes = dict(num_layers=1, num_single_layers=1, num_attention_heads=2, joint_attention_dim=64)
-    return diffusers.FluxControlNetModel(**sizes).state_dict()
+def flux_instantx(context=64):
+    sizes = dict(num_layers=1, num_single_layers=1, num_attention_heads=2)
+    return diffusers.FluxControlNetModel(joint_attention_dim=context, **sizes).state_dict()
 
 
 def _sd3():
@@ -91,7 +91,7 @@ KINDS = {
     "control-lora": (_control_lora, "sdxl", None),
     "t2i-adapter": (_t2i_adapter, "sdxl", None),
     "flux-xlabs": (_xlabs, "flux", None),
-    "flux-instantx": (_instantx, "flux", "taef1"),
+    "flux-instantx": (flux_instantx, "flux", "taef1"),
     "sd3": (_sd3, "sd3.5", "taef1"),
     "sd3.5": (_sd35, "sd3.5", "taef1"),
     "qwen-instantx": (_qwen_instantx, "qwen-image", "wan"),

@@ -10,6 +10,9 @@ import time
 import urllib.error
 import urllib.request
 
+import pytest
+from PIL import Image
+
 from .pack import ROOT
 from .places import COMFYUI
 
@@ -33,6 +36,9 @@ FOLDERS = {
     "vae": "vae",
     "clip": "text_encoders",
     "mmproj": "text_encoders",
+    "gguf": "text_encoders",
+    "lora": "loras",
+    "control": "controlnet",
 }
 
 # A node for the tests alone: the relative error of a conditioning.
@@ -44,6 +50,21 @@ class Difference:
         found, expected = a[0][0].cpu(), b[0][0].cpu()
         return {"ui": {"error": [float((found - expected).norm() / expected.norm())]}}
 NODE_CLASS_MAPPINGS = {"Difference": Difference}
+"""
+
+# Another, which writes small models under the names that a template asks for.
+STAND_INS = f"""
+import pathlib, sys, folder_paths
+class StandIns:
+    INPUT_TYPES = classmethod(lambda cls: {{"required": {{"template": ("STRING",)}}}})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    def run(self, template):
+        if "support" not in sys.modules:
+            sys.path.append({str(ROOT / "tests")!r})
+            __import__("support.pack").pack.import_pack()
+        from support.stand_ins import install
+        return {{"ui": {{"lacks": [install(template, pathlib.Path(folder_paths.models_dir))]}}}}
+NODE_CLASS_MAPPINGS = {{"StandIns": StandIns}}
 """
 
 
@@ -58,7 +79,15 @@ def workflow(name):
 def files_of(name):
     """Each file that the API twin asks for, and its folder."""
     inputs = (item for entry in workflow(name).values() for item in entry["inputs"].items())
-    keys = ("unet_name", "vae_name", "clip_name", "mmproj")
+    keys = (
+        "unet_name",
+        "vae_name",
+        "clip_name",
+        "mmproj",
+        "gguf_name",
+        "lora_name",
+        "control_net_",
+    )
     return {value: FOLDERS[key.split("_")[0]] for key, value in inputs if key.startswith(keys)}
 
 
@@ -115,6 +144,7 @@ def serving(base, options=("--cpu",), pack_folder=PACK_FOLDER):
         "models/diffusion_models",
         "models/loras",
         "models/vae",
+        "models/controlnet",
         "input",
         "user",
     ):
@@ -147,3 +177,20 @@ def serving(base, options=("--cpu",), pack_folder=PACK_FOLDER):
     finally:
         process.kill()
         process.wait()
+
+
+@contextlib.contextmanager
+def serving_stand_ins(base):
+    (base / "custom_nodes").mkdir()
+    (base / "custom_nodes/stand_ins.py").write_text(STAND_INS)
+    # Templates share file names, and each has configs of its own.
+    with serving(base, ("--cpu", "--cache-none")) as running:
+        Image.radial_gradient("L").convert("RGB").save(base / "input/example.png")
+        yield running
+    shutil.rmtree(base)
+
+
+def install_stand_ins(server, template):
+    (lacks,) = server.run({"1": node("StandIns", template=template)})["1"]["lacks"]
+    if lacks:
+        pytest.skip(lacks)

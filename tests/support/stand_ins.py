@@ -7,16 +7,15 @@ from dataclasses import replace
 
 import comfy.sd
 import pytest
-import torch
 from safetensors.torch import save_file
 
 from .architectures import ARCHITECTURES, IMAGE, VIDEO, Architecture
 from .diffusion import FLUX
 from .files import Model
-from .originals import seeded
 from .server import files_of
 from .shrunk import CASES, T5, comfy_encoder, fitted, override, small_clip, wide
 from .skipping import SKIPPING_CASES
+from .vaes import vae_weights
 
 _patches = pytest.MonkeyPatch()
 
@@ -32,7 +31,7 @@ def _diffusion_model(template):
     context = {"target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 128}}
     hidream = dict(patch_size=2, in_channels=16, num_layers=1, num_single_layers=1)
     hidream |= dict(num_attention_heads=1, caption_channels=[4096, 32], llama_layers=[0, 1])
-    wan = dict(dim=128, ffn_dim=256, num_heads=1, num_layers=2)
+    wan = dict(dim=32, ffn_dim=32, num_layers=1)  # The template has 14,040 tokens.
     return {
         "flux": Architecture(
             "FluxSchnell",
@@ -54,7 +53,12 @@ def _diffusion_model(template):
         "qwen_image_edit": _sized("qwen-image", fixed={"joint_attention_dim": 32}),
         "sd3": _sized("sd3.5", read={"adm_in_channels": 800, "context_embedder_config": context}),
         "wan": Architecture(
-            "WAN21_T2V", "wan.model.WanModel", VIDEO, 0, {"text_dim": umt5_width}, wan
+            "WAN21_T2V",
+            "wan.model.WanModel",
+            VIDEO,
+            0,
+            {"text_dim": umt5_width, "num_heads": 1},
+            wan,
         ),
         "z_image": _sized("z-image", read={"cap_feat_dim": 2560}),
     }[template]
@@ -76,20 +80,9 @@ def _write_encoder(template, path):
 
 
 def _write_vae(path):
-    """ComfyUI builds a whole VAE from the few shapes by which it detects one."""
-    marks = {"decoder.conv_in.weight": (512, 16, 3, 3)}
-    marks["decoder.up.3.upsample.conv.weight"] = (512, 512, 3, 3)
-    if path.name.startswith("flux2"):
-        marks |= {"decoder.conv_in.weight": (512, 32, 3, 3), "bn.running_mean": (128,)}
-        marks["post_quant_conv.weight"] = (32, 32, 1, 1)
-    elif path.name.startswith(("wan", "qwen")):
-        marks = {"decoder.middle.0.residual.0.gamma": (32, 1, 1, 1)}
-        marks |= {"decoder.head.0.gamma": (8, 1, 1, 1), "encoder.conv1.weight": (8, 3, 3, 3, 3)}
-        marks["decoder.head.2.weight"] = (3, 8, 3, 3, 3)
-    marks = {key: torch.zeros(shape) for key, shape in marks.items()}
-    shapes = comfy.sd.VAE(sd=marks).first_stage_model.state_dict()
-    weights = {key: seeded(key, tuple(value.shape)).half() for key, value in shapes.items()}
-    save_file({key: w.abs() if "running_var" in key else w for key, w in weights.items()}, path)
+    kinds = {"flux2": "flux2", "wan": "wan", "qwen": "wan"}
+    kind = next((kind for start, kind in kinds.items() if path.name.startswith(start)), "taef1")
+    save_file({key: weight.half() for key, weight in vae_weights(kind).items()}, path)
 
 
 def install(template, models):

@@ -8,12 +8,9 @@ import torch
 from .originals import seeded
 
 # ComfyUI builds a whole VAE from the few shapes by which it detects one.
-_FLUX = {
-    "decoder.conv_in.weight": (512, 16, 3, 3),
-    "decoder.up.3.upsample.conv.weight": (512, 512, 3, 3),
-}
 _FLUX2 = {
-    "decoder.conv_in.weight": (512, 32, 3, 3),
+    "decoder.conv_in.weight": (128, 32, 3, 3),
+    "decoder.up.3.upsample.conv.weight": (128, 128, 3, 3),
     "bn.running_mean": (128,),
     "post_quant_conv.weight": (32, 32, 1, 1),
 }
@@ -29,8 +26,7 @@ def _wan(width):
 
 
 MARKS = {
-    "flux": _FLUX,
-    "flux2": _FLUX | _FLUX2,
+    "flux2": _FLUX2,
     "wan": _wan(8),
     "wide wan": _wan(32),
     "taef1": {"taesd_decoder.1.weight": (64, 16, 3, 3)},

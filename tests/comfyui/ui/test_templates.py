@@ -12,26 +12,18 @@ from support import marks
 from support.browser import run, screenshot, toggle_panel
 from support.originals import FIXTURES
 from support.pack import ROOT
-from support.server import PACK_FOLDER, TEMPLATES, files_of, node, serving, workflow
+from support.server import (
+    PACK_FOLDER,
+    TEMPLATES,
+    files_of,
+    install_stand_ins,
+    serving_stand_ins,
+    workflow,
+)
 
 pytestmark = marks.browser
 
 WITH_MODELS = [name for name in TEMPLATES if name != "inspect"]
-
-# A node for the tests alone.
-STAND_INS = f"""
-import pathlib, sys, folder_paths
-class StandIns:
-    INPUT_TYPES = classmethod(lambda cls: {{"required": {{"template": ("STRING",)}}}})
-    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
-    def run(self, template):
-        if "support" not in sys.modules:
-            sys.path.append({str(ROOT / "tests")!r})
-            __import__("support.pack").pack.import_pack()
-        from support.stand_ins import install
-        return {{"ui": {{"lacks": [install(template, pathlib.Path(folder_paths.models_dir))]}}}}
-NODE_CLASS_MAPPINGS = {{"StandIns": StandIns}}
-"""
 
 OPEN = """async url => {
     await app.extensionManager.command.execute("Comfy.RefreshNodeDefinitions");
@@ -47,14 +39,8 @@ MAKE_SMALL = """() => {
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    base = tmp_path_factory.mktemp("templates")
-    (base / "custom_nodes").mkdir()
-    (base / "custom_nodes/stand_ins.py").write_text(STAND_INS)
-    # Templates share file names, and each has configs of its own.
-    with serving(base, ("--cpu", "--cache-none")) as running:
-        Image.radial_gradient("L").convert("RGB").save(base / "input/example.png")
+    with serving_stand_ins(tmp_path_factory.mktemp("templates")) as running:
         yield running
-    shutil.rmtree(base)
 
 
 def open_template(page, name):
@@ -117,9 +103,7 @@ def test_the_inspect_template_is_inspect_alone_and_takes_any_file(page, server):
 
 @pytest.mark.parametrize("name", WITH_MODELS)
 def test_a_template_runs_to_a_saved_output(name, page, server):
-    (lacks,) = server.run({"1": node("StandIns", template=name)})["1"]["lacks"]
-    if lacks:
-        pytest.skip(lacks)
+    install_stand_ins(server, name)
     open_template(page, name)
     page.evaluate(MAKE_SMALL)
     assert run(page) is None
