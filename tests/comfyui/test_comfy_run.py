@@ -42,7 +42,8 @@ def comfy_run(server, tmp_path):
 
     def run(path):
         address = ("--host", "127.0.0.1", "--port", server.url.rpartition(":")[2])
-        command = ["comfy", "run", "--workflow", path, "--wait", "--json", *address]
+        command = ["comfy", "run", "--workflow", path, "--wait", "--timeout", "3600", "--json"]
+        command += address
         own_settings = dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"), str(tmp_path))
         environment = os.environ | OFFLINE | own_settings | {"NO_PROXY": "127.0.0.1"}
         done = subprocess.run(

@@ -1,7 +1,6 @@
 """`lazygguf.hf.from_gguf`, against transformers on the original weights and tokenizers."""
 
 import copy
-import json
 import subprocess
 import sys
 
@@ -170,7 +169,7 @@ def test_a_flux_pipeline_makes_the_picture_of_the_dense_twin(t5, tmp_path):
 
 REAL = {"t5-base": t5_base, "smollm2": smollm2}
 MEMORY = """
-import json, sys, psutil
+import sys, psutil
 from lazygguf.container import read_gguf
 from lazygguf.hf import from_gguf, tokenizer
 
@@ -178,12 +177,11 @@ def private():
     memory = psutil.Process().memory_info()
     return memory.rss - memory.shared
 
-from_gguf(sys.argv[1])  # A small model of the family, which imports its code.
+small, path, what = sys.argv[1:]
+from_gguf(small)  # A model of the same family, which imports its code.
 before = private()
-alone = tokenizer.transformers_tokenizer(read_gguf(sys.argv[2]))
-between = private()
-both = from_gguf(sys.argv[2])
-print(json.dumps([between - before, private() - between]))
+kept = from_gguf(path) if what == "both" else tokenizer.transformers_tokenizer(read_gguf(path))
+print(private() - before)
 """
 
 
@@ -214,6 +212,12 @@ def test_real_weights(name, command, tmp_path):
             assert error(model(**inputs)[0], original(**wanted)[0]) < 1e-4
     if sys.platform == "linux":
         small = FIXTURES / ("t5-v1.0.gguf" if name == "t5-base" else "llama.gguf")
-        printed = subprocess.check_output([sys.executable, "-c", MEMORY, small, path], cwd=tmp_path)
-        of_the_tokenizer, of_both = json.loads(printed)
-        assert of_both - of_the_tokenizer <= path.stat().st_size / 10
+        both, alone = (
+            int(
+                subprocess.check_output(
+                    [sys.executable, "-c", MEMORY, small, path, what], cwd=tmp_path
+                )
+            )
+            for what in ("both", "tokenizer")
+        )
+        assert both - alone <= path.stat().st_size / 10

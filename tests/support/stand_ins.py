@@ -29,6 +29,8 @@ def _diffusion_model(template):
     """Each takes the conditioning of its stand-in encoder."""
     umt5_width = CASES["umt5-xxl"].configs["t5.T5"]["d_model"]
     context = {"target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 128}}
+    sd3 = dict(adm_in_channels=800, context_embedder_config=context)
+    sd3 |= dict(num_patches=64 * 64, pos_embed_max_size=64)
     hidream = dict(patch_size=2, in_channels=16, num_layers=1, num_single_layers=1)
     hidream |= dict(num_attention_heads=1, caption_channels=[4096, 32], llama_layers=[0, 1])
     wan = dict(dim=32, ffn_dim=32, num_layers=1)  # The template has 14,040 tokens.
@@ -51,7 +53,7 @@ def _diffusion_model(template):
         ),
         "lumina2": ARCHITECTURES["lumina2"],
         "qwen_image_edit": _sized("qwen-image", fixed={"joint_attention_dim": 32}),
-        "sd3": _sized("sd3.5", read={"adm_in_channels": 800, "context_embedder_config": context}),
+        "sd3": _sized("sd3.5", read=sd3),
         "wan": Architecture(
             "WAN21_T2V",
             "wan.model.WanModel",
