@@ -90,7 +90,7 @@ VAES = _feature(
 CONTROLNETS = _feature(
     "loading a ControlNet",
     _has("comfy.controlnet", "load_controlnet_state_dict(model_options)", "ControlNet"),
-    _has("comfy.controlnet", "ControlLora", "ControlNetSD35", "T2IAdapter"),
+    _has("comfy.controlnet", "ControlBase", "ControlLora", "ControlNetSD35", "T2IAdapter"),
     _mentions("comfy.controlnet", "control_model_wrapped", "t2i_model", "manual_cast_dtype"),
     _mentions("comfy.controlnet", "custom_operations", "global_average_pooling", "double_y_emb"),
     _has(_MANAGEMENT, "unet_dtype"),
@@ -100,7 +100,6 @@ LORA_FILES = _feature(
     _has("comfy.sd", "load_lora_for_models"),
     _has("comfy.lora", "load_lora(log_missing)", "model_lora_keys_unet", "model_lora_keys_clip"),
     _has("comfy.lora_convert", "convert_lora"),
-    _has("comfy.weight_adapter", "LoRAAdapter"),
 )
 DIFFUSERS_NAMES = _feature(
     "loading a model with diffusers' names",

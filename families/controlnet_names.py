@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from ..container import GGUFMetadata
 from ..errors import GGUFError, StrPath
-from .diffusion_names import prefixes_before
+from .diffusion_names import first_prefix_with
 
 # How some of each kind's names begin, by which ComfyUI 0.33 knows it.
 _NAMES = {
@@ -28,14 +28,12 @@ _NAMES = {
     "UNet in diffusers' format": ("controlnet_cond_embedding.conv_in.weight",),
 }
 
-PREFIX = "control_model."
 POOLING_KEY = "controlnet.global_average_pooling"
 
 
 def controlnet_prefix(names: Collection[str]) -> str | None:
     """Return the prefix of the ControlNet that ComfyUI would detect, if there is one."""
-    found = {prefix for markers in _NAMES.values() for prefix in prefixes_before(names, markers)}
-    return next((prefix for prefix in (PREFIX, "") if prefix in found), None)
+    return first_prefix_with(names, ("control_model.", ""), _NAMES.values())
 
 
 def pools_globally(file: GGUFMetadata) -> bool:

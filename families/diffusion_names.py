@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 # How some of each model's names begin. The first are those that ComfyUI 0.33 goes by. The last is
 # mostly the output layer, which a ControlNet lacks.
@@ -72,6 +72,17 @@ def prefixes_before(names: Collection[str], markers: tuple[str, ...]) -> set[str
         for prefix in candidates
         if all(any(name.startswith(prefix + marker) for name in names) for marker in markers)
     }
+
+
+def first_prefix_with(
+    names: Collection[str], prefixes: Iterable[str], models: Collection[tuple[str, ...]]
+) -> str | None:
+    """Return the first of these prefixes under which the names have all of one model's markers."""
+    lines = "\n" + "\n".join(names)
+    for prefix in prefixes:
+        if any(all(f"\n{prefix}{marker}" in lines for marker in markers) for markers in models):
+            return prefix
+    return None
 
 
 def diffusion_prefixes(names: Collection[str]) -> set[str]:

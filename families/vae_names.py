@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from .diffusion_names import prefixes_before
+from .diffusion_names import first_prefix_with
 
 # How some of each VAE's names begin. The first is the one that ComfyUI 0.33 goes by.
 _NAMES = {
@@ -50,5 +50,4 @@ def vae_prefix(names: Collection[str]) -> str | None:
 
     LTX-2's checkpoint has two VAEs, and this is that of the video.
     """
-    found = {prefix for markers in _NAMES.values() for prefix in prefixes_before(names, markers)}
-    return next((prefix for prefix in (*_PREFIXES, "") if prefix in found), None)
+    return first_prefix_with(names, (*_PREFIXES, ""), _NAMES.values())

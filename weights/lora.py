@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -20,6 +19,7 @@ from ..errors import GGUFError, brief, naming_lack_of_memory, some
 from ..families import names
 from ..families.schema import Family
 from ..quant.tensor import StateDict, is_quantized, pack_floats, params_of
+from .lora_shapes import does_not_fit, with_first_axes
 from .read import check_plain_tensors, map_tensors
 from .stored import StoredWeights
 from .text_encoder import undo_converter_steps
@@ -28,9 +28,6 @@ from .text_encoder import undo_converter_steps
 LayerName = Callable[[str], str]
 
 _ADAPTER_FACTOR = re.compile(r"(.+?)(?:\.weight)?\.lora_([ab])")
-_FACTOR = re.compile(
-    r"(.+?)[._](lora[._](up|down|mid|A|B)(\.default)?(\.weight)?|(hada|lokr)_[wt]\w+|dora_scale)"
-)
 _LLAMA_CPP_NAME = re.compile(r"((enc|dec)\.)?(blk\.\d+|token_embd|output(_norm)?)\.")
 
 
@@ -54,22 +51,7 @@ def read_lora_tensors(file: GGUFFile) -> StateDict:
         layer for layer, _ in factors if not {(layer, "a"), (layer, "b")} <= factors
     ):
         raise GGUFError(file.path, f"this LoRA has only one of the two factors of {some(halves)}")
-    return _with_first_axes(tensors)
-
-
-def _with_first_axes(tensors: StateDict) -> StateDict:
-    """Restore a first axis of the size 1, as at rank 1, which ggml's writers drop."""
-    layers = defaultdict(list)
-    for name in tensors:
-        if match := _FACTOR.fullmatch(name) or _ADAPTER_FACTOR.fullmatch(name):
-            layers[match[1]].append(name)
-    restored = {}
-    for factors in layers.values():
-        is_conv2d = any(tensors[name].ndim == 4 for name in factors)
-        for name in factors:
-            if tensors[name].ndim == 1 or (is_conv2d and tensors[name].ndim == 3):
-                restored[name] = tensors[name][None]
-    return tensors | restored
+    return with_first_axes(tensors)
 
 
 def has_llama_cpp_names(file: GGUFFile) -> bool:
@@ -140,9 +122,3 @@ def _in_order(
     if is_quantized(weight) and (columns := params_of(weight).column_groups):
         down = swap_column_groups(down, *columns[::-1])
     return down, up
-
-
-def does_not_fit(path: str, key: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> GGUFError:
-    detail = f"it changes {brief(key)} as a weight of the shape {found}, and that has {wanted}"
-    remedy = "Connect the model that it was trained for."
-    return GGUFError(path, "this LoRA is for a model of another size", remedy, detail)

@@ -1,4 +1,4 @@
-"""For `encode --comfyui`: what CLIP Text Encode gives after one of our loaders, in batches."""
+"""For `encode --type`: what CLIP Text Encode gives after one of our loaders, in batches."""
 
 from __future__ import annotations
 

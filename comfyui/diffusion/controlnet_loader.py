@@ -112,9 +112,10 @@ def build_controlnet(
     """
     host.require_loader(host.CONTROLNETS)
     file, kind, path = identified.file, identified.kind, identified.file.path
-    prefix = controlnet_names.controlnet_prefix(file.tensors) or ""
-    if not prefix and kind not in (FileKind.CONTROLNET, FileKind.UNKNOWN):
+    known_prefix = controlnet_names.controlnet_prefix(file.tensors)
+    if known_prefix is None and kind not in (FileKind.CONTROLNET, FileKind.UNKNOWN):
         raise misplaced(path, kind, FileKind.CONTROLNET)
+    prefix = known_prefix or ""
     controlnet_names.refuse_differences(path, file.tensors)
 
     def explain(error: Exception) -> GGUFError:

@@ -9,4 +9,5 @@
 `patch_copies.py` keeps the patches' tensors on the weight's device, or pinned. `custom_ops.py`
 hides all this from torch.compile. `memory.py` fits mapped weights to the legacy and the dynamic
 patcher. `self_check.py` compares all this with ComfyUI's own patcher, before it is first used.
+`lora_loader.py` makes ComfyUI's patches of a LoRA that is itself a GGUF file.
 """

@@ -1,19 +1,17 @@
 """Applies a LoRA's GGUF file to a model and a text encoder, as ComfyUI's Load LoRA does.
 
-ComfyUI only logs a tensor that has no place or does not fit, so those are found here first.
+ComfyUI only logs a tensor that has no place, so those are found here first.
 """
 
 from __future__ import annotations
 
 import logging
-import math
 import re
 from typing import Any
 
 import comfy.lora
 import comfy.lora_convert
 import comfy.sd
-import comfy.weight_adapter
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
@@ -23,6 +21,7 @@ from ...families.detect import FileKind, IdentifiedFile, identify, misplaced
 from ...families.node_names import CLIP_LOADER, TITLES
 from ...quant.tensor import StateDict
 from ...weights import lora as lora_files
+from ...weights.lora_shapes import Shape, fitted_to
 from .. import host
 from ..feature import error_summary
 from ..loading.reporting import wrap_errors
@@ -63,8 +62,8 @@ def read_lora(identified: IdentifiedFile) -> StateDict:
 
 def _targets(
     model: ModelPatcher | None, clip: comfy.sd.CLIP | None
-) -> tuple[KeyMap, dict[str, tuple[int, ...]]]:
-    """Return ComfyUI's key map without the weights that the models lack, and each one's shape."""
+) -> tuple[KeyMap, dict[str, Shape]]:
+    """Return ComfyUI's key map without the weights that the models lack, and each layer's shape."""
     key_map: KeyMap = {}
     weights: StateDict = {}
     if model is not None:
@@ -73,12 +72,16 @@ def _targets(
     if clip is not None:
         key_map = comfy.lora.model_lora_keys_clip(clip.cond_stage_model, key_map)
         weights |= clip.cond_stage_model.state_dict()
-    existing = {name: to for name, to in key_map.items() if _key_of(to) in weights}
-    return existing, {key: tuple(weight.shape) for key, weight in weights.items()}
-
-
-def _key_of(target: Any) -> str:
-    return target if isinstance(target, str) else target[0]
+    shapes = {}
+    for layer, target in key_map.items():
+        key, part, *_ = (target, None) if isinstance(target, str) else target
+        if key in weights:
+            shape = list(weights[key].shape)
+            if part is not None:  # Such as the K of a fused QKV.
+                axis, _, length = part
+                shape[axis] = length
+            shapes[layer] = tuple(shape)
+    return {layer: key_map[layer] for layer in shapes}, shapes
 
 
 def _for_its_encoder(file: GGUFFile, tensors: StateDict, clip: comfy.sd.CLIP | None) -> StateDict:
@@ -107,20 +110,6 @@ def _with_known_names(file: GGUFFile, tensors: StateDict, key_map: KeyMap) -> St
     return comfy.lora_convert.convert_lora(lora_files.with_comfyui_names(file, tensors, layer_name))
 
 
-def _check_shapes(path: str, patches: KeyMap, shapes: dict[str, tuple[int, ...]]) -> None:
-    for target, patch in patches.items():
-        if not isinstance(patch, comfy.weight_adapter.LoRAAdapter):
-            continue
-        up, down, _, mid, _, new_shape = patch.weights
-        key, wanted = _key_of(target), list(new_shape or shapes[_key_of(target)])
-        if not isinstance(target, str) and target[1] is not None:
-            axis, _, wanted[axis] = target[1]
-        found = (len(up), *down.shape[1:])
-        fits = math.prod(found) == math.prod(wanted) and math.prod(up.shape[1:]) == len(down)
-        if mid is None and not (fits and found[0] == wanted[0]):
-            raise lora_files.does_not_fit(path, key, found, tuple(wanted))
-
-
 def load_lora(
     path: str,
     model: ModelPatcher | None,
@@ -143,11 +132,11 @@ def load_lora(
     with wrap_errors(path, explain):
         key_map, shapes = _targets(model, clip)
         if lora_files.has_llama_cpp_names(file):
-            lora = _WatchedLora(_for_its_encoder(file, tensors, clip))
+            named = _for_its_encoder(file, tensors, clip)
         else:
-            lora = _WatchedLora(_with_known_names(file, tensors, key_map))
+            named = _with_known_names(file, tensors, key_map)
+        lora = _WatchedLora(fitted_to(path, named, shapes))
         patches = comfy.lora.load_lora(lora, key_map, log_missing=False)
-        _check_shapes(path, patches, shapes)
     if not patches:
         found = f"none of its tensors, such as {some(tensors, 2)}, is for what is connected"
         raise GGUFError(path, found, _CONNECT_ITS_MODEL)

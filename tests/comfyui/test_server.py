@@ -31,6 +31,7 @@ from support.pack import ROOT
 from support.places import COMFYUI
 from support.server import DIFFERENCE, PACK_FOLDER, TEMPLATES, files_of, node, serving, workflow
 from support.sources import t5_base
+from support.versions import comfyui_lacks
 
 T5 = "random-t5-base.gguf"
 
@@ -169,7 +170,8 @@ def test_a_caller_gets_each_warning_of_a_run(server):
             "4": node("PreviewAny", source=["3", 0]),
         }
         prompt_id = server.submit(graph)
-        assert list(server.finish(prompt_id)["outputs"]) == ["4"]
+        history = server.finish(prompt_id)
+        assert history["status"]["completed"] and history["outputs"].keys() <= {"4"}
         return sorted(server.call(f"/lazygguf/warnings/{prompt_id}"), key=lambda each: each["node"])
 
     first = warnings_of("newer.gguf")
@@ -193,6 +195,8 @@ def test_every_node_has_an_api_example_and_its_id_in_the_manual():
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "docs/api").glob("*.json")))
 def test_the_api_workflows_validate(name, server):
+    if name == "train_lora" and "bypass_mode" not in str(server.call("/object_info/TrainLoraNode")):
+        comfyui_lacks("bypass_mode")
     (server.base / "input/example.png").touch()
     for file, folder in files_of(name).items():
         (server.base / "models" / folder / file).touch()

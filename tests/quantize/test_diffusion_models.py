@@ -147,12 +147,7 @@ FLUX_BLOCKS = ["img_in.weight", "double_blocks.0.img_attn.norm.key_norm.scale"]
 @pytest.mark.parametrize(
     ("names", "config", "message"),
     [
-        ([*FLUX_BLOCKS, "controlnet_blocks.0.weight"], None, "this is a ControlNet"),
-        (
-            ["control_model.input_blocks.0.0.weight", "control_model.zero_convs.0.0.weight"],
-            None,
-            "this is a ControlNet",
-        ),
+        (["controlnet_blocks.0.y_rms.weight", "img_in.weight"], None, "ModelPatchLoader"),
         (FLUX_BLOCKS, None, "not named like a text encoder's or a diffusion model's"),
         (["token_embedding.weight", "blocks.0.attn.q.weight"], None, "not named like a text"),
         (

@@ -132,8 +132,8 @@ def test_inspect_at_a_size_that_comfyui_has(command, tmp_path):
     ("tensor", "contents", "node"),
     [
         ("double_blocks.0.a", "diffusion model", "UnetLoaderGGUF"),
-        ("a.lora_up.weight", "LoRA", None),
-        ("decoder.conv_in.weight", "VAE", None),
+        ("a.lora_up.weight", "LoRA", "LoadLoraGGUF"),
+        ("decoder.conv_in.weight", "VAE", "LoadVAEGGUF"),
         ("what", "model of an unknown kind", None),
     ],
 )

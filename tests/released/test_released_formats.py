@@ -78,6 +78,20 @@ def test_encode_writes_what_a_folder_of_format_version_1_held(encode_to, tmp_pat
         assert error(found["hidden_states"], released["hidden_states"]) < 1e-5
 
 
+def test_a_captions_file_of_format_version_1_is_taken_up_and_still_written(command, tmp_path):
+    (tmp_path / "fox.txt").write_text("a red fox")
+    path = shutil.copy(STORED / "caption-1.safetensors", tmp_path / "fox.safetensors")
+    options = ("-f", tmp_path, "--output-dir", tmp_path, "--per-caption", "--device", "cpu")
+    assert "0 encoded, 1 already there" in command("encode", GEMMA, *options)[1]
+    path.unlink()
+    assert command("encode", GEMMA, *options)[0] == 0
+    found, released = load_file(path), load_file(STORED / "caption-1.safetensors")
+    assert found.keys() == released.keys() and torch.equal(
+        found["input_ids"], released["input_ids"]
+    )
+    assert error(found["hidden_states"], released["hidden_states"]) < 1e-5
+
+
 def test_an_encoder_that_quantize_wrote_loads(command):
     path = STORED / "llama-Q8_0.gguf"
     weights, original = loader.gguf_clip_loader(path), comfy_weights("llama")

@@ -1,16 +1,19 @@
-"""`encode --comfyui`: batches equal stock ComfyUI's single encodes, and fill the node's cache."""
+"""`encode --type`: batches equal stock ComfyUI's single encodes, and fill the node's cache."""
 
 import copy
 import functools
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import comfy.sd
 import folder_paths
 import nodes
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from lazygguf.comfyui.bulk.batches import run_together
 from lazygguf.comfyui.bulk.literal import without_prompt_syntax
@@ -18,9 +21,10 @@ from lazygguf.nodes import CLIPCacheGGUF
 from lazygguf.ops import GGMLOps
 from support import marks
 from support.encoders import IMAGE, load, load_for_flux
-from support.files import error
+from support.files import error, random_t5_base
 from support.folders import captions, contents, encodings_in
 from support.logs import warnings_in
+from support.pack import ROOT
 from support.places import COMFYUI
 from support.shrunk import CASES, comfy_encoder, deeper, fitted, override
 from support.skipping import (
@@ -257,3 +261,34 @@ def test_a_folder_of_the_wrong_z_image_encoder_is_not_continued(
     assert_hits_that_equal_the_nodes(load("lumina2"), tmp_path, PROMPTS[:3])
     edit_json(tmp_path / "out/settings.json", lambda settings: settings.pop("encodes_as"))
     assert 'encodes_as null, not "Z-Image"' in encode("lumina2")[2]
+
+
+def test_one_file_and_a_file_for_each_caption(encode, command, encoders, monkeypatch, tmp_path):
+    path = CASES["gemma2"].install(encoders, monkeypatch)
+    expected = text_encode(load("lumina2"), "a red fox")["cond"]
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/fox.txt").write_text("a red fox")
+    for _ in range(2):  # The second run refills the cache from the file.
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        status, output, _ = encode("lumina2", "-f", tmp_path / "set", "--per-caption", prompts=[])
+        assert status == 0 and len(list((tmp_path / "cache").glob("*.safetensors"))) == 1
+    assert "1 already there" in output and "conditioning for the type lumina2." in output
+    assert error(load_file(tmp_path / "out/fox.safetensors")["cond"], expected) < 1e-5
+    options = ("--type", "lumina2", "--comfyui", COMFYUI, "-o", tmp_path / "one.safetensors")
+    assert command("encode", path, "a red fox", *options)[0] == 0
+    assert error(load_file(tmp_path / "one.safetensors")["cond.0"], expected) < 1e-5
+
+
+@marks.other_programs
+def test_inside_comfyui_the_type_is_enough(tmp_path):
+    root = tmp_path / "ComfyUI"
+    shutil.copytree(
+        COMFYUI, root, ignore=shutil.ignore_patterns(".*", "custom_nodes", "__pycache__")
+    )
+    unshipped = shutil.ignore_patterns(".*", "tests", "__pycache__")
+    shutil.copytree(ROOT, root / "custom_nodes/lazygguf", ignore=unshipped)
+    random_t5_base().quantized().write(root / "t5.gguf")
+    arguments = ["encode", "t5.gguf", "a red fox", "--type", "stable_audio", "-o", "a.safetensors"]
+    subprocess.run([sys.executable, "custom_nodes/lazygguf", *arguments], cwd=root, check=True)
+    assert load_file(root / "a.safetensors")["cond.0"].shape[-1] == 768
+    shutil.rmtree(root)

@@ -41,7 +41,7 @@ def types_in(seen, node="CLIPLoaderGGUF"):
 
 
 def assert_all_works(seen):
-    assert len(seen.inputs) == 12 and all(map(is_right, seen.outcomes)), seen.outcomes
+    assert len(seen.inputs) == 15 and all(map(is_right, seen.outcomes)), seen.outcomes
     assert "Flux" in seen.report
 
 

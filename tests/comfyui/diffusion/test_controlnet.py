@@ -1,8 +1,10 @@
 """Load ControlNet (GGUF), against ComfyUI's own loader on the dense twin."""
 
+import diffusers
 import nodes
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from lazygguf.errors import GGUFError
@@ -12,7 +14,7 @@ from support import marks
 from support.architectures import as_ggml_writes
 from support.controlnets import KINDS, Controlled, controlnet_weights, stock_controlnet
 from support.diffusion import weights_of
-from support.files import Model, error
+from support.files import Model, densified, error
 from support.logs import warnings_in
 
 
@@ -64,6 +66,25 @@ def test_what_quantize_makes(kind, controlnets, command, tmp_path, monkeypatch):
     assert command("export", path, "-o", controlnets / "back.safetensors")[0] == 0
     (exported,) = nodes.ControlNetLoader().load_controlnet("back.safetensors")
     assert error(controlled.sample(exported), expected) < 2e-2
+
+
+@marks.full_size
+def test_a_diffusers_folder_for_sdxl(controlnets, command, tmp_path, caplog):
+    """ComfyUI knows such a UNet only at a published size, and this is the smallest."""
+    blocks = dict(down_block_types=["DownBlock2D"] * 3, transformer_layers_per_block=0)
+    sizes = dict(block_out_channels=[320, 640, 1280], projection_class_embeddings_input_dim=2816)
+    original = diffusers.ControlNetModel(
+        **blocks, **sizes, addition_embed_type="text_time", addition_time_embed_dim=256
+    )
+    torch.manual_seed(0)
+    for weight in original.parameters():  # Some begin as zeros.
+        weight.normal_(std=0.02)
+    original.save_pretrained(tmp_path / "folder")
+    assert command("quantize", tmp_path / "folder", "-o", controlnets / "c-Q8_0.gguf")[0] == 0
+    found = load("c-Q8_0.gguf").control_model.state_dict()
+    expected = stock_controlnet(original.state_dict()).control_model.state_dict()
+    assert found.keys() == expected.keys() and warnings_in(caplog) == []
+    assert max(error(each, expected[key]) for key, each in densified(found).items()) < 1e-2
 
 
 def test_the_shuffle_model_pools_whatever_quantize_names_it(controlnets, command, tmp_path):

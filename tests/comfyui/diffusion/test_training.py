@@ -44,7 +44,7 @@ def trained(model, name, options):
     return lora, torch.tensor(losses["loss"])
 
 
-@pytest.mark.parametrize("name", marks.everyday(["flux", "sdxl"], ["flux"]))
+@pytest.mark.parametrize("name", marks.everyday(["flux", "sdxl"], ["sdxl"]))
 @pytest.mark.parametrize("case", marks.everyday(CASES, ["float32", "bypass"]))
 def test_it_trains_the_lora_of_the_dense_twin(name, case, unets):
     model, (options, limit) = Model.of(weights_of(name), name).quantized(), CASES[case]

@@ -79,6 +79,14 @@ def test_what_quantize_makes(name, vaes, command, tmp_path):
     assert torch.equal(found, round_trip(nodes.VAELoader().load_vae("back.safetensors")[0]))
 
 
+def test_a_release_of_a_vae_sends_it_to_its_node(command, tmp_path):
+    save_file(vae_weights("taef1"), tmp_path / "v.safetensors")
+    assert command("quantize", tmp_path / "v.safetensors", "--output-dir", tmp_path / "out")[0] == 0
+    assert "`models/vae`, and load it with **Load VAE" in (tmp_path / "out/README.md").read_text()
+    _, output, _ = command("compare", tmp_path / "v.safetensors", tmp_path / "out/v-Q8_0.gguf")
+    assert "Q8_0" in output
+
+
 def test_quantize_refuses_a_vae_that_comfyui_would_not_load(command, tmp_path):
     with torch.device("meta"):
         declared = diffusers.AutoencoderKLWan(base_dim=8).state_dict()

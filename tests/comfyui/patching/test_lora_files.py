@@ -127,6 +127,42 @@ def test_tensors_without_a_place_are_named(flux, loras, caplog):
     assert "no place for diffusion_model.other.alpha" in warning and "lora_te1" not in warning
 
 
+def of_img_in(**shapes):
+    return Model.of(
+        {f"diffusion_model.img_in.{part}": seeded(part, shape) for part, shape in shapes.items()}
+    )
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        dict(lokr_w1=(4, 4), lokr_w2_a=(64, 2), lokr_w2_b=(2, 16)),
+        dict(hada_w1_a=(256, 2), hada_w1_b=(2, 64), hada_w2_a=(256, 2), hada_w2_b=(2, 64)),
+        dict(diff=(256, 64), diff_b=(256,)),
+    ],
+    ids=["LoKr", "LoHa", "differences"],
+)
+def test_other_kinds(shapes, flux, loras):
+    of_img_in(**shapes).write(loras / "l.gguf")
+    check(flux, of_img_in(**shapes).dense())
+
+
+def test_diffusers_names_for_a_part_of_a_fused_weight(flux, loras):
+    lora = lora_for(
+        {"transformer_blocks.0.attn.to_k.weight": torch.ones(256, 256)}, 1, "transformer."
+    )
+    Model.of({key: each * 4 for key, each in lora.items()}).write(loras / "l.gguf")
+    check(flux, {key: each * 4 for key, each in lora.items()})
+
+
+def test_a_difference_that_has_lost_an_axis(unets, loras):
+    model, dense = as_ggml_writes(
+        {"diffusion_model.patch_embedding.diff": seeded("diff", (128, 16, 1, 2, 2))}
+    )
+    model.write(loras / "l.gguf")
+    check(Subject.of_model("wan", unets), dense)
+
+
 def wider_lora():
     return Model.of(lora_for({"img_in.weight": torch.ones(512, 64)}, 1))
 
@@ -140,7 +176,10 @@ def damaged_lora():
 HALF = {"img_in.weight.lora_a": np.ones((4, 64), np.float32)}
 REFUSED = {
     r"none of its tensors": lambda: Model.of(lora_for(weights_of("wan"), 1)),
-    r"a model of another size.*img_in\.weight.*\(512, 64\).*\(256, 64\)": wider_lora,
+    r"a model of another size.*img_in.*\(512, 64\).*\(256, 64\)": wider_lora,
+    r"img_in.*\(128, 64\)": lambda: of_img_in(lokr_w1=(4, 4), lokr_w2_a=(32, 2), lokr_w2_b=(2, 16)),
+    r"img_in.*\(256, 32\)": lambda: of_img_in(hada_w1_a=(256, 2), hada_w1_b=(2, 32)),
+    r"img_in\.diff_b.*\(64,\)": lambda: of_img_in(diff_b=(64,)),
     r"img_in\.lora_up\.weight": damaged_lora,
     r"only one of the two factors of img_in": lambda: Model("flux", ADAPTER, HALF),
     r"activated LoRA": lambda: Model("x", ADAPTER | {"adapter.alora.invocation_tokens": [1]}, HALF),
@@ -159,5 +198,7 @@ def test_a_strength_of_0_changes_nothing_and_nothing_connected_is_refused(flux, 
     Model.of(flux.lora(1)).write(loras / "l.gguf")
     model, _ = LoadLoraGGUF().load("l.gguf", 0, 0, model=flux.both[0])
     assert torch.equal(run(model, "flux"), flux.run())
+    report = InspectGGUF().inspect("l.gguf")[0]
+    assert "with the model that it was trained for" in report and "Move it" not in report
     with pytest.raises(GGUFError, match="neither a model nor a clip"):
         LoadLoraGGUF().load("l.gguf")

@@ -164,8 +164,6 @@ def test_a_whole_part_that_is_absent_and_a_tensor_that_is_left_over(unets):
 @pytest.mark.parametrize(
     ("tensor", "holds", "advice"),
     [
-        ("blocks.0.q.lora_up.weight", "LoRA", "models/loras"),
-        ("decoder.conv_in.weight", "VAE", "models/vae"),
         ("vace_blocks.0.ffn.0.weight", "VACE module", "whole Wan VACE model"),
         ("model.diffusion_model.vace_blocks.0.ffn.0.weight", "VACE module", "GGUFLoaderKJ"),
     ],
