@@ -73,6 +73,7 @@ def test_a_diffusers_folder_for_sdxl(controlnets, command, tmp_path, caplog):
     """ComfyUI knows such a UNet only at a published size, and this is the smallest."""
     blocks = dict(down_block_types=["DownBlock2D"] * 3, transformer_layers_per_block=0)
     sizes = dict(block_out_channels=[320, 640, 1280], projection_class_embeddings_input_dim=2816)
+    blocks |= dict(use_linear_projection=True)
     original = diffusers.ControlNetModel(
         **blocks, **sizes, addition_embed_type="text_time", addition_time_embed_dim=256
     )
