@@ -72,10 +72,11 @@ def _encoder(args: argparse.Namespace, device_name: str) -> Encoder:
 
 def _syntax(args: argparse.Namespace) -> str:
     """Return how ComfyUI is to read the prompts: as told, as the folder has, or by their kind."""
+    if args.syntax:
+        return args.syntax
     has_shards = args.output_dir is not None and not args.per_caption
-    stored = stored_settings(Path(args.output_dir)) if has_shards and not args.syntax else None
-    if chosen := args.syntax or (stored or {}).get("syntax"):
-        return str(chosen)
+    if has_shards and (stored := (stored_settings(Path(args.output_dir)) or {}).get("syntax")):
+        return str(stored)
     is_list = not args.prompt_file or is_plain_list(args.prompt_file, table_options_from(args))
     return "comfyui" if is_list else "literal"
 

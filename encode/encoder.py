@@ -57,7 +57,7 @@ class TransformersEncoder:
         self.path, self.layer, self.chat, self.device = path, layer, chat, device
         self.tokenizer = load_tokenizer(encoder.file)
         token_ids(self.tokenizer, "", chat)  # Without chat markers, no prompt could be encoded.
-        self.matmul, self.model = matmul, _load(encoder, device, layer, matmul)
+        self.model = _load(encoder, device, layer, matmul)
         self.options: dict[str, Any] = {"layer": layer, "chat": chat} | as_setting(matmul)
 
     @functools.cached_property
@@ -98,7 +98,7 @@ class PaddedEncoder(TransformersEncoder):
         super().__init__(path, *arguments)
         self.length, self.mask = length, mask
         self.options |= {"pad_to": length, "mask": mask}
-        self._padder = transformers_tokenizer(identify(read_gguf(path)).file)
+        self._padder = transformers_tokenizer(self.tokenizer.vocab.file)
         self._padder.padding_side, self._padder.model_max_length = "right", sys.maxsize
         if self._padder.pad_token is None:
             raise GGUFError(path, "its tokenizer has no token to pad with", "Leave out --pad-to.")

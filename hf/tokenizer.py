@@ -14,7 +14,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from ..container import GGUFFile
 from ..errors import GGUFError, brief
 from ..vocab import load_tokenizer
-from ..vocab.bpe import BPE
+from ..vocab.bpe import BPE, on_characters
 from ..vocab.spiece import SPACE, SentencePiece
 from ..vocab.vocabulary import Tokenizer
 
@@ -44,14 +44,10 @@ def _bpe(
     texts: list[str], merges: list[tuple[str, str]], unknown: int, space_prefix: bool
 ) -> tokenizers.Tokenizer:
     ids = {text: token for token, text in enumerate(texts)}
-    model = models.BPE(ids, merges, unk_token=texts[unknown], fuse_unk=True, byte_fallback=True)
-    backend = tokenizers.Tokenizer(model)
-    backend.normalizer = normalizers.Replace(" ", _SPACE)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend = on_characters(ids, merges, texts[unknown])
     if space_prefix:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first", split=False)
-        steps.append(decoders.Strip(" ", left=1))
-    backend.decoder = decoders.Sequence(steps)
+        backend.decoder = decoders.Sequence([backend.decoder, decoders.Strip(" ", left=1)])
     return backend
 
 

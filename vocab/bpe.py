@@ -80,6 +80,20 @@ def _merges(vocab: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
     return merges
 
 
+def on_characters(
+    ids: dict[str, int], merges: list[tuple[str, str]], unk_token: str | None
+) -> tokenizers.Tokenizer:
+    """Build a BPE that spells spaces as SentencePiece does, and falls back on bytes."""
+    unknown = {"unk_token": unk_token} if unk_token else {}
+    model = tokenizers.Tokenizer(
+        models.BPE(ids, merges, fuse_unk=True, byte_fallback=True, **unknown)
+    )
+    model.normalizer = normalizers.Replace(" ", "\u2581")
+    steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
+    model.decoder = decoders.Sequence(steps)
+    return model
+
+
 class BPE(Tokenizer):
     def __init__(self, vocab: Vocabulary) -> None:
         pre = _pre_tokenizer_of(vocab)
@@ -90,8 +104,11 @@ class BPE(Tokenizer):
         for token, (text, kind) in enumerate(zip(vocab.tokens, vocab.types, strict=True)):
             if kind != TokenType.UNUSED:
                 ids.setdefault(text, token)
-        build = self._on_bytes if self.byte_level else self._on_characters
-        self.model = build(ids, _merges(vocab, ids), pre)
+        merges = _merges(vocab, ids)
+        if self.byte_level:
+            self.model = self._on_bytes(ids, merges, pre)
+        else:
+            self.model = on_characters(ids, merges, "<unk>" if "<unk>" in ids else None)
         markers = frozenset() if self.byte_level else _GEMMA4_MARKERS
         whole = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
         self.model.add_tokens(
@@ -110,18 +127,6 @@ class BPE(Tokenizer):
             model.normalizer = normalizers.NFC()
         model.pre_tokenizer = pre_tokenizer(pre)
         model.decoder = decoders.ByteLevel()
-        return model
-
-    def _on_characters(
-        self, ids: dict[str, int], merges: list[tuple[str, str]], pre: PreTokenizer
-    ) -> tokenizers.Tokenizer:
-        unknown = {"unk_token": "<unk>"} if "<unk>" in ids else {}
-        model = tokenizers.Tokenizer(
-            models.BPE(ids, merges, fuse_unk=True, byte_fallback=True, **unknown)
-        )
-        model.normalizer = normalizers.Replace(" ", "\u2581")
-        steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
-        model.decoder = decoders.Sequence(steps)
         return model
 
     def _encode(self, text: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import comfy.controlnet
@@ -13,7 +14,7 @@ from torch.nn import Module
 
 from ...container import GGUFFile, read_gguf
 from ...dequant import dequantize_tensor
-from ...errors import GGUFError, naming_lack_of_memory
+from ...errors import naming_lack_of_memory
 from ...families import controlnet_names
 from ...families.detect import FileKind, IdentifiedFile, identify, misplaced
 from ...quant.int8.layers import set_matmul
@@ -22,13 +23,12 @@ from ...quant.tensor import StateDict
 from ...weights.diffusion import read_diffusion_weights
 from ...weights.read import check_packed_tensors, map_tensors
 from .. import host
-from ..feature import error_summary
 from ..layers import GGMLOps
 from ..loading.comfy_quants import require_formats
-from ..loading.load_hooks import UNSEEN_LOAD, ShapeMismatch, record_loads
+from ..loading.load_hooks import load_of, record_loads
 from ..loading.patcher_choice import dynamic_option
-from ..loading.reporting import log_load, wrap_errors
-from ..loading.unexpected_keys import check_unexpected_keys
+from ..loading.reporting import could_not_build, log_load, wrap_errors
+from ..loading.unexpected_keys import check_unexpected_keys, names_outside
 from ..patching.memory import as_loaded_by_comfyui
 from ..patching.patcher import as_packed_patcher
 from .diffusers_names import from_diffusers
@@ -118,12 +118,7 @@ def build_controlnet(
     prefix = known_prefix or ""
     controlnet_names.refuse_differences(path, file.tensors)
 
-    def explain(error: Exception) -> GGUFError:
-        if isinstance(error, ShapeMismatch):
-            return GGUFError(path, "a weight is misshapen", _REMEDY, str(error))
-        found = "ComfyUI could not build a ControlNet from it"
-        return GGUFError(path, found, _REMEDY, error_summary(error))
-
+    explain = functools.partial(could_not_build, path, "ControlNet", _REMEDY)
     with wrap_errors(path, explain), record_loads() as loads:
         state_dict = _read_state_dict(file, prefix)
         options = _model_options(file, state_dict)
@@ -134,13 +129,10 @@ def build_controlnet(
         return control, None, []
     is_adapter = isinstance(control, comfy.controlnet.T2IAdapter)
     model = control.t2i_model if is_adapter else control.control_model
-    if (load := next((load for load in loads if load.root is model), None)) is None:
-        raise host.CONTROLNETS.refusal(UNSEEN_LOAD)
+    load = load_of(model, loads, host.CONTROLNETS)
     # ComfyUI has taken the keys that it converted out of the state dict.
     untaken = [key for key, weight in state_dict.items() if id(weight) not in load.tensor_ids]
-    outside = [name for name in file.tensors if not name.startswith(prefix)]
-    is_checkpoint = kind == FileKind.DIFFUSION
-    check_unexpected_keys(path, [*load.unexpected, *untaken, *(() if is_checkpoint else outside)])
+    check_unexpected_keys(path, [*load.unexpected, *untaken, *names_outside(identified, prefix)])
     missing = set(load.missing) - dict(model.named_buffers()).keys()
     if isinstance(control, comfy.controlnet.ControlNetSD35):
         filled_later = _leave_to_the_diffusion_model(model)

@@ -20,12 +20,11 @@ from ...weights.diffusion import BESIDE_THE_MODEL, read_diffusion_weights
 from ...weights.ltx_config import missing_metadata
 from ...weights.read import map_tensors, text_metadata
 from .. import host
-from ..feature import error_summary
 from ..layers import GGMLOps
 from ..loading.comfy_quants import require_formats
-from ..loading.load_hooks import UNSEEN_LOAD, ShapeMismatch, record_loads
+from ..loading.load_hooks import ShapeMismatch, load_of, record_loads
 from ..loading.patcher_choice import dynamic_option
-from ..loading.reporting import LoadProgress, log_load, wrap_errors
+from ..loading.reporting import LoadProgress, could_not_build, log_load, wrap_errors
 from ..loading.unexpected_keys import check_unexpected_keys
 from ..patching.memory import as_loaded_by_comfyui
 from ..patching.patcher import as_packed_patcher
@@ -81,13 +80,10 @@ def _build(
     progress.step()
 
     def explain(error: Exception) -> GGUFError:
-        if isinstance(error, ShapeMismatch):
-            return GGUFError(path, "a weight is misshapen", _UPDATE_OR_CONVERT, str(error))
         # These kinds are guessed from tensor names, so ComfyUI gets to try the file first.
-        if kind in (FileKind.ENCODER, FileKind.VAE):
+        if kind in (FileKind.ENCODER, FileKind.VAE) and not isinstance(error, ShapeMismatch):
             return misplaced(path, kind, FileKind.DIFFUSION)
-        found = "ComfyUI could not build a diffusion model from it"
-        return GGUFError(path, found, _UPDATE_OR_CONVERT, error_summary(error))
+        return could_not_build(path, "diffusion model", _UPDATE_OR_CONVERT, error)
 
     with wrap_errors(path, explain), record_loads() as loads:
         weights, unused = _read_state_dict(file, metadata)
@@ -100,16 +96,14 @@ def _build(
         )
         if patcher is None:
             raise LookupError("it recognises no model by these tensors")
-    loads = [load for load in loads if load.root is patcher.model.diffusion_model]
-    if not loads:
-        raise host.DIFFUSION_MODELS.refusal(UNSEEN_LOAD)
+    model = patcher.model.diffusion_model
+    load = load_of(model, loads, host.DIFFUSION_MODELS)
     # ComfyUI has taken the keys that it used out of the state dict.
-    unexpected = [*state_dict, *(key for load in loads for key in load.unexpected)]
+    unexpected = [*state_dict, *load.unexpected]
     unexpected = [key for key in unexpected if not BESIDE_THE_MODEL.match(key)]
     check_unexpected_keys(path, [*unused, *unexpected])
-    model, missing = patcher.model.diffusion_model, {key for load in loads for key in load.missing}
     # A buffer has a value of the model's own, but a parameter has only what was in memory.
-    missing -= dict(model.named_buffers()).keys()
+    missing = set(load.missing) - dict(model.named_buffers()).keys()
     if absent := check_missing_keys(path, model, type(patcher.model).__name__, missing):
         patcher.size = 0  # This makes it measure the model again.
     progress.step()

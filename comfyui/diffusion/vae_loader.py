@@ -5,6 +5,7 @@ ComfyUI builds a VAE with its own layers, so the weights are dequantized, one at
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import re
@@ -13,17 +14,16 @@ import comfy.sd
 from comfy.model_patcher import ModelPatcher
 
 from ...container import read_gguf
-from ...errors import GGUFError, naming_lack_of_memory, printable
+from ...errors import naming_lack_of_memory, printable
 from ...families.detect import FileKind, IdentifiedFile, identify, misplaced
 from ...families.vae_names import vae_prefix
 from ...weights.diffusion import read_vae_weights
 from ...weights.read import check_packed_tensors, map_tensors, text_metadata
 from .. import host
-from ..feature import error_summary
 from ..loading.comfy_quants import require_formats
-from ..loading.load_hooks import UNSEEN_LOAD, ShapeMismatch, record_loads
-from ..loading.reporting import wrap_errors
-from ..loading.unexpected_keys import check_unexpected_keys
+from ..loading.load_hooks import load_of, record_loads
+from ..loading.reporting import could_not_build, wrap_errors
+from ..loading.unexpected_keys import check_unexpected_keys, names_outside
 from ..patching.memory import as_loaded_by_comfyui, prepare_weight_memory
 from ..patching.patcher import dequantize_for_stock_layers
 from .missing_keys import check_missing_keys
@@ -45,12 +45,7 @@ def build_vae(identified: IdentifiedFile) -> tuple[comfy.sd.VAE, list[str]]:
     if prefix is None and kind not in (FileKind.VAE, FileKind.UNKNOWN):
         raise misplaced(path, kind, FileKind.VAE)
 
-    def explain(error: Exception) -> GGUFError:
-        if isinstance(error, ShapeMismatch):
-            return GGUFError(path, "a weight is misshapen", _REMEDY, str(error))
-        found = "ComfyUI could not build a VAE from it"
-        return GGUFError(path, found, _REMEDY, error_summary(error))
-
+    explain = functools.partial(could_not_build, path, "VAE", _REMEDY)
     with wrap_errors(path, explain), record_loads() as loads:
         weights = read_vae_weights(file, map_tensors(file), prefix or "")
         require_formats(path, weights)
@@ -59,11 +54,8 @@ def build_vae(identified: IdentifiedFile) -> tuple[comfy.sd.VAE, list[str]]:
         if vae.first_stage_model is None:
             raise LookupError("it recognises no VAE by these tensors")
     model = vae.first_stage_model
-    if (load := next((load for load in loads if load.root is model), None)) is None:
-        raise host.VAES.refusal(UNSEEN_LOAD)
-    outside = [name for name in file.tensors if not name.startswith(prefix or "")]
-    is_checkpoint = kind == FileKind.DIFFUSION
-    unused = [*load.unexpected, *(() if is_checkpoint else outside)]
+    load = load_of(model, loads, host.VAES)
+    unused = [*load.unexpected, *names_outside(identified, prefix or "")]
     check_unexpected_keys(path, unused, _SAFE_TO_IGNORE)
     # Buffers count too, because a VAE's hold the statistics of its latents.
     missing = {key for key in load.missing if not _SAFE_TO_IGNORE.match(key)}

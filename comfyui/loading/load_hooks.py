@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from ...quant.tensor import StateDict
 from ...weights.diffusion import restore_shape
 from ...weights.text_encoder import is_placeholder
+from ..feature import Feature
 from ..layers import GGMLLayer
 
 UNSEEN_LOAD = "it fills the model without load_state_dict, so missing weights would go unnoticed"
@@ -40,6 +41,18 @@ class LoadRecord:
         ComfyUI renames keys, so the tensors themselves tell which file they came from.
         """
         return any(id(weight) in self.tensor_ids for weight in state_dict.values())
+
+
+def load_of(model: Module, loads: list[LoadRecord], loader: Feature) -> LoadRecord:
+    """Return all that was loaded into a model as one record, or refuse if no load was seen."""
+    if not (own := [load for load in loads if load.root is model]):
+        raise loader.refusal(UNSEEN_LOAD)
+    return LoadRecord(
+        model,
+        {each for load in own for each in load.tensor_ids},
+        [key for load in own for key in load.missing],
+        [key for load in own for key in load.unexpected],
+    )
 
 
 class ShapeMismatch(Exception):

@@ -16,7 +16,9 @@ from ...quant.backends.selection import choose
 from ...quant.formats import FORMATS
 from ...reports.report import bytes_by_type
 from ...storage.sizes import size_text
+from ..feature import error_summary
 from ..progress import NodeProgress
+from .load_hooks import ShapeMismatch
 
 logger = logging.getLogger("lazygguf")
 
@@ -50,6 +52,14 @@ def wrap_errors(path: str, explain: Callable[[Exception], GGUFError]) -> Iterato
         raise
     except Exception as error:
         raise explain(error) from error
+
+
+def could_not_build(path: str, model: str, remedy: str, error: Exception) -> GGUFError:
+    """Explain why ComfyUI failed to build a `model`, such as "VAE", from a file."""
+    if isinstance(error, ShapeMismatch):
+        return GGUFError(path, "a weight is misshapen", remedy, str(error))
+    found = f"ComfyUI could not build a {model} from it"
+    return GGUFError(path, found, remedy, error_summary(error))
 
 
 def log_load(file: GGUFFile, title: str, device: torch.device, dtype: torch.dtype) -> None:

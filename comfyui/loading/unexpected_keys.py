@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection
 
 from ...errors import GGUFError, printable, some
+from ...families.detect import FileKind, IdentifiedFile
 from ...weights.scales import PART_OF_A_WEIGHT
 
 logger = logging.getLogger("lazygguf")
@@ -19,6 +20,13 @@ _SAFE_TO_IGNORE = re.compile(
     r"|(sqrt_|log_|posterior_|alphas_cumprod|betas$|logvar$)"
     r"|.*(_extra_state|num_batches_tracked)$|accum_|__\w+__$|pos_embed$"
 )
+
+
+def names_outside(identified: IdentifiedFile, prefix: str) -> list[str]:
+    """List the tensors beside a VAE or a ControlNet. Those of a whole checkpoint are expected."""
+    if identified.kind == FileKind.DIFFUSION:
+        return []
+    return [name for name in identified.file.tensors if not name.startswith(prefix)]
 
 
 def check_unexpected_keys(
