@@ -26,12 +26,16 @@ FORMAT, FORMAT_VERSION = "lazygguf.caption", 1
 _OTHERWISE = "Give --force to replace it, or another --output-dir."
 
 
+def _path_of(folder: Path, caption: Prompt) -> Path:
+    return (folder / caption.source).with_suffix(".safetensors")
+
+
 def _paths_by_text(folder: Path, captions: Sequence[Prompt]) -> dict[str, list[Path]]:
     """Name each caption's file, and refuse two captions that would have one on Windows."""
     paths: dict[str, list[Path]] = {}
     sources: dict[str, str] = {}
     for caption in (each for each in captions if not each.problem):
-        path = (folder / caption.source).with_suffix(".safetensors")
+        path = _path_of(folder, caption)
         if (other := sources.setdefault(str(path).casefold(), caption.source)) != caption.source:
             found = f"both {brief(other)} and {brief(caption.source)} would be written to this file"
             raise GGUFError(path, found, "Rename or remove one of them.")
@@ -52,8 +56,8 @@ def _record_in(path: Path) -> dict[str, Any] | None:
 class CaptionFiles:
     """A `bulk.Writer` that stores each caption's result under the caption's name.
 
-    A file whose caption has been edited is removed before any is encoded, so that no run which is
-    stopped or fails can leave an encoding of the old text.
+    A file whose caption has been edited or cannot be read is removed before any is encoded, so that
+    no run which is stopped or fails can leave an encoding of the old text.
     """
 
     failed = frozenset[str]()
@@ -71,6 +75,9 @@ class CaptionFiles:
         self._paths, self._settings = _paths_by_text(Path(folder), captions), settings
         existing = {p: text for text, paths in self._paths.items() for p in paths if p.exists()}
         outdated = [p for p, text in existing.items() if not self._is_current(p, text, force)]
+        unreadable = (each for each in captions if each.problem and Path(each.source).suffix)
+        of_unreadable = {_path_of(Path(folder), each) for each in unreadable} - existing.keys()
+        outdated += [path for path in of_unreadable if _record_in(path)]
         for path in outdated:
             inputs.refuse_to_replace(path)
         for path in outdated:

@@ -129,6 +129,16 @@ def test_a_rerun_encodes_only_what_is_new_or_edited(per_caption, captions, encod
     assert per_caption()[0] == 1 and not (captions / "fox.safetensors").exists()
 
 
+def test_a_caption_that_can_no_longer_be_read_loses_only_its_own_encoding(per_caption, captions):
+    assert per_caption()[0] == 0
+    save_file({"latent": torch.ones(1)}, captions / "other.safetensors")
+    for name in ("fox.txt", "other.txt"):
+        (captions / name).write_text("a blue stone", "utf-16")
+    status, _, errors = per_caption()
+    assert status == 1 and "not UTF-8" in errors and not (captions / "fox.safetensors").exists()
+    assert all((captions / name).exists() for name in ("other.safetensors", *FILES[1:]))
+
+
 def test_other_files_and_other_settings_are_replaced_only_by_force(per_caption, captions):
     save_file({"latent": torch.ones(1)}, captions / "fox.safetensors")
     status, _, errors = per_caption()
