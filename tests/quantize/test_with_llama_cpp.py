@@ -1,6 +1,6 @@
 """llama.cpp's programs on our files, and our files beside theirs."""
 
-import json
+import base64
 import re
 from collections import Counter
 
@@ -49,14 +49,13 @@ def test_each_mix_has_llama_quantizes_types(mix, tmp_path):
 
 def test_llama_cpp_runs_our_t5_base(quantized):
     folder = t5_base()
-    options = ["--pooling", "mean", "--embd-normalize", "-1", "--embd-output-format", "array"]
-    options += ["--attention", "non-causal"]
-    printed = llama_cpp.run(
-        "llama-embedding", "-m", quantized(folder, "Q5_K_M"), "-p", PROMPT, *options
-    )
+    options = ["--embeddings", "--pooling", "mean"]
+    options += ["--override-kv", "t5encoder.attention.causal=bool:false"]
+    with llama_cpp.serving(quantized(folder, "Q5_K_M"), *options) as server:
+        (reply,) = server.call("/embedding", {"content": PROMPT})
     ids = transformers.AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt").input_ids
     expected = transformers.T5EncoderModel.from_pretrained(folder)(ids).last_hidden_state.mean(1)
-    assert torch.cosine_similarity(torch.tensor(json.loads(printed)), expected) > 0.99
+    assert torch.cosine_similarity(torch.tensor(reply["embedding"]), expected) > 0.99
 
 
 def test_llama_cpp_runs_our_smollm2_which_calibration_improves(quantized, tmp_path):
@@ -64,8 +63,7 @@ def test_llama_cpp_runs_our_smollm2_which_calibration_improves(quantized, tmp_pa
     llama_cpp.run("llama-quantize", quantized(folder, name="wide.gguf"), theirs, "Q4_K_M")
     (tmp_path / "prompts.txt").write_text("\n".join(built_in_prompts("calibration")[:50]), "utf-8")
     ours = quantized(folder, "Q4_K_M", "--calibrate", tmp_path / "prompts.txt")
-    options = ["-p", "The capital of France is", "-n", 4, "--temp", 0, "-no-cnv"]
-    assert "is Paris" in llama_cpp.run("llama-completion", "-m", ours, *options)
+    assert llama_cpp.completion(ours, "The capital of France is", 4).startswith(" Paris")
     assert types_in(ours) == types_in(theirs)
     original, unseen = open_model(folder), built_in_prompts("comparison")[:12]
     errors = [conditioning_error(original, open_model(p), unseen).error for p in (ours, theirs)]
@@ -138,8 +136,7 @@ def test_llama_cpp_runs_our_split_file_and_cuts_it_alike(quantized, tmp_path):
     llama_cpp.run("llama-gguf-split", "--split-max-size", "50M", whole, tmp_path / "theirs")
     ours, theirs = (sorted(tmp_path.glob(f"{name}-*-of-00003.gguf")) for name in ("ours", "theirs"))
     assert len(ours) == 3 and list(map(types_in, ours)) == list(map(types_in, theirs))
-    options = ["-p", "The capital of France is", "-n", 4, "--temp", 0, "-no-cnv"]
-    assert "is Paris" in llama_cpp.run("llama-completion", "-m", ours[0], *options)
+    assert llama_cpp.completion(ours[0], "The capital of France is", 4).startswith(" Paris")
 
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl"])
@@ -147,13 +144,17 @@ def test_llama_cpp_sees_a_picture_through_our_mmproj(name, quantized, tmp_path):
     text = quantized(vl_folder(name, tmp_path / name), name="vl.gguf")
     # llama.cpp fails if the last layer is one that Qwen3-VL's tower feeds.
     Model.read(text).with_blocks(3).set(block_count=3).write(text := tmp_path / "deeper.gguf")
-    for colour in (0, 255):
-        (tmp_path / f"{colour}.ppm").write_bytes(b"P6 64 64 255\n" + bytes([colour]) * 3 * 64 * 64)
 
     def answer(mmproj, colour):
-        options = ["--image", tmp_path / f"{colour}.ppm", "-p", "a", "-n", 60, "--seed", 1]
-        options += ["--chat-template", "chatml", "--no-warmup", "--ignore-eos"]
-        return llama_cpp.run("llama-mtmd-cli", "-m", text, "--mmproj", mmproj, *options)
+        """The first token's candidates, with their log probabilities."""
+        picture = base64.b64encode(b"P6 64 64 255\n" + bytes([colour]) * 3 * 64 * 64).decode()
+        with llama_cpp.serving(text, "--mmproj", mmproj, "--chat-template", "chatml") as server:
+            marker = server.call("/props")["media_marker"]
+            prompt = {"prompt_string": f"{marker}a", "multimodal_data": [picture]}
+            request = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "temperature": 0}
+            request["grammar"] = "root ::= [a-z]+"  # It reports nothing for half a character.
+            (token,) = server.call("/completion", request)["completion_probabilities"]
+        return token["top_logprobs"]
 
     ours = tmp_path / "mmproj-vl-BF16.gguf"
     assert answer(ours, 0) == answer(FIXTURES / f"mmproj/{name}.gguf", 0) != answer(ours, 255)

@@ -1,5 +1,6 @@
 """llama.cpp's programs and its quantizer, if they are on PATH."""
 
+import contextlib
 import ctypes
 import shutil
 import subprocess
@@ -9,16 +10,42 @@ import gguf
 import numpy as np
 import pytest
 
+from .loopback import LoopbackServer
+
 
 def program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not on PATH")
 
 
 def run(name, *arguments):
+    """Run a program for the files that it writes. For a model's answer, see `serving`."""
     command = [program(name), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=600)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-    return done.stdout.decode(errors="replace")
+
+
+@contextlib.contextmanager
+def serving(model, *options):
+    """Yield llama-server with the model loaded.
+
+    The other programs print from a thread that they do not wait for at exit, so on a busy machine
+    the end of their answer is lost or doubled.
+    """
+    command = [program("llama-server"), "--host", "127.0.0.1", "--offline", "-m", model, *options]
+    with LoopbackServer.started([*command, "--ctx-size", 512], model.parent) as server:
+        server.until(lambda: _has_loaded(server))
+        yield server
+
+
+def _has_loaded(server):
+    with contextlib.suppress(AssertionError):  # It refuses every request as it loads.
+        return server.call("/health")
+
+
+def completion(model, prompt, tokens):
+    with serving(model) as server:
+        request = {"prompt": prompt, "n_predict": tokens, "temperature": 0}
+        return server.call("/completion", request)["content"]
 
 
 def ggml_quantize_chunk(values, qtype, importance=None):

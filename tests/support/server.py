@@ -3,20 +3,15 @@
 import contextlib
 import json
 import shutil
-import socket
-import subprocess
 import sys
-import time
-import urllib.error
-import urllib.request
 
 import pytest
 from PIL import Image
 
+from .loopback import LoopbackServer
 from .pack import ROOT
 from .places import COMFYUI
 
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PACK_FOLDER = "ComfyUI-lazy.gguf"
 # Each template's twin in docs/api, and its name in the editor.
 TEMPLATES = {
@@ -91,32 +86,7 @@ def files_of(name):
     return {value: FOLDERS[key.split("_")[0]] for key, value in inputs if key.startswith(keys)}
 
 
-class Server:
-    def __init__(self, base, port, process):
-        self.base, self.url, self.process = base, f"http://127.0.0.1:{port}", process
-
-    def log(self):
-        return (self.base / "server.log").read_text(errors="replace")
-
-    def call(self, path, body=None):
-        request = urllib.request.Request(
-            self.url + path, None if body is None else json.dumps(body).encode()
-        )
-        try:
-            with _direct.open(request, timeout=60) as response:
-                return json.loads(response.read() or "null")
-        except urllib.error.HTTPError as refusal:
-            raise AssertionError(refusal.read().decode()) from None
-
-    def until(self, attempt, seconds=300):
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and self.process.poll() is None:
-            with contextlib.suppress(OSError):
-                if result := attempt():
-                    return result
-            time.sleep(0.03)
-        raise AssertionError(f"the server stopped or did not answer:\n{self.log()[-3000:]}")
-
+class Server(LoopbackServer):
     def submit(self, graph):
         return self.call("/prompt", {"prompt": graph})["prompt_id"]
 
@@ -149,34 +119,11 @@ def serving(base, options=("--cpu",), pack_folder=PACK_FOLDER):
         "user",
     ):
         (base / folder).mkdir(parents=True, exist_ok=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [
-        sys.executable,
-        COMFYUI / "main.py",
-        "--listen",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--disable-api-nodes",
-    ]
-    command += [
-        "--base-directory",
-        base,
-        "--database-url",
-        f"sqlite:///{base / 'user/comfyui.db'}",
-        *options,
-    ]
-    with (base / "server.log").open("w") as log:
-        process = subprocess.Popen(command, cwd=base, stdout=log, stderr=subprocess.STDOUT)
-    try:
-        server = Server(base, port, process)
+    command = [sys.executable, COMFYUI / "main.py", "--listen", "127.0.0.1", "--disable-api-nodes"]
+    command += ["--base-directory", base, "--database-url", f"sqlite:///{base / 'user/comfyui.db'}"]
+    with Server.started([*command, *options], base) as server:
         server.until(lambda: server.call("/system_stats"))
         yield server
-    finally:
-        process.kill()
-        process.wait()
 
 
 @contextlib.contextmanager
