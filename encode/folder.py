@@ -215,7 +215,7 @@ def differences_of(stored: dict[str, Any], wanted: dict[str, Any]) -> Iterator[s
     A model is known by its contents, so it may be renamed.
     """
     if ("comfyui" in stored) != ("comfyui" in wanted):
-        yield "with --comfyui" if "comfyui" in stored else "without --comfyui"
+        yield "with --type" if "comfyui" in stored else "without --type"
         return
     stored, wanted = (_UNRECORDED_DEFAULTS | settings for settings in (stored, wanted))
     for key, value in wanted.items():

@@ -234,6 +234,15 @@ def test_a_folder_keeps_its_syntax(is_old, encode, encoders, monkeypatch, tmp_pa
     assert_hits_that_equal_the_nodes(load("stable_audio"), tmp_path, [CAPTION, "a fox"])
 
 
+def test_a_rerun_without_type_is_told_what_it_lacks(
+    encode, command, encoders, monkeypatch, tmp_path
+):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    encode("stable_audio", prompts=["a fox"])
+    rerun = command("encode", encoders / "model.gguf", "a fox", "--output-dir", tmp_path / "out")
+    assert rerun[0] == 1 and "made with other settings (with --type)" in rerun[2]
+
+
 @marks.oldest
 @pytest.mark.parametrize("name", marks.everyday(ENCODE_ALONE, ["t5-base", "qwen2.5-vl"]))
 def test_each_tokenizer_reads_literal_text(name, encoders, monkeypatch):
