@@ -133,7 +133,7 @@ def build_controlnet(
     # ComfyUI has taken the keys that it converted out of the state dict.
     untaken = [key for key, weight in state_dict.items() if id(weight) not in load.tensor_ids]
     check_unexpected_keys(path, [*load.unexpected, *untaken, *names_outside(identified, prefix)])
-    missing = set(load.missing) - dict(model.named_buffers()).keys()
+    missing = set(load.missing)
     if isinstance(control, comfy.controlnet.ControlNetSD35):
         filled_later = _leave_to_the_diffusion_model(model)
         missing = {key for key in missing if not key.startswith(filled_later)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 
 from torch.nn import Module
 
@@ -10,6 +11,19 @@ from ...errors import ANOTHER_CONVERSION, GGUFError, printable, some
 from ..loading.stubs import Stub, set_outside_module_tree
 
 logger = logging.getLogger("lazygguf")
+
+# The buffers that ComfyUI computes (SVD, Wan Animate, SeedVR2) or never reads (PixArt, SAM 3).
+# Any other may hold only what was in memory, as a parameter does.
+_OPTIONAL_BUFFER = re.compile(r"(.*\.)?(mix_factor|kernel|rope\.freqs|y_embedding|no_mem_pos_enc)")
+
+
+def _optional_buffers(model: Module) -> set[str]:
+    """Return the keys that a file need not have. An empty buffer only marks a kind of model."""
+    return {
+        key
+        for key, buffer in model.named_buffers(remove_duplicate=False)
+        if buffer.numel() == 0 or _OPTIONAL_BUFFER.fullmatch(key)
+    }
 
 
 def _absent_modules(model: Module, missing: set[str], path: str = "") -> list[str]:
@@ -34,6 +48,7 @@ def check_missing_keys(path: str, model: Module, name: str, missing: set[str]) -
 
     Such a module may never run, so it is replaced by a stub. Return the paths of those modules.
     """
+    missing = missing - _optional_buffers(model)
     absent = _absent_modules(model, missing)
     prefixes = tuple(f"{module}." for module in absent)
     if rest := sorted(key for key in missing if not key.startswith(prefixes)):

@@ -102,9 +102,7 @@ def _build(
     unexpected = [*state_dict, *load.unexpected]
     unexpected = [key for key in unexpected if not BESIDE_THE_MODEL.match(key)]
     check_unexpected_keys(path, [*unused, *unexpected])
-    # A buffer has a value of the model's own, but a parameter has only what was in memory.
-    missing = set(load.missing) - dict(model.named_buffers()).keys()
-    if absent := check_missing_keys(path, model, type(patcher.model).__name__, missing):
+    if absent := check_missing_keys(path, model, type(patcher.model).__name__, set(load.missing)):
         patcher.size = 0  # This makes it measure the model again.
     progress.step()
     with naming_lack_of_memory(path):

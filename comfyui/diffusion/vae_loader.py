@@ -57,7 +57,6 @@ def build_vae(identified: IdentifiedFile) -> tuple[comfy.sd.VAE, list[str]]:
     load = load_of(model, loads, host.VAES)
     unused = [*load.unexpected, *names_outside(identified, prefix or "")]
     check_unexpected_keys(path, unused, _SAFE_TO_IGNORE)
-    # Buffers count too, because a VAE's hold the statistics of its latents.
     missing = {key for key in load.missing if not _SAFE_TO_IGNORE.match(key)}
     absent = check_missing_keys(path, model, "VAE", missing)
     with naming_lack_of_memory(path):
