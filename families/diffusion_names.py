@@ -75,14 +75,11 @@ def prefixes_before(names: Collection[str], markers: tuple[str, ...]) -> set[str
 
 
 def first_prefix_with(
-    names: Collection[str], prefixes: Iterable[str], models: Collection[tuple[str, ...]]
+    names: Collection[str], prefixes: Iterable[str], models: Iterable[tuple[str, ...]]
 ) -> str | None:
     """Return the first of these prefixes under which the names have all of one model's markers."""
-    lines = "\n" + "\n".join(names)
-    for prefix in prefixes:
-        if any(all(f"\n{prefix}{marker}" in lines for marker in markers) for markers in models):
-            return prefix
-    return None
+    found = {prefix for markers in models for prefix in prefixes_before(names, markers)}
+    return next((prefix for prefix in prefixes if prefix in found), None)
 
 
 def diffusion_prefixes(names: Collection[str]) -> set[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -90,9 +90,9 @@ def map_tensors(file: GGUFFile, refuses_damage: bool = True) -> StateDict:
         return tensors
 
 
-def text_metadata(file: GGUFFile) -> dict[str, str]:
+def text_metadata(metadata: Mapping[str, object]) -> dict[str, str]:
     """Return the keys that a safetensors file could have too, for ComfyUI's detection."""
-    return {key: value for key, value in file.metadata.items() if isinstance(value, str)}
+    return {key: value for key, value in metadata.items() if isinstance(value, str)}
 
 
 def check_packed_tensors(weights: Iterable[Tensor]) -> None:

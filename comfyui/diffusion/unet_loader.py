@@ -76,7 +76,7 @@ def _build(
     path = file.path
     if identified.family or kind in _CERTAINLY_OTHER:
         raise misplaced(path, kind, FileKind.DIFFUSION)
-    metadata = text_metadata(file)
+    metadata = text_metadata(file.metadata)
     progress.step()
 
     def explain(error: Exception) -> GGUFError:

@@ -50,7 +50,9 @@ def build_vae(identified: IdentifiedFile) -> tuple[comfy.sd.VAE, list[str]]:
         weights = read_vae_weights(file, map_tensors(file), prefix or "")
         require_formats(path, weights)
         check_packed_tensors(weights.values())
-        vae = comfy.sd.VAE(sd=as_loaded_by_comfyui(weights, path), metadata=text_metadata(file))
+        vae = comfy.sd.VAE(
+            sd=as_loaded_by_comfyui(weights, path), metadata=text_metadata(file.metadata)
+        )
         if vae.first_stage_model is None:
             raise LookupError("it recognises no VAE by these tensors")
     model = vae.first_stage_model

@@ -6,6 +6,7 @@ import comfy.model_detection
 import torch
 
 from ...quantize.model import Model
+from ...weights.read import text_metadata
 from .. import host
 from ..feature import may_be_a_change
 
@@ -21,7 +22,7 @@ def is_detected(model: Model) -> bool:
         else torch.empty(weight.shape, device="meta")
         for name, weight in model.weights.items()
     }
-    metadata = {key: value for key, value in model.metadata.items() if isinstance(value, str)}
+    metadata = text_metadata(model.metadata)
     try:
         config = comfy.model_detection.model_config_from_unet(state_dict, "", metadata=metadata)
     except Exception as error:  # It has found one model's marker, and then misses other tensors.

@@ -108,7 +108,12 @@ def _as_lora(report: Report, identified: IdentifiedFile) -> Rows:
     return {"Loads": f"with {target} that it was trained for. The loader checks that it fits."}
 
 
-_TRIALS = {FileKind.VAE: _as_vae, FileKind.CONTROLNET: _as_controlnet, FileKind.LORA: _as_lora}
+_TRIALS = {
+    FileKind.DIFFUSION: _as_diffusion_model,
+    FileKind.VAE: _as_vae,
+    FileKind.CONTROLNET: _as_controlnet,
+    FileKind.LORA: _as_lora,
+}
 
 
 def _try_each_entry(report: Report, path: str, entries: list[ClipTypeEntry]) -> list[_Trial]:
@@ -164,15 +169,10 @@ def _ask_the_loaders(report: Report, identified: IdentifiedFile) -> Rows:
         return _as_encoder(report, identified)
     if kind == FileKind.PROJECTOR:
         return {"Loads": "with its encoder. Inspect that file to check the two together."}
-    if kind in _TRIALS:
-        try:
-            return _TRIALS[kind](report, identified)
-        except GGUFError as refusal:
-            return _refuse(report, refusal)
-    try:  # The other kinds are guessed from tensor names, but ComfyUI decides.
-        return _as_diffusion_model(report, identified)
+    try:  # A kind without a trial of its own is guessed from tensor names, but ComfyUI decides.
+        return _TRIALS.get(kind, _as_diffusion_model)(report, identified)
     except GGUFError as refusal:
-        if kind == FileKind.DIFFUSION:
+        if kind in _TRIALS:
             return _refuse(report, refusal)
         if kind not in (FileKind.ENCODER, FileKind.UNKNOWN):
             return {"Loads": _NO_LOADER}

@@ -18,7 +18,7 @@ from support import marks, pack
 from support.files import Model, error
 from support.folders import captions, contents, encodings_in, index_of, shards_in
 from support.logs import warnings_in
-from support.originals import FIXTURES, original_model
+from support.originals import FIXTURES, body_of, original_model
 
 GEMMA, QWEN, T5 = (FIXTURES / f"{name}.gguf" for name in ("gemma2", "qwen3", "t5"))
 PROMPTS = captions(40)
@@ -63,7 +63,7 @@ def test_batches_equal_transformers_on_one_prompt_at_a_time(name, encode, out, b
     assert encode(prompts=prompts, model=FIXTURES / f"{name}.gguf")[0] == 0
     assert any(len(set(map(len, batch))) > 2 for batch in batches)
     original, found = original_model(name, tmp_path), encodings_in(out)
-    body = getattr(original, "encoder", None) or original.base_model
+    body = body_of(original)
     assert list(found) == prompts
     for tensors in found.values():
         with torch.no_grad():

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from support import marks
 from support.files import error
-from support.originals import FIXTURES, original_model
+from support.originals import FIXTURES, body_of, original_model
 from support.pipelines import PROMPTS, flux_pipeline
 from support.sources import hugging_face_folder, t5_base
 
@@ -43,7 +43,7 @@ def test_with_a_mask_the_padding_changes_no_token(name, encoded, tmp_path):
     assert mask.tolist() == [1] * count + [0] * (16 - count)
     assert error(padded["hidden_states.0"][:count], bare["hidden_states.0"]) < 1e-5
     original = original_model(name, tmp_path)
-    body = getattr(original, "encoder", None) or original.base_model
+    body = body_of(original)
     with torch.no_grad():
         expected = body(input_ids=ids[None], attention_mask=mask[None]).last_hidden_state[0]
     assert error(padded["hidden_states.0"], expected) < 1e-5

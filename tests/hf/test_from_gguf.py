@@ -15,15 +15,11 @@ from lazygguf.hf import from_gguf
 from lazygguf.quant.tensor import params_of
 from support import marks
 from support.files import Model, densified, error
-from support.originals import FIXTURES, original_model
+from support.originals import FIXTURES, body_of, original_model
 from support.pipelines import PROMPTS, flux_pipeline, picture
 from support.records import RUNS
 from support.sources import hugging_face_folder, smollm2, t5_base
 from support.vocabularies import random_texts
-
-
-def body_of(original):
-    return getattr(original, "encoder", None) or original.base_model
 
 
 @torch.no_grad()

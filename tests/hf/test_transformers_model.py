@@ -15,7 +15,7 @@ from lazygguf.families.detect import identify
 from lazygguf.hf import model
 from lazygguf.loader import gguf_clip_loader
 from support.files import Model, densified, error, sizes
-from support.originals import FIXTURES, manifest, original_model
+from support.originals import FIXTURES, body_of, manifest, original_model
 from support.records import RUNS
 from support.sources import hugging_face_folder
 
@@ -25,7 +25,7 @@ PROMPT = "a photo of the small red fox on a blue stone in the river, at night"
 
 @torch.no_grad()
 def reference(original, ids):
-    body = getattr(original, "encoder", None) or original.base_model
+    body = body_of(original)
     return body(input_ids=ids[None], output_hidden_states=True)
 
 

@@ -83,6 +83,11 @@ def original_model(name, folder):
     return model_class.from_pretrained(folder, attn_implementation="eager", **options).eval()
 
 
+def body_of(original):
+    """The part of an original model that gives the hidden states."""
+    return getattr(original, "encoder", None) or original.base_model
+
+
 def for_transformers_4(config):
     """transformers 5 wrote the configs. It nests a VL model's text part, and the RoPE settings."""
     outer = dict(config)
@@ -98,14 +103,19 @@ def projector_of(name):
     return path if path.exists() else None
 
 
+def comfy_key(name, key):
+    for old, new in MODELS[name].comfyui_prefixes.items():
+        key = new + key.removeprefix(old) if key.startswith(old) else key
+    return key
+
+
 def comfy_weights(name):
     """The original weights under ComfyUI's names, without those that no encoder uses."""
     weights = {}
     for key, weight in original_weights(name).items():
         if key.startswith(MODELS[name].not_loaded):
             continue
-        for old, new in MODELS[name].comfyui_prefixes.items():
-            key = new + key.removeprefix(old) if key.startswith(old) else key
+        key = comfy_key(name, key)
         if ".experts." in key:  # transformers has [expert, in, out].
             key, weight = (
                 (key.replace("_bias", ".bias"), weight)

@@ -1,6 +1,7 @@
 """Imports the checkout as `lazygguf`, whatever its folder is called. As a script: the command."""
 
 import importlib.util
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,11 @@ def import_pack():
     sys.modules["lazygguf"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def copy_pack(folder):
+    unshipped = shutil.ignore_patterns(".*", "tests", "benchmarks", "build", "dist", "__pycache__")
+    shutil.copytree(ROOT, folder, ignore=unshipped, dirs_exist_ok=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from .loopback import LoopbackServer
-from .pack import ROOT
+from .pack import ROOT, copy_pack
 from .places import COMFYUI
 
 PACK_FOLDER = "ComfyUI-lazy.gguf"
@@ -107,8 +107,7 @@ class Server(LoopbackServer):
 
 @contextlib.contextmanager
 def serving(base, options=("--cpu",), pack_folder=PACK_FOLDER):
-    unshipped = shutil.ignore_patterns(".*", "tests", "benchmarks", "build", "dist", "__pycache__")
-    shutil.copytree(ROOT, base / "custom_nodes" / pack_folder, ignore=unshipped, dirs_exist_ok=True)
+    copy_pack(base / "custom_nodes" / pack_folder)
     for folder in (
         "models/text_encoders",
         "models/diffusion_models",

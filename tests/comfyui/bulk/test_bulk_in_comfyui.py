@@ -24,7 +24,7 @@ from support.encoders import IMAGE, load, load_for_flux
 from support.files import error, random_t5_base
 from support.folders import captions, contents, encodings_in
 from support.logs import warnings_in
-from support.pack import ROOT
+from support.pack import copy_pack
 from support.places import COMFYUI
 from support.shrunk import CASES, comfy_encoder, deeper, fitted, override
 from support.skipping import (
@@ -294,8 +294,7 @@ def test_inside_comfyui_the_type_is_enough(tmp_path):
     shutil.copytree(
         COMFYUI, root, ignore=shutil.ignore_patterns(".*", "custom_nodes", "__pycache__")
     )
-    unshipped = shutil.ignore_patterns(".*", "tests", "__pycache__")
-    shutil.copytree(ROOT, root / "custom_nodes/lazygguf", ignore=unshipped)
+    copy_pack(root / "custom_nodes/lazygguf")
     random_t5_base().quantized().write(root / "t5.gguf")
     arguments = ["encode", "t5.gguf", "a red fox", "--type", "stable_audio", "-o", "a.safetensors"]
     subprocess.run([sys.executable, "custom_nodes/lazygguf", *arguments], cwd=root, check=True)

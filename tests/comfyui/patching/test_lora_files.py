@@ -8,7 +8,6 @@ import pytest
 import torch
 from gguf import GGUFValueType as Value
 
-from fixtures.models import MODELS
 from lazygguf.container import read_gguf
 from lazygguf.errors import GGUFError
 from lazygguf.families.detect import identify
@@ -19,7 +18,7 @@ from support.architectures import as_ggml_writes
 from support.diffusion import lora_for, run, weights_of
 from support.files import Model, error
 from support.logs import warnings_in
-from support.originals import FIXTURES, LORAS, peft_lora, seeded
+from support.originals import FIXTURES, LORAS, comfy_key, peft_lora, seeded
 from support.shrunk import CASES, conditioning
 from support.twins import Subject
 
@@ -80,12 +79,8 @@ def test_an_adapter_with_comfyuis_names_as_molbal_has_it(prefix, alpha, flux, lo
 
 
 def differences_in_comfyui(name):
-    differences = {}
-    for key, difference in peft_lora(name)[1].items():
-        for old, new in MODELS[name].comfyui_prefixes.items():
-            key = new + key.removeprefix(old) if key.startswith(old) else key
-        differences[key.removesuffix(".weight")] = difference
-    return differences
+    differences = peft_lora(name)[1].items()
+    return {comfy_key(name, key).removesuffix(".weight"): each for key, each in differences}
 
 
 @pytest.mark.parametrize("name", LORAS)
