@@ -16,7 +16,7 @@ if find_spec("folder_paths") and find_spec("comfy"):
 
     from . import dequant, loader, nodes, ops  # noqa: F401  (other packs look for these)
     from .comfyui.compat import other_packs
-    from .comfyui.ui import editor, folders
+    from .comfyui.ui import editor, folders, routes
 
     NODE_CLASS_MAPPINGS.update(nodes.NODE_CLASS_MAPPINGS)
     NODE_DISPLAY_NAME_MAPPINGS.update(nodes.NODE_DISPLAY_NAME_MAPPINGS)
@@ -25,4 +25,4 @@ if find_spec("folder_paths") and find_spec("comfy"):
         host.OTHER_PACKS.attempt(
             other_packs.announce, sys.modules[__name__], [*NODE_CLASS_MAPPINGS]
         )
-    host.NODE_WARNINGS.attempt(editor.register_routes, _warnings)
+    host.NODE_WARNINGS.attempt(routes.register, _warnings)

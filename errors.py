@@ -19,8 +19,11 @@ DOWNLOAD_AGAIN = "Download the file again."
 ANOTHER_CONVERSION = "The file was made this way, so use another conversion of the model."
 
 # ComfyUI names a pack's modules by their whole path, which it would print before each message.
-# `web/lazygguf.js` knows our errors by this name.
+# `web/messages.js` knows our errors by this name.
 _MODULE = "lazygguf.errors"
+
+# The `extra` of a warning that is logged once and holds until a restart. The editor keeps it.
+SAID_ONCE = {"is_said_once": True}
 
 
 def printable(text: str) -> str:

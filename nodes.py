@@ -15,7 +15,7 @@ from .comfyui.compat.other_packs import TwoStepLoading
 from .comfyui.diffusion import controlnet_loader, unet_loader, vae_loader
 from .comfyui.layers import GGMLOps
 from .comfyui.patching import lora_loader
-from .comfyui.saving import save_files
+from .comfyui.saving import output_paths, save_files
 from .comfyui.text_encoders import clip_loader, type_advice
 from .comfyui.ui import editor, folders, inspection, is_changed, token_counts
 from .families.mmproj import AUTO, NONE
@@ -74,9 +74,7 @@ class UnetLoaderGGUF:
 
     @classmethod
     def IS_CHANGED(cls, unet_name: str | None = None, **options: Any) -> str:
-        return editor.repeat_warnings(
-            is_changed.DIFFUSION_MODELS.fingerprint(folders.UNET, unet_name)
-        )
+        return is_changed.DIFFUSION_MODELS.fingerprint(folders.UNET, unet_name)
 
     def load_unet(
         self,
@@ -160,7 +158,7 @@ class _CLIPLoader(TwoStepLoading):
         stamp = functools.partial(is_changed.ENCODERS.fingerprint, folders.CLIP)
         encoders = [stamp(inputs.get(name), mmproj == AUTO) for name in cls.FILE_INPUTS]
         projector = "" if mmproj in (AUTO, NONE) else stamp(mmproj)
-        return editor.repeat_warnings("".join(encoders) + projector)
+        return "".join(encoders) + projector
 
     @classmethod
     def VALIDATE_INPUTS(cls, mmproj: str | None = AUTO) -> bool | str:
@@ -277,8 +275,7 @@ class _FileLoader:
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> str:
-        fingerprint = cls.WATCH.fingerprint(cls.FOLDER_KEY, inputs.get(cls.FILE_INPUT))
-        return editor.repeat_warnings(fingerprint)
+        return cls.WATCH.fingerprint(cls.FOLDER_KEY, inputs.get(cls.FILE_INPUT))
 
     def _path(self, name: str) -> str:
         return self.WATCH.resolve(self.FOLDER_KEY, name)
@@ -341,7 +338,6 @@ class LoadLoraGGUF(_FileLoader):
         model: ModelPatcher | None = None,
         clip: CLIP | None = None,
     ) -> tuple[ModelPatcher | None, CLIP | None]:
-        editor.withdraw_warnings()
         path = self._path(lora_name)
         return lora_loader.load_lora(path, model, clip, strength_model, strength_clip)
 
@@ -371,6 +367,10 @@ class CLIPCacheGGUF:
         }
         return {"required": required}
 
+    @classmethod
+    def IS_CHANGED(cls, max_size_gb: float | None = None, **inputs: Any) -> int:
+        return caching.times_outgrown(max_size_gb)
+
     def cache(self, clip: CLIP, max_size_gb: float = DEFAULT_LIMIT / 10**9) -> tuple[CLIP]:
         return (caching.with_cache(clip, max_size_gb),)
 
@@ -388,7 +388,7 @@ class _ReportNode:
             key: is_changed.HEADERS.fingerprint(key, gguf_name, with_projector=True)
             for key in folders.keys_holding(gguf_name or "")
         }
-        return editor.repeat_warnings(str(stamps))
+        return str(stamps)
 
     def _files(self, gguf_name: str) -> list[tuple[str, list[str]]]:
         """Return each file of this name with the folders that it is in, text encoders first."""
@@ -435,8 +435,10 @@ class TokenizeGGUF(_ReportNode):
     def INPUT_TYPES(cls) -> Inputs:
         names = sorted({*folders.gguf_names(folders.CLIP), *folders.gguf_names(folders.UNET)})
         required = {
-            "gguf_name": _input(names, "The text encoder's GGUF file."),
-            "text": _input("STRING", "The prompt.", multiline=True),
+            "gguf_name": _input(
+                [*names, NONE], "The text encoder's GGUF file. With clip, none is needed."
+            ),
+            "text": _input("STRING", "The prompt.", multiline=True, dynamicPrompts=True),
         }
         optional = {
             "add_special": _input(
@@ -448,11 +450,20 @@ class TokenizeGGUF(_ReportNode):
         }
         return {"required": required, "optional": optional}
 
+    @classmethod
+    def VALIDATE_INPUTS(cls, gguf_name: str | None = None) -> bool:
+        """Accept a file that is gone, since `clip` needs none. Without it, the run says so."""
+        return True
+
     def tokenize(
         self, gguf_name: str, text: str, add_special: bool = True, clip: CLIP | None = None
     ) -> tuple[str, int]:
+        if clip is not None and (report := token_counts.report_on_encoders(clip, text)):
+            return editor.shown(report)
+        if gguf_name == NONE:
+            raise token_counts.no_tokenizer(self.TITLE, has_clip=clip is not None)
         path, _ = self._files(gguf_name)[0]
-        return editor.shown(token_counts.report_on_tokens(path, text, add_special, clip))
+        return editor.shown(token_counts.report_on_file(path, text, add_special, clip is not None))
 
 
 class CalibrateModelGGUF:
@@ -488,13 +499,16 @@ class _SaveNode:
     OUTPUT_TOOLTIPS = ("A line for each file that was written, with its size.",)
 
     PREFIX = _input(
-        "STRING", "The start of each name, in the output folder.", default="gguf/ComfyUI"
+        "STRING",
+        f"The start of each name, in the output folder. The GGUF loaders list {folders.SAVED}/. "
+        "It may have a date, as %date:yyyy-MM-dd%.",
+        default=f"{folders.SAVED}/ComfyUI",
     )
     AFTER = _input("LATENT", "A sampler's result, to save only once that has run.")
 
     @classmethod
-    def IS_CHANGED(cls, **inputs: Any) -> int:
-        return calibration.Gatherer.all_calls
+    def IS_CHANGED(cls, **inputs: Any) -> str:
+        return f"{calibration.Gatherer.all_calls} model calls, {output_paths.losses()} losses"
 
 
 class SaveImatrixGGUF(_SaveNode):
@@ -546,7 +560,7 @@ class SaveAsGGUF(_SaveNode):
         prompts: str = "",
         after: object = None,
     ) -> tuple[str]:
-        text = save_files.save(model, clip, type, filename_prefix, prompts if calibrate else None)
+        text = save_files.save(model, clip, type, filename_prefix, calibrate, prompts)
         return editor.shown((text,))
 
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import comfyui_version
 
-from ..errors import VERSION, GGUFError, brief, is_out_of_memory
+from ..errors import SAID_ONCE, VERSION, GGUFError, brief, is_out_of_memory
 
 logger = logging.getLogger("lazygguf")
 
@@ -153,6 +153,7 @@ class Feature:
             logger.warning(
                 "lazygguf: ComfyUI has changed (%s), so %s. %s. Update lazygguf.",
                 *(fault, self.plain_path, both_versions()),
+                extra=SAID_ONCE,
             )
         return not fault
 

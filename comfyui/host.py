@@ -49,7 +49,7 @@ NODES = _feature(
     _has("comfy.sd", "CLIP"),
     _has("comfy.sd1_clip", "SDClipModel"),
     _has("folder_paths", "folder_names_and_paths", "get_folder_paths", "get_filename_list"),
-    _has("folder_paths", "get_full_path"),
+    _has("folder_paths", "get_full_path", "get_output_directory"),
 )
 PACKED_LAYERS = _feature(
     "packed weights",
@@ -274,7 +274,7 @@ SAVING = _feature(
     _has("comfy.utils", "set_attr"),
     _has("comfy.model_base", "BaseModel", "SDXL", "ModelType"),
     _has(_MANAGEMENT, "get_torch_device", "free_memory"),
-    _has("folder_paths", "get_output_directory", "get_save_image_path"),
+    _has("folder_paths", "get_save_image_path"),
 )
 CALIBRATING = _feature(
     "calibrating a diffusion model",
@@ -309,7 +309,11 @@ MISPLACED_FILES = _feature(
 NODE_WARNINGS = _feature(
     "warnings on their nodes",
     _has("comfy_execution.utils", "get_executing_context"),
-    _has("comfy_execution.progress", "get_progress_state"),
+    _has("comfy_execution.progress", "get_progress_state", "ProgressRegistry.register_handler"),
+    _has("comfy_execution.progress", "ProgressHandler.start_handler"),
+    _has("comfy_execution.progress", "ProgressHandler.finish_handler"),
+    _has("comfy_execution.graph", "DynamicPrompt.get_original_prompt"),
+    _has("comfy_execution.graph", "DynamicPrompt.get_display_node_id"),
     _mentions("server", "prompt_queue", "get_history"),
     without="warnings reach only the log",
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import logging
 from collections.abc import Iterable
 
@@ -27,6 +28,8 @@ class FileCheck:
         self.scanner, self._refuses = Scanner(file, opened), refuses
         self._warned: set[Finding] = set()
         self._is_known_damaged = False
+        # ComfyUI tells a node by its context, and a warning about the file belongs to the loader.
+        self._context_of_load = contextvars.copy_context()
 
     def sample(self) -> None:
         self.report(self.scanner.sample_file())
@@ -41,7 +44,7 @@ class FileCheck:
             has_room = len(self._warned) < _MOST_WARNINGS
             if finding not in self._warned and (has_room or finding.is_certain):
                 self._warned.add(finding)
-                logger.warning("lazygguf: %s", finding.as_error())
+                self._context_of_load.copy().run(logger.warning, "lazygguf: %s", finding.as_error())
             if finding.is_certain:
                 self._is_known_damaged = True
                 return

@@ -36,6 +36,7 @@ def rows_of(report: Report) -> Rows:
         "Holds": f"{report.contents}, {report.family}" if report.family else report.contents,
         "Architecture": brief(report.architecture or "not tagged"),
         "Loads": report.node and "not checked. Inspect GGUF, in ComfyUI, tries it.",
+        "Damage": None,
         "Folder": report.folder,
         "Node": report.node,
         "Encoder": None,

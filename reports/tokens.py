@@ -44,6 +44,10 @@ def count_text(count: int) -> str:
     return "1 token" if count == 1 else f"{count} tokens"
 
 
+def token_line(token: int, text: str) -> str:
+    return f"{token:>7}  '{printable(text)}'"
+
+
 def tokens_as_text(tokens: Tokens, heading: str | None = None) -> str:
     lines = [heading or count_text(len(tokens.ids))]
     if tokens.lost:
@@ -52,5 +56,5 @@ def tokens_as_text(tokens: Tokens, heading: str | None = None) -> str:
     for token, piece, text in zip(tokens.ids, tokens.pieces, tokens.texts, strict=True):
         # SentencePiece's pieces are readable as they are, and show where their spaces stand.
         shown = piece if piece.replace("\u2581", " ") == text else text
-        lines.append(f"{token:>7}  '{printable(shown)}'")
+        lines.append(token_line(token, shown))
     return "\n".join(lines)

@@ -11,10 +11,10 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import GGUFError, is_out_of_memory
@@ -33,6 +33,30 @@ _SETTINGS = "lazygguf-cache.json"
 def checksum(key: str, result: Any) -> str:
     """Hash a result with its key, so that an entry under another name counts as damaged."""
     return fingerprint([key, result])
+
+
+class CacheEntry(NamedTuple):
+    last_used: int
+    size: int
+    path: str
+
+
+def _is_another_programs(path: str) -> bool:
+    """Tell whether a file that is named as an entry is a whole safetensors file of another kind.
+
+    Other programs name files by their SHA-256 too, and the folder is the user's choice.
+    """
+    try:
+        with safe_open(path, "pt") as file:
+            return FORMAT not in (file.metadata() or {})
+    except SafetensorError:
+        return False
+
+
+def _remove(entry: CacheEntry) -> None:
+    with contextlib.suppress(OSError):
+        if not _is_another_programs(entry.path):
+            os.remove(entry.path)
 
 
 @dataclass(frozen=True)
@@ -117,20 +141,29 @@ class EncodingCache:
         write_whole(self._path(key), contents)
         return len(contents)
 
-    def trim(self) -> None:
-        """Remove the least recently used entries, until the others are within the limit."""
-        if self.chosen_limit is not None:
-            self._store_limit()
-        remove_dead_partials(self.folder)
+    def entries(self) -> list[CacheEntry]:
+        """Return the entries, the most recently used first."""
         entries = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as files:
             for file in (file for file in files if _ENTRY.fullmatch(file.name)):
                 with contextlib.suppress(OSError):
                     stat = file.stat()
-                    entries.append((stat.st_mtime_ns, stat.st_size, file.path))
+                    entries.append(CacheEntry(stat.st_mtime_ns, stat.st_size, file.path))
+        return sorted(entries, reverse=True)
+
+    def trim(self) -> None:
+        """Remove the least recently used entries, until the others are within the limit."""
+        if self.chosen_limit is not None:
+            self._store_limit()
+        remove_dead_partials(self.folder)
         total, limit = 0, self.limit
-        for _, size, path in sorted(entries, reverse=True):
-            total += size
+        for entry in self.entries():
+            total += entry.size
             if total > limit:
-                with contextlib.suppress(OSError):
-                    os.remove(path)
+                _remove(entry)
+
+    def empty(self) -> None:
+        """Remove every entry. The limit and the digests of model files stay."""
+        remove_dead_partials(self.folder)
+        for entry in self.entries():
+            _remove(entry)

@@ -21,7 +21,7 @@ _CONVERT = "Use a GGUF made by llama.cpp's converter, which stores the tokenizer
 _STRAY_BYTES = {0xDC00 + byte: f"<0x{byte:02X}>" for byte in range(128, 256)}
 
 
-def _with_bytes_spelled(data: bytes) -> str:
+def with_bytes_spelled(data: bytes) -> str:
     return data.decode(errors="surrogateescape").translate(_STRAY_BYTES)
 
 
@@ -161,7 +161,7 @@ class Tokenizer(ABC):
         return [
             self.vocab.tokens[token]
             if self.vocab.types[token] in markers
-            else _with_bytes_spelled(self._bytes(token))
+            else with_bytes_spelled(self._bytes(token))
             for token in self._checked(ids)
         ]
 

@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.nn import Parameter, Sequential
 
 from ...dequant import dequantize_tensor
+from ...errors import SAID_ONCE
 from ...quant.samples import random_rows
 from ...quant.tensor import GGMLTensor
 from ..feature import both_versions, error_summary, may_be_a_change
@@ -114,7 +115,8 @@ def _compare(steps: Steps, as_packed: AsPacked, has_patches: bool = True) -> str
             why = f"ComfyUI's patcher could not be checked ({error_summary(error)})"
             if has_patches:
                 return why
-            logger.warning("lazygguf: %s, so LoRAs may be refused. %s.", why, both_versions())
+            message = "lazygguf: %s, so LoRAs may be refused. %s."
+            logger.warning(message, why, both_versions(), extra=SAID_ONCE)
             return None
         for step, found in steps(as_packed(_patcher(is_packed=True)), has_patches):
             if not _are_close(found, expected[step]):

@@ -18,6 +18,7 @@ from ...storage.results import has_only_finite_values
 from .. import host
 from ..caching import cached
 from ..caching.build_record import forget_build
+from ..caching.status import CacheStatus
 from .encode_progress import encode_progress_bar
 from .skipping import release_layers_that_will_run
 
@@ -46,6 +47,7 @@ class CLIP(comfy.sd.CLIP):
     """The class of the CLIPs from our loaders. Other packs know an encoder by this class name."""
 
     disk_cache: EncodingCache | None = None
+    cache_status: CacheStatus | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "patcher":  # Some packs set it to None, to free the model.
@@ -57,7 +59,7 @@ class CLIP(comfy.sd.CLIP):
     def clone(self, *args: Any, **options: Any) -> comfy.sd.CLIP:
         clone = super().clone(*args, **options)
         clone.__class__ = type(self)
-        clone.disk_cache = self.disk_cache
+        clone.disk_cache, clone.cache_status = self.disk_cache, self.cache_status
         if clone.patcher.model is not self.patcher.model:
             clone.cond_stage_model = clone.patcher.model
         return clone

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+from pathlib import Path
 
 import folder_paths
 
@@ -31,8 +32,22 @@ _COMFYUI_KEYS = {
 # Users put GGUF files in these too.
 _WRONG_KEYS = ("checkpoints", "clip_vision")
 
+# The subfolder of ComfyUI's output folder to which Save as GGUF writes by default.
+SAVED = "gguf"
+
 # By folder: its files, and when it and its subfolders were last changed.
 _searches: dict[str, tuple[list[str], dict[str, float]]] = {}
+
+
+def _saved_folder() -> str:
+    return os.path.join(folder_paths.get_output_directory(), SAVED)
+
+
+def name_within(folder: str, path: str) -> str | None:
+    """Return a file's name as a menu of this folder would have it, or None if it is elsewhere."""
+    file = Path(os.path.abspath(path))
+    base = os.path.abspath(folder)
+    return str(file.relative_to(base)) if file.is_relative_to(base) else None
 
 
 def register_folders() -> None:
@@ -40,6 +55,7 @@ def register_folders() -> None:
     known = folder_paths.folder_names_and_paths
     for key, comfyui_key in _COMFYUI_KEYS.items():
         paths = [*folder_paths.get_folder_paths(comfyui_key), *known.get(key, ([],))[0]]
+        paths += [_saved_folder()] if key in (UNET, CLIP) else []
         known[key] = (list(dict.fromkeys(paths)), {".gguf"})
 
 
@@ -54,13 +70,40 @@ def _one_part_of_each(names: list[str]) -> list[str]:
     return list(models.values())
 
 
-def gguf_names(key: str) -> list[str]:
-    """Return the GGUF files under a folder key, for a menu.
+@functools.lru_cache(maxsize=1024)
+def _kind_of(path: str, size: int, modified: float) -> FileKind:
+    try:
+        return identify(read_gguf(path)).kind
+    except GGUFError:  # Choosing it will say what is wrong.
+        return FileKind.UNKNOWN
 
-    Files are listed by name alone, so that no damaged file can break a menu.
-    """
+
+def _is_saved_for_another_loader(key: str, name: str) -> bool:
+    """Tell whether a file is of another kind, in the one folder that holds several kinds."""
+    path = os.path.join(_saved_folder(), name)
+    try:
+        kind = _kind_of(path, os.path.getsize(path), os.path.getmtime(path))
+    except OSError:
+        return False
+    is_of_another_kind = kind not in (_KINDS[key], FileKind.UNKNOWN)
+    return is_of_another_kind and folder_paths.get_full_path(key, name) == path
+
+
+def _all_names(key: str) -> list[str]:
     register_folders()
     return _one_part_of_each(folder_paths.get_filename_list(key))
+
+
+def gguf_names(key: str) -> list[str]:
+    """Return the GGUF files under a folder key, for a menu. No damaged file can break it."""
+    return [name for name in _all_names(key) if not _is_saved_for_another_loader(key, name)]
+
+
+def name_in_menu(key: str, path: str) -> str | None:
+    """Return the name under which a loader lists a file, or None if it does not."""
+    register_folders()
+    names = (name_within(folder, path) for folder in folder_paths.get_folder_paths(key))
+    return next(filter(None, names), None)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,7 +150,7 @@ def _all_stray_names() -> list[str]:
 def names_anywhere() -> list[str]:
     """Return all GGUF files, with those that were put in a folder where no loader looks."""
     strays = host.MISPLACED_FILES.attempt(_all_stray_names) or []
-    return sorted({*(name for key in KEYS for name in gguf_names(key)), *strays})
+    return sorted({*(name for key in KEYS for name in _all_names(key)), *strays})
 
 
 def encoder_file_names() -> list[str]:
@@ -126,6 +169,12 @@ def keys_holding(name: str) -> list[str]:
 
 def folder_of(key: str) -> str:
     return f"models/{_COMFYUI_KEYS.get(key, key)}"
+
+
+def place_of(path: str) -> str | None:
+    """Return a file's folder as "output/gguf", or None if it is not in the output folder."""
+    name = name_within(folder_paths.get_output_directory(), path)
+    return name and Path("output", name).parent.as_posix()
 
 
 def resolve(key: str, name: str) -> str:

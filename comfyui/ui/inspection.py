@@ -6,6 +6,7 @@ of a diffusion model or an encoder.
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 
 import comfy.model_management
@@ -28,10 +29,16 @@ from ..text_encoders import model_fixes
 from ..text_encoders.clip_loader import build_clip
 from ..text_encoders.state_dicts import read_state_dicts
 from ..text_encoders.type_advice import as_offered
+from . import folders
 from .editor import collecting_warnings
 
 _ANY_TYPE = "stable_diffusion"
 _NO_LOADER = "no. No node of lazygguf's loads this kind of file."
+_DAMAGE_NOT_CHECKED = (
+    "not checked. Inspect has not read the weights for damage. The command lazygguf verify does."
+)
+# Their loaders check every weight as they load.
+_READ_WHOLE = (FileKind.VAE, FileKind.LORA)
 
 
 @dataclass
@@ -186,11 +193,7 @@ def _ask_the_loaders(report: Report, identified: IdentifiedFile) -> Rows:
     return _as_encoder(report, identified)
 
 
-def report_on_file(path: str, found_in: list[str]) -> str:
-    """Return the text that Inspect GGUF shows for a file.
-
-    `found_in` has the folders through which ComfyUI reaches the file, as models/vae.
-    """
+def _rows_on(path: str, found_in: list[str]) -> Rows:
     identified = identify(read_gguf(path))
     report = describe_file(identified)
     checked = _ask_the_loaders(report, identified)
@@ -198,7 +201,23 @@ def report_on_file(path: str, found_in: list[str]) -> str:
     for entry in report.uses:
         entry.node = TITLES[entry.node]
     rows = report_text.rows_of(report) | checked
-    rows["File"] = f"{rows['File']}, in {found_in[0]}"
     if report.folder and report.folder not in found_in:
         rows["Folder"] = f"wrong. Move it to {report.folder}, and press R to refresh the lists."
+    if identified.kind not in _READ_WHOLE and not str(rows["Loads"]).startswith("no:"):
+        rows["Damage"] = _DAMAGE_NOT_CHECKED
+    return rows
+
+
+def report_on_file(path: str, found_in: list[str]) -> str:
+    """Return the text that Inspect GGUF shows for a file, be it unreadable.
+
+    `found_in` has the folders through which ComfyUI reaches the file, as models/vae.
+    """
+    try:
+        rows = _rows_on(path, found_in)
+    except GGUFError as refusal:
+        name = os.path.basename(path)
+        is_of_this_file = os.path.basename(refusal.path) == name
+        rows = {"File": name, "Loads": f"no: {refusal.explanation if is_of_this_file else refusal}"}
+    rows["File"] = f"{rows['File']}, in {folders.place_of(path) or found_in[0]}"
     return report_text.rows_as_text(rows)

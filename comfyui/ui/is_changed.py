@@ -9,7 +9,7 @@ from ...errors import GGUFError
 from ...families.detect import identify
 from ...families.mmproj import choose_mmproj, projector_paths_beside
 from ...storage.fingerprints import Stamps, stamps
-from . import folders
+from . import folders, runs
 
 
 @functools.lru_cache(maxsize=64)
@@ -40,6 +40,8 @@ class FileWatch:
 
     ComfyUI gives `IS_CHANGED` None for a name that arrives over a link, so such a node may be
     reading any of them. It runs again once whenever one of them has been replaced.
+
+    Every loader comes here first, also inside another pack's node. So this follows the run.
     """
 
     def __init__(self) -> None:
@@ -53,12 +55,14 @@ class FileWatch:
 
     def resolve(self, key: str, name: str, with_projector: bool = False) -> str:
         """Return the path of a file that a node is about to read, and watch that file."""
+        runs.follow()
         path = folders.resolve(key, name)
         self._update((key, name, with_projector))
         return path
 
     def fingerprint(self, key: str, name: str | None, with_projector: bool = False) -> str:
         """Return the stamps of the named file, or without a name the count of replacements."""
+        runs.follow()
         if name is not None:
             return _fingerprint(key, name, with_projector)
         for file in list(self._read):

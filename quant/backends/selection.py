@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...errors import brief, is_out_of_memory
+from ...errors import SAID_ONCE, brief, is_out_of_memory
 from ..formats import Format
 from ..once import Once
 from . import ranking, self_check, torch_ops, via_cpu
@@ -65,6 +65,7 @@ def _warn_once(faults: dict[str, str], device: torch.device, instead: str) -> No
             logger.warning(
                 "lazygguf: using %s in place of the %s kernel on %s: %s",
                 *(instead, name, device, fault),
+                extra=SAID_ONCE,
             )
 
 
@@ -116,4 +117,5 @@ def suggest_llvmlite(device: torch.device) -> None:
             "lazygguf: this encoder runs on the CPU, where llvmlite would make it faster. To "
             "install it, run this and then start again: %s -m pip install llvmlite",
             sys.executable,
+            extra=SAID_ONCE,
         )

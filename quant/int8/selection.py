@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ...errors import is_out_of_memory
+from ...errors import SAID_ONCE, is_out_of_memory
 from ..backends import selection
 from ..formats import Format
 from ..once import Once
@@ -57,7 +57,8 @@ def choose(device: torch.device, fmt: Format, dtype: torch.dtype) -> Product | s
 
 def _warn(device: torch.device, why: str) -> None:
     _warned.add(device)
-    logger.warning("lazygguf: matmul is exact on %s and not int8, because %s.", device, why)
+    message = "lazygguf: matmul is exact on %s and not int8, because %s."
+    logger.warning(message, device, why, extra=SAID_ONCE)
 
 
 def product_for(device: torch.device, fmt: Format, dtype: torch.dtype) -> Product | None:

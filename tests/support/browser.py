@@ -1,5 +1,7 @@
 """ComfyUI's front end in headless Chromium."""
 
+import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -7,12 +9,39 @@ from pathlib import Path
 
 import pytest
 
+from lazygguf.quantize.demo import write_gguf
+
+from .places import from_hub
+from .server import node, serving
+
+T5 = "t5-base-Q8_0.gguf"
+MARKUP = "<img src=x onerror='window.ran=1'> **bold** [a](https://b)"
 SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Minimap.Visible": False,
     "Comfy.Notification.ShowVersionUpdates": False,
     "Comfy.VersionCompatibility.DisableWarnings": True,
 }
+
+
+@contextlib.contextmanager
+def serving_t5_base(base):
+    """A server that has the real t5-base."""
+    (base / "models/text_encoders").mkdir(parents=True)
+    folder = from_hub("google-t5/t5-base", "config.json", "tokenizer.json", "model.safetensors")
+    write_gguf(folder, base / "models/text_encoders" / T5)
+    # In a folder whose name has a dot, the editor finds no help pages.
+    with serving(base, pack_folder="lazygguf") as running:
+        yield running
+    shutil.rmtree(base)
+
+
+def encoding(type_name="stable_audio", text="a red fox", file=T5):
+    return {
+        "1": node("CLIPLoaderGGUF", clip_name=file, type=type_name),
+        "2": node("CLIPTextEncode", text=text, clip=["1", 0]),
+        "3": node("PreviewAny", source=["2", 0]),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -30,13 +59,23 @@ def page(server):
         browser = playwright.chromium.launch(
             executable_path=chromium, args=["--disable-gpu", "--disable-quic"]
         )
-        page = browser.new_page(viewport={"width": 1480, "height": 800})
-        page.set_default_timeout(60_000)
+        page = browser.new_page(viewport={"width": 1366, "height": 768})
+        page.set_default_timeout(12_000)
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         page.goto(server.url)
         wait_until_ready(page)
         yield page
         browser.close()
+
+
+@pytest.fixture(scope="module", params=["classic", "nodes-2.0"])
+def renderer(request, page):
+    """Each of the editor's renderers in turn."""
+    page.evaluate(
+        "on => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)",
+        request.param != "classic",
+    )
+    return request.param
 
 
 def wait_until_ready(page):
@@ -67,23 +106,116 @@ BUILD = """async nodes => {
 
 LISTEN = """() => {
     window.ended = null;
-    for (const kind of ["execution_success", "execution_error"])
+    for (const kind of ["execution_success", "execution_error", "execution_interrupted"])
         app.api.addEventListener(kind, ({detail}) => { window.ended = detail; }, {once: true});
 }"""
+# The editor notes a change only at a key or a click.
+NOTE_CHANGES = """() => {
+    const tracker = app.extensionManager.workflow.activeWorkflow.changeTracker;
+    (tracker.captureCanvasState ?? tracker.checkState).call(tracker);
+}"""
+
+
+def execute(page, name):
+    page.evaluate("name => app.extensionManager.command.execute(name)", name)
+
+
+def settle(page):
+    """Wait until the page has drawn what it knows, so that a test may say what is absent."""
+    page.evaluate("async () => { for (let n = 4; n--; ) await new Promise(requestAnimationFrame) }")
 
 
 def build(page, graph):
     """A new workflow, from one in the API's format. A node may have a `pos` and a `size`."""
-    page.evaluate("() => app.extensionManager.command.execute('Comfy.RefreshNodeDefinitions')")
+    execute(page, "Comfy.RefreshNodeDefinitions")
     page.evaluate(BUILD, graph)
+    page.evaluate("() => app.extensionManager.toast.removeAll()")
+    settle(page)
+    page.evaluate(NOTE_CHANGES)
+
+
+def set_value(page, node_id, name, value):
+    script = """([id, name, value]) => {
+        app.graph.getNodeById(id).widgets.find(widget => widget.name == name).value = value;
+        app.canvas.setDirty(true, true);
+    }"""
+    page.evaluate(script, [node_id, name, value])
+    page.evaluate(NOTE_CHANGES)
+
+
+def start(page):
+    page.evaluate(LISTEN)
+    page.get_by_test_id("queue-button").click()
+
+
+def finish(page):
+    """Returns the error's message, or None."""
+    page.wait_for_function("window.ended", timeout=300_000)
+    settle(page)
+    return page.evaluate("window.ended.exception_message")
 
 
 def run(page):
     """Press Run. Returns the error's message, or None."""
-    page.evaluate(LISTEN)
-    page.get_by_test_id("queue-button").click()
-    page.wait_for_function("window.ended", timeout=300_000)
-    return page.evaluate("window.ended.exception_message")
+    start(page)
+    return finish(page)
+
+
+def report(page, having=""):
+    """The text of a report, once it has these words."""
+    found = page.locator(".lazygguf-text:visible", has_text=having).first
+    found.wait_for()
+    return found.inner_text()
+
+
+def callout(page, node_id):
+    return page.locator(f'.lazygguf-callout[data-of-node="{node_id}"]')
+
+
+def said(page, node_id, kind="warning", having=""):
+    """The warnings or errors on a node's card, once one has these words."""
+    rows = callout(page, node_id).locator(f".lazygguf-{kind}:visible")
+    rows.filter(has_text=having).first.wait_for()
+    return rows.all_inner_texts()
+
+
+def signs(page):
+    """The ids of the nodes that have a sign."""
+    settle(page)
+    script = "all => all.map(each => each.dataset.ofNode).sort()"
+    return page.locator(".lazygguf-callout").evaluate_all(script)
+
+
+def node_boxes(page):
+    """Each node's place on the screen, by its id. Nodes 2.0 has an element for it."""
+    script = """() => Object.fromEntries(app.canvas.graph.nodes.map(node => {
+        const element = document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
+        if (element) return [node.id, element.getBoundingClientRect().toJSON()];
+        const {ds, canvas} = app.canvas, origin = canvas.getBoundingClientRect();
+        const [left, top, width, height] = node.getBounding();
+        const [x, y] = ds.convertOffsetToCanvas([left, top]);
+        const size = {width: width * ds.scale, height: height * ds.scale};
+        return [node.id, {x: x + origin.x, y: y + origin.y, ...size}];
+    }))"""
+    settle(page)
+    return page.evaluate(script)
+
+
+def overlapping(boxes):
+    """The pairs of names whose boxes overlap."""
+
+    def along(a, b, start, length):
+        return min(a[start] + a[length], b[start] + b[length]) - max(a[start], b[start]) > 1
+
+    return [
+        (one, other)
+        for (one, a), (other, b) in itertools.combinations(boxes.items(), 2)
+        if along(a, b, "x", "width") and along(a, b, "y", "height")
+    ]
+
+
+def saved_nodes(page):
+    return page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize())).nodes")
 
 
 def toggle_panel(page):
@@ -92,5 +224,6 @@ def toggle_panel(page):
 
 def screenshot(page, name):
     if folder := os.environ.get("LAZYGGUF_SCREENSHOTS"):
-        page.wait_for_timeout(2500)
-        page.screenshot(path=Path(folder, f"{name}.png"))
+        page.wait_for_timeout(1500)
+        is_vue = page.evaluate("LiteGraph.vueNodesMode")
+        page.screenshot(path=Path(folder, f"{name}{'-2.0' if is_vue else ''}.png"))

@@ -18,3 +18,9 @@ def zero_tail(path, share):
 def put_nan(path, name, block_bytes=34, block=5):
     """Into the scale at the start of a block."""
     return overwrite(path, read_gguf(path).tensors[name].offset + block * block_bytes, b"\x00\x7e")
+
+
+def with_a_small_hole(path):
+    """Zero a few rows of a T5, which the samples of a load miss and its first encode finds."""
+    tensor = read_gguf(path).tensors["enc.blk.5.ffn_up.weight"]
+    return overwrite(path, tensor.offset + tensor.nbytes // 3 + 100, bytes(8192))

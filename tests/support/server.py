@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import sys
 
@@ -120,6 +121,8 @@ def serving(base, options=("--cpu",), pack_folder=PACK_FOLDER):
         (base / folder).mkdir(parents=True, exist_ok=True)
     command = [sys.executable, COMFYUI / "main.py", "--listen", "127.0.0.1", "--disable-api-nodes"]
     command += ["--base-directory", base, "--database-url", f"sqlite:///{base / 'user/comfyui.db'}"]
+    if front_end := os.environ.get("COMFYUI_FRONT_END_PATH"):
+        command += ["--front-end-root", front_end]
     with Server.started([*command, *options], base) as server:
         server.until(lambda: server.call("/system_stats"))
         yield server

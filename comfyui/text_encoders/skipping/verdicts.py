@@ -19,6 +19,7 @@ import comfy.sd1_clip
 import folder_paths
 import torch
 
+from ....errors import SAID_ONCE
 from ....storage.atomic import write_whole
 from ...feature import both_versions
 from ...source_digest import SourceWasUpdated, digest_of_sources
@@ -127,5 +128,6 @@ def is_trusted(clip_model: Any, kind: Kind, length: int, prove: Callable[[], boo
             "lazygguf: ComfyUI has changed, and %s would alter the result of %s. So that is off, "
             "which is slower. %s. Update lazygguf.",
             *(kind.value, type(clip_model).__name__, both_versions()),
+            extra=SAID_ONCE,
         )
     return known()[key]

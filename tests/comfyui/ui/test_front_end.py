@@ -1,4 +1,4 @@
-"""What a user sees of the nodes, in ComfyUI's real front end."""
+"""The nodes' menus, rows and help pages, in ComfyUI's real front end."""
 
 import json
 import shutil
@@ -6,65 +6,42 @@ import shutil
 import pytest
 
 from lazygguf import NODE_CLASS_MAPPINGS
-from lazygguf.quantize.demo import write_gguf
 from support import marks
-from support.browser import build, run, screenshot, toggle_panel, wait_until_ready
-from support.diffusion import weights_of
+from support.browser import (
+    T5,
+    build,
+    callout,
+    encoding,
+    report,
+    run,
+    said,
+    screenshot,
+    serving_t5_base,
+    toggle_panel,
+)
 from support.files import Model
 from support.originals import FIXTURES, projector_of
-from support.places import from_hub
-from support.server import node, serving
+from support.server import node
 
 pytestmark = marks.browser
 
-T5, WAN = "t5-base-Q8_0.gguf", "wan-Q8_0.gguf"
-MARKUP = "<img src=x onerror='window.ran=1'> **bold** [a](https://b)"
+WAN = "wan.gguf"
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     base = tmp_path_factory.mktemp("front-end")
     (base / "custom_nodes/ComfyUI-MultiGPU").mkdir(parents=True)  # The cause of a warning at start.
-    encoders = base / "models/text_encoders"
-    encoders.mkdir(parents=True)
-    folder = from_hub("google-t5/t5-base", "config.json", "tokenizer.json", "model.safetensors")
-    write_gguf(folder, encoders / T5)
-    Model.of(weights_of("wan"), "wan").quantized().write(base / "models/diffusion_models" / WAN)
-    shutil.copy(FIXTURES / "qwen3.gguf", encoders)
-    shutil.copy(projector_of("gemma3"), encoders / "eyes.gguf")
-    # In a folder whose name has a dot, the editor finds no help pages.
-    with serving(base, pack_folder="lazygguf") as running:
+    with serving_t5_base(base) as running:
+        shutil.copy(FIXTURES / "qwen3.gguf", base / "models/text_encoders")
+        shutil.copy(projector_of("gemma3"), base / "models/text_encoders/eyes.gguf")
+        (base / "models/diffusion_models" / WAN).touch()
         yield running
-    shutil.rmtree(base)
-
-
-def shown(page, kind="text"):
-    others = "" if kind == "error" else ":not(.lazygguf-error)"
-    element = page.locator(f".lazygguf-{kind}{others}:visible").first
-    element.wait_for()
-    return element.inner_text()
 
 
 def values_in_menu(page, name):
     script = "name => app.graph.nodes[0].widgets.find(w => w.name == name).options.values"
     return page.evaluate(script, name)
-
-
-def encoding(type_name, text="a red fox"):
-    return {
-        "1": node("CLIPLoaderGGUF", clip_name=T5, type=type_name),
-        "2": node("CLIPTextEncode", text=text, clip=["1", 0]),
-    }
-
-
-def sampling_wan_with_t5_base():
-    sampler = dict(model=["3", 0], positive=["2", 0], negative=["2", 0], latent_image=["4", 0])
-    return encoding("wan") | {
-        "3": node("UnetLoaderGGUF", unet_name=WAN) | {"pos": [100, 480]},
-        "4": node("EmptyHunyuanLatentVideo", width=64, height=64, length=1) | {"pos": [100, 600]},
-        "5": node("KSampler", steps=1, **sampler) | {"pos": [510, 420]},
-        "6": node("PreviewAny", source=["5", 0]) | {"pos": [920, 600]},
-    }
 
 
 def test_a_warning_from_the_start_of_comfyui_is_shown(page):
@@ -73,89 +50,8 @@ def test_a_warning_from_the_start_of_comfyui_is_shown(page):
     page.evaluate("() => app.extensionManager.toast.removeAll()")
 
 
-def test_inspect_alone_detects_a_diffusion_model_and_names_what_goes_with_it(page):
-    build(page, {"1": node("InspectGGUF", gguf_name=WAN)})
-    assert run(page) is None
-    report = " ".join(shown(page).split())
-    assert "diffusion model, Wan" in report and "Loads: yes" in report
-    assert "Encoder: UMT5-XXL, in CLIPLoader (GGUF) Type: wan VAE: Wan 2.1's" in report
-    screenshot(page, "inspect-diffusion")
-    saved = page.evaluate("async () => await app.graphToPrompt()")
-    assert saved["workflow"]["nodes"][0]["widgets_values"] == [WAN]
-    assert saved["output"]["1"]["inputs"] == {"gguf_name": WAN}
-
-
-def test_inspect_finds_a_misplaced_file_and_shows_its_text_as_text(page, server):
-    model = Model.fixture("qwen3.5")
-    model.metadata["general.name"] = MARKUP
-    model.write(server.base / "models/checkpoints/stray.gguf")
-    build(page, {"1": node("InspectGGUF", gguf_name="stray.gguf")})
-    assert "stray.gguf" in values_in_menu(page, "gguf_name") and run(page) is None
-    report = shown(page)
-    assert MARKUP in report and "Move it to models/text_encoders" in report
-    assert "no: this ComfyUI" in report and "Type:" not in report
-    assert page.locator(".lazygguf-text :not(div)").count() == 0 and not page.evaluate("window.ran")
-    screenshot(page, "inspect-misplaced")
-
-
-def test_a_wrong_type_is_pointed_out_on_the_loader_and_at_the_sampler(page, server):
-    build(page, sampling_wan_with_t5_base())
-    size = page.evaluate("[...app.graph.getNodeById(1).size]")
-    assert run(page).startswith(f"{WAN}: the text encoder does not fit this model. For Wan, load")
-    assert "the text encoder does not fit this model" in shown(page, "error")
-    warning = shown(page, "warnings")
-    assert f"the type wan does not fit {T5}" in warning and "set type to stable_audio" in warning
-    assert warning.removeprefix("⚠ ") in server.log()
-    screenshot(page, "wrong-type")
-    assert page.evaluate("app.graph.serialize().nodes.find(node => node.id == 1).size") == size
-
-    # The loader is cached now, and the page has forgotten.
-    page.reload()
-    wait_until_ready(page)
-    page.evaluate("() => app.extensionManager.toast.removeAll()")
-    build(page, sampling_wan_with_t5_base())
-    loads = server.log().count(f"{T5}: T5")
-    assert run(page) and shown(page, "warnings") == warning
-    assert server.log().count(f"{T5}: T5") == loads
-
-    page.evaluate("() => { app.graph.getNodeById(1).widgets[1].value = 'stable_audio'; }")
-    assert "does not fit this model" in run(page)
-    page.locator(".lazygguf-warnings:not(.lazygguf-error)").wait_for(state="detached")
-    assert page.evaluate("[...app.graph.getNodeById(1).size]") == size
-
-
-def test_an_error_shows_its_remedy_on_the_node_and_in_the_panel(page, server):
-    shutil.copy(
-        server.base / "models/diffusion_models" / WAN, server.base / "models/text_encoders/w.gguf"
-    )
-    graph = encoding("wan") | {"3": node("PreviewAny", source=["2", 0]) | {"pos": [510, 420]}}
-    graph["1"]["inputs"]["clip_name"] = "w.gguf"
-    build(page, graph)
-    assert run(page) and "load it with Unet Loader (GGUF)" in shown(page, "error")
-    page.get_by_test_id("error-overlay-see-errors").click()
-    panel = page.get_by_test_id("properties-panel")
-    panel.get_by_text("lazygguf.errors.GGUFError: w.gguf: ").first.wait_for()
-    screenshot(page, "error-panel")
-    toggle_panel(page)
-    page.evaluate("name => { app.graph.getNodeById(1).widgets[0].value = name; }", T5)
-    assert run(page) is None and page.locator(".lazygguf-error").count() == 0
-
-
-def test_tokenize_shows_text_and_the_encoders_count(page):
-    build(page, {"1": node("TokenizeGGUF", gguf_name="qwen3.gguf", text="a 狐\n")})
-    assert run(page) is None
-    assert "'<0xE7>'" in shown(page) and "'\\n'" in shown(page) and "Ċ" not in shown(page)
-    screenshot(page, "tokenize-bytes")
-    graph = encoding("stable_audio")
-    graph["2"] = node("TokenizeGGUF", gguf_name=T5, text="a (red:1.2) 狐", clip=["1", 0])
-    build(page, graph)
-    assert run(page) is None
-    assert "6 tokens reach t5base" in shown(page) and "cannot read them: 狐" in shown(page)
-    screenshot(page, "tokenize-clip")
-
-
 def test_a_long_encode_shows_its_progress(page):
-    graph = encoding("stable_audio", "fox " * 400) | {"3": node("PreviewAny", source=["2", 0])}
+    graph = encoding(text="fox " * 400)
     build(page, graph)
     page.evaluate("""() => {
         window.steps = [];
@@ -174,7 +70,7 @@ def test_the_menus_of_projectors_and_split_files(page, server):
     Model.fixture("gemma2").write(encoders / "parts/m.gguf", split_max_tensors=10)
     first, second, *others = sorted((encoders / "parts").iterdir())
     first.unlink()
-    graph = encoding("lumina2") | {"3": node("PreviewAny", source=["2", 0])}
+    graph = encoding("lumina2")
     graph["1"]["inputs"]["clip_name"] = f"parts/{second.name}"
     build(page, graph)
     assert values_in_menu(page, "mmproj") == ["auto", "none", "eyes.gguf"]
@@ -224,6 +120,20 @@ def test_a_loader_hides_only_what_is_unused_and_has_no_room(matmul, page):
     assert (inputs["device"], inputs["matmul"]) == ("cpu", "int8" if matmul else "exact")
 
 
+def test_a_message_about_mmproj_offers_the_hidden_input(page):
+    loader = dict(id=1, type="CLIPLoaderGGUF", pos=[150, 120], size=[315, 82], flags={}, mode=0)
+    loader["widgets_values"] = ["eyes.gguf", "stable_audio"]
+    page.evaluate("saved => app.loadGraphData(saved)", dict(nodes=[loader], links=[], version=0.4))
+    page.evaluate("""() => {
+        const preview = app.graph.add(LiteGraph.createNode("PreviewAny"));
+        preview.pos = [600, 120];
+        app.graph.getNodeById(1).connect(0, preview, 0);
+    }""")
+    assert "mmproj" in run(page)
+    callout(page, 1).get_by_text("Show device, mmproj and matmul").click()
+    assert not page.evaluate("app.graph.getNodeById(1).widgets.some(widget => widget.hidden)")
+
+
 @pytest.mark.parametrize("name", NODE_CLASS_MAPPINGS)
 def test_a_help_page_fits_its_panel(name, page):
     page.evaluate("saved => app.loadGraphData(saved)", dict(nodes=[], links=[], version=0.4))
@@ -246,24 +156,18 @@ def test_a_help_page_fits_its_panel(name, page):
     toggle_panel(page)
 
 
-def overview():
-    return {
-        "1": node("InspectGGUF", gguf_name=T5) | {"pos": [80, 210], "size": [640, 440]},
-        "2": node("CLIPLoaderGGUF", clip_name=T5, type="wan")
-        | {"pos": [740, 210], "size": [290, 130]},
-        "3": node("TokenizeGGUF", gguf_name=T5, text="A (red:1.2) fox 狐", clip=["2", 0])
-        | {"pos": [1070, 210], "size": [320, 440]},
-    }
-
-
-@pytest.mark.parametrize("vue_nodes", [False, True])
-def test_the_three_together_in_either_renderer(vue_nodes, page):
+def test_the_three_together(page, renderer):
     """The first screenshot, cropped to the nodes, is the README's."""
-    set_renderer = "on => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)"
-    page.evaluate(set_renderer, vue_nodes)
-    build(page, overview())
+    inspect = node("InspectGGUF", gguf_name=T5)
+    loader = node("CLIPLoaderGGUF", clip_name=T5, type="wan")
+    tokenize = node("TokenizeGGUF", gguf_name="none", text="A (red:1.2) fox 狐", clip=["2", 0])
+    graph = {
+        "1": inspect | {"pos": [70, 190], "size": [600, 470]},
+        "2": loader | {"pos": [690, 190], "size": [320, 154]},
+        "3": tokenize | {"pos": [1030, 190], "size": [320, 470]},
+    }
+    build(page, graph)
     assert run(page) is None
-    for text in ("stable_audio for Stable Audio", "does not fit", "'▁red'"):
-        page.locator(".lazygguf-text:visible", has_text=text).first.wait_for()
-    screenshot(page, "vue-nodes" if vue_nodes else "nodes")
-    page.evaluate(set_renderer, False)
+    assert report(page, "stable_audio for Stable Audio") and report(page, "'▁red'")
+    assert said(page, 2, having="does not fit")
+    screenshot(page, "nodes")
