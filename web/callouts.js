@@ -11,8 +11,6 @@ const LEAST_ZOOM = 0.5;
 
 const layer = element("div", "lazygguf-layer");
 const callouts = new Map();
-// By a callout's key: whether the user has opened or closed it.
-const isOpened = new Map();
 
 // Returns a node's errors and then its warnings, each as its class and its text.
 function rowsOf(node, messages) {
@@ -28,8 +26,9 @@ function rowsOf(node, messages) {
   return [...rows.values()];
 }
 
-function makeCallout(node, rows, key) {
-  const toggle = () => isOpened.set(key, card.hidden);
+// `isOpen` is the user's choice, once there is one.
+function makeCallout(node, rows, isOpen) {
+  const toggle = () => (callout.isOpen = card.hidden);
   const close = button("", "×", toggle);
   const texts = rows.map(([className, text]) => element("div", className, text));
   const card = element("div", "lazygguf-card", element("header", "", node.getTitle(), close));
@@ -44,20 +43,23 @@ function makeCallout(node, rows, key) {
   card.role = "alert";
   close.title = "Close";
   sign.title = "Show or hide lazygguf's messages";
-  return { node, root, frame, sign, card };
+  const callout = { node, root, frame, sign, card, isOpen };
+  return callout;
 }
 
 // Adds and removes callouts, until there is one for each node of the open graph with a message.
 function update(messagesByNode) {
   const wanted = new Set();
+  const workflow = app.extensionManager.workflow.activeWorkflow?.path;
   for (const [node, messages] of messagesByNode) {
     const rows = node.graph === app.canvas.graph ? rowsOf(node, messages) : [];
     if (!rows.length) continue;
-    const key = JSON.stringify([node.id, node.getTitle(), rows]);
+    const key = JSON.stringify([workflow, node.id, node.getTitle(), rows]);
     wanted.add(key);
-    if (callouts.get(key)?.node === node) continue;
-    callouts.get(key)?.root.remove();
-    callouts.set(key, makeCallout(node, rows, key));
+    const old = callouts.get(key);
+    if (old?.node === node) continue;
+    old?.root.remove(); // An undo has made the node anew.
+    callouts.set(key, makeCallout(node, rows, old?.isOpen));
     layer.append(callouts.get(key).root);
   }
   for (const [key, { root }] of callouts) {
@@ -94,8 +96,8 @@ export function drawCallouts(messagesByNode) {
     messages: graph.nodes.filter(hasReport).map(boxOf),
   };
   scene.messages.push(...[...callouts.values()].map(({ sign }) => boxOfElement(sign)));
-  for (const [key, { node, card }] of callouts) {
-    card.hidden = !(isOpened.get(key) ?? (ds.scale >= LEAST_ZOOM && !node.flags.collapsed));
+  for (const { node, card, isOpen } of callouts.values()) {
+    card.hidden = !(isOpen ?? (ds.scale >= LEAST_ZOOM && !node.flags.collapsed));
     if (card.hidden) continue;
     const box = placeCard(boxOf(node), card.offsetWidth, card.offsetHeight, scene);
     move(card, { left: box.left, top: box.top });

@@ -17,7 +17,7 @@ const READERS = {
     idle: (node) => (hasFiles(node) ? "Choose a file and press Run." : NO_FILE),
   },
   TokenizeGGUF: { size: [380, 440], idle: () => "Press Run to see the tokens." },
-  SaveAsGGUF: { size: [380, 400], idle: () => "Press Run to save." },
+  SaveAsGGUF: { size: [380, 440], height: 140, idle: () => "Press Run to save." },
   SaveImatrixGGUF: { size: [380, 180], idle: () => "Press Run to save." },
   CLIPCacheGGUF: {
     size: [340, 200],

@@ -91,7 +91,12 @@ def _is_saved_for_another_loader(key: str, name: str) -> bool:
 
 def _all_names(key: str) -> list[str]:
     register_folders()
-    return _one_part_of_each(folder_paths.get_filename_list(key))
+    try:
+        names = folder_paths.get_filename_list(key)
+    except FileNotFoundError:  # ComfyUI's cached list fails once a folder is gone, as output/gguf.
+        del folder_paths.filename_list_cache[key]
+        names = folder_paths.get_filename_list(key)
+    return _one_part_of_each(names)
 
 
 def gguf_names(key: str) -> list[str]:

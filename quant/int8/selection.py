@@ -55,10 +55,10 @@ def choose(device: torch.device, fmt: Format, dtype: torch.dtype) -> Product | s
     return f"{fault}. Update torch, comfy-kitchen and llvmlite, and report it if it stays"
 
 
-def _warn(device: torch.device, why: str) -> None:
+def _warn(device: torch.device, why: str, extra: dict[str, bool] | None = None) -> None:
     _warned.add(device)
     message = "lazygguf: matmul is exact on %s and not int8, because %s."
-    logger.warning(message, device, why, extra=SAID_ONCE)
+    logger.warning(message, device, why, extra=extra)
 
 
 def product_for(device: torch.device, fmt: Format, dtype: torch.dtype) -> Product | None:
@@ -66,7 +66,7 @@ def product_for(device: torch.device, fmt: Format, dtype: torch.dtype) -> Produc
     if not isinstance(product := choose(device, fmt, dtype), str):
         return product
     if device not in _warned:
-        _warn(device, product)
+        _warn(device, product, SAID_ONCE)
     return None
 
 

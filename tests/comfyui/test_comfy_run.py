@@ -18,8 +18,7 @@ from support.controlnets import flux_instantx
 from support.diffusion import lora_for
 from support.files import Model, densified
 from support.originals import FIXTURES, seeded
-from support.pack import ROOT
-from support.server import TEMPLATES, install_stand_ins, serving_stand_ins, workflow
+from support.server import TEMPLATES, install_stand_ins, serving_stand_ins, template_path, workflow
 from support.vaes import vae_weights
 
 pytestmark = marks.other_programs
@@ -55,14 +54,10 @@ def comfy_run(server, tmp_path):
     return run
 
 
-def template(name):
-    return ROOT / f"example_workflows/{TEMPLATES[name]}.json"
-
-
 def test_the_inspect_template_as_it_is_shipped(server, comfy_run):
     """It names no file, so that it runs on the first one of whoever opens it."""
     shutil.copy(FIXTURES / "gemma2.gguf", server.base / "models/text_encoders/0.gguf")
-    status, result = comfy_run(template("inspect"))
+    status, result = comfy_run(template_path("inspect"))
     assert status == 0, result
     (report,) = server.finish(result["data"]["prompt_id"])["outputs"]["1"]["text"]
     assert "text encoder, Gemma 2" in report
@@ -71,10 +66,13 @@ def test_the_inspect_template_as_it_is_shipped(server, comfy_run):
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "inspect"])
 def test_a_template_as_it_is_shipped(name, server, comfy_run):
     install_stand_ins(server, name)
-    status, result = comfy_run(template(name))
+    status, result = comfy_run(template_path(name))
     assert status == 0, result
     sent = server.finish(result["data"]["prompt_id"])["prompt"][2]
     for number, expected in workflow(name).items():
+        if expected["class_type"] == "SaveAsGGUF":  # It is muted until the user has sampled.
+            assert number not in sent
+            continue
         assert expected["inputs"].items() <= sent[number]["inputs"].items()
     (saved,) = (server.base / "output").glob(f"{name}_0*")
     with Image.open(saved) as picture:
@@ -85,7 +83,7 @@ def test_a_failure_gives_a_status_and_our_message(server, comfy_run):
     install_stand_ins(server, "lumina2")
     path = server.base / "models/diffusion_models" / workflow("lumina2")["1"]["inputs"]["unet_name"]
     path.write_bytes(path.read_bytes()[:-5000])
-    status, result = comfy_run(template("lumina2"))
+    status, result = comfy_run(template_path("lumina2"))
     assert status == 1 and not result["ok"]
     assert path.name in result["error"]["message"] and "cut short" in result["error"]["message"]
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from lazygguf.errors import GGUFError
 from lazygguf.storage import fingerprints
@@ -145,3 +145,15 @@ def test_the_default_keeps_a_larger_limit_that_the_folder_was_given(cache, monke
     with pytest.raises(GGUFError, match="size limit cannot be read"):
         cache.trim()
     assert held_after(5) == held_after(None) == 5
+
+
+@pytest.mark.parametrize("remove", [EncodingCache.empty, EncodingCache.trim])
+def test_only_our_own_entries_are_removed(remove, cache):
+    for key in ("a" * 64, "b" * 64):
+        cache.put(key, torch.ones(4))
+    (cache.folder / f"{'c' * 64}.safetensors").write_bytes(b"an entry that was cut short")
+    others = {cache.folder / name for name in (f"{'d' * 64}.safetensors", "lora.safetensors")}
+    for path in others:
+        save_file({"weight": torch.ones(4)}, path)
+    remove(EncodingCache(cache.folder, 1))
+    assert set(cache.folder.glob("*.safetensors")) == others

@@ -68,14 +68,15 @@ def page(server):
         browser.close()
 
 
-@pytest.fixture(scope="module", params=["classic", "nodes-2.0"])
+@pytest.fixture(params=["classic", "nodes-2.0"])
 def renderer(request, page):
     """Each of the editor's renderers in turn."""
     page.evaluate(
         "on => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)",
         request.param != "classic",
     )
-    return request.param
+    yield request.param
+    page.evaluate("() => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', false)")
 
 
 def wait_until_ready(page):
@@ -150,7 +151,7 @@ def start(page):
 
 def finish(page):
     """Returns the error's message, or None."""
-    page.wait_for_function("window.ended", timeout=300_000)
+    page.wait_for_function("window.ended", timeout=40_000)
     settle(page)
     return page.evaluate("window.ended.exception_message")
 
@@ -215,7 +216,9 @@ def overlapping(boxes):
 
 
 def saved_nodes(page):
-    return page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize())).nodes")
+    """The nodes as a workflow's file has them, but for their `order`, which a run sets."""
+    nodes = page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize())).nodes")
+    return [each | {"order": None} for each in nodes]
 
 
 def toggle_panel(page):

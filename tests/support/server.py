@@ -25,6 +25,8 @@ TEMPLATES = {
     "sd3": "SD3.5 Medium text to image (GGUF)",
     "wan": "Wan 2.1 text to video (GGUF)",
     "z_image": "Z-Image Turbo text to image (GGUF)",
+    "z_image_cache_int8": "Z-Image Turbo with the disk cache and int8 (GGUF)",
+    "z_image_calibrate": "Z-Image Turbo, calibrated and saved as GGUF",
 }
 # The folder of models for each kind of input.
 FOLDERS = {
@@ -70,6 +72,10 @@ def node(class_type, **inputs):
 
 def workflow(name):
     return json.loads((ROOT / f"docs/api/{name}.json").read_text())
+
+
+def template_path(name):
+    return ROOT / f"example_workflows/{TEMPLATES[name]}.json"
 
 
 def files_of(name):

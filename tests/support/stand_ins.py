@@ -63,7 +63,15 @@ def _diffusion_model(template):
             wan,
         ),
         "z_image": _sized("z-image", read={"cap_feat_dim": 2560}),
-    }[template]
+    }["z_image" if template.startswith("z_image") else template]
+
+
+def _write_diffusion_model(template, path):
+    weights = _diffusion_model(template).weights(_patches)
+    if path.suffix == ".gguf":
+        Model.of(weights).quantized().write(path)
+    else:
+        save_file(weights, path)
 
 
 def _write_encoder(template, path):
@@ -96,7 +104,7 @@ def install(template, models):
         for name, folder in files_of(template).items():
             path = models / folder / name
             if folder == "diffusion_models":
-                Model.of(_diffusion_model(template).weights(_patches)).quantized().write(path)
+                _write_diffusion_model(template, path)
             elif folder == "text_encoders":
                 _write_encoder(template, path)
             elif not path.exists():

@@ -10,7 +10,6 @@ from dataclasses import replace
 import comfy.hooks
 import comfy.model_management
 import comfy.sd
-import folder_paths
 import pytest
 import torch
 from comfy.ldm.audio.dit import AudioDiffusionTransformer
@@ -24,7 +23,7 @@ from lazygguf.errors import GGUFError
 from lazygguf.families import diffusion_names
 from lazygguf.families.detect import identify
 from lazygguf.loader import gguf_clip_loader
-from lazygguf.nodes import DualCLIPLoaderGGUF, SaveAsGGUF, UnetLoaderGGUF
+from lazygguf.nodes import DualCLIPLoaderGGUF, UnetLoaderGGUF
 from lazygguf.quantize.model import type_name_of
 from support import marks
 from support.architectures import ARCHITECTURES
@@ -275,21 +274,6 @@ def test_calibration(encoders, monkeypatch, save):
         error(conditioning(load("stable_audio", f)), conditioning(clip)) for f in files
     )
     assert calibrated < plain
-
-
-@pytest.mark.parametrize("prefix", ["../outside", "a/../../outside", "{}/outside"])
-def test_it_writes_only_in_the_output_folder(prefix, flux, unets, save, tmp_path):
-    with pytest.raises(GGUFError, match="inside the output folder"):
-        save(unets, prefix=prefix.format(tmp_path), model=flux.both[0])
-    assert list(tmp_path.rglob("outside*")) == []
-
-
-def test_files_are_numbered(flux, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path))
-    texts = [SaveAsGGUF().save("Q8_0", "a", flux.both[0])[0] for _ in range(2)]
-    assert [text.split(",")[0] for text in texts] == ["a_Q8_0_00001_.gguf", "a_Q8_0_00002_.gguf"]
-    with pytest.raises(GGUFError, match="Connect a MODEL or a CLIP"):
-        SaveAsGGUF().save("Q8_0", "a")
 
 
 def test_another_packs_weights_are_refused(unets, save):

@@ -201,3 +201,22 @@ def test_its_menu_follows_the_wrong_folders(encoders, unets, tmp_path, monkeypat
     (folder / "other.safetensors").touch()
     assert InspectGGUF.INPUT_TYPES()["required"]["gguf_name"][0] == ["model.GGUF"]
     assert inspected("model.GGUF")["File"] == "model.GGUF, in models/checkpoints"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-5000], lambda data: data[:100], lambda data: b"", lambda data: b"<html>"],
+    ids=["in the weights", "in the header", "empty", "a web page"],
+)
+def test_an_unreadable_file_does_not_load(damage, encoders):
+    (encoders / "model.gguf").write_bytes(damage((FIXTURES / "gemma2.gguf").read_bytes()))
+    assert inspected() == {
+        "File": "model.gguf, in models/text_encoders",
+        "Loads": refusal(CLIPLoaderGGUF().load_clip, "model.gguf"),
+    }
+
+
+def test_it_says_that_it_has_not_looked_for_damage(encoders, monkeypatch):
+    CASES["t5-base"].install(encoders, monkeypatch)
+    rows = inspected()
+    assert rows["Loads"] == "yes" and "has not read the weights for damage" in rows["Damage"]

@@ -66,7 +66,8 @@ def server(tmp_path_factory):
         Model.of(weights_of("wan"), "wan").quantized().write(wan)
         shutil.copy(wan, encoders / "w.gguf")
         table = read_gguf(encoders / T5).tensors["token_embd.weight"]
-        overwrite(shutil.copy(encoders / T5, encoders / ZEROED), table.offset, bytes(table.nbytes))
+        half = bytes(table.nbytes // 2)
+        overwrite(shutil.copy(encoders / T5, encoders / ZEROED), table.offset, half)
         with_a_small_hole(shutil.copy(encoders / T5, encoders / HOLED))
         yield running
 
@@ -89,13 +90,15 @@ def test_two_warnings_and_then_an_error(page, server):
     build(page, sampling_wan(ZEROED))
     before = saved_nodes(page)
     assert "the text encoder does not fit this model" in run(page)
-    damage, wrong_type = said(page, 1)
+    wrong_type, damage = said(page, 1)
     assert ZEROED in damage and "token_embd" in damage and WRONG_TYPE in wrong_type
     assert wrong_type in server.log()
     assert said(page, 6, "error", f"{WAN}: the text encoder does not fit this model. For Wan, load")
     assert signs(page) == ["1", "6"]
     screenshot(page, "two-warnings")
-    assert saved_nodes(page) == before
+    after = saved_nodes(page)
+    after[5]["size"] = before[5]["size"]  # Nodes 2.0 gives a failed node a footer of its own.
+    assert after == before
 
 
 def test_an_error_after_a_warning_on_one_node(page):
@@ -131,6 +134,7 @@ def active_tab(page):
 def switch_to(page, tab):
     name = page.evaluate("tab => tab.filename", tab)
     page.locator(".workflow-tab").get_by_text(name, exact=True).click()
+    page.mouse.move(600, 740)  # A tab's preview would cover Run.
     page.wait_for_function("tab => app.extensionManager.workflow.activeWorkflow == tab", arg=tab)
     settle(page)
 
@@ -148,9 +152,11 @@ def test_messages_stay_with_their_workflows_tab(page, server):
     build(page, graph)
     running = active_tab(page)
     start(page)
-    said(page, 1, having=WRONG_TYPE)
-    switch_to(page, other)
-    (server.base / "open").touch()
+    try:
+        said(page, 1, having=WRONG_TYPE)
+        switch_to(page, other)
+    finally:
+        (server.base / "open").touch()
     assert "leads out of the output folder" in finish(page)
     assert signs(page) == [] and report(page, "Press Run to see the tokens.")
     screenshot(page, "other-tab")
@@ -167,7 +173,6 @@ def test_an_undo_keeps_messages_and_brings_back_those_that_hold_again(page):
     set_value(page, 1, "type", "stable_audio")
     assert signs(page) == []
     for value in ("a cat", "a red fox"):
-        page.mouse.click(300, 700)
         page.keyboard.press("Control+z")
         page.wait_for_function(
             """text => app.graph.getNodeById(1)?.widgets[1].value == "wan"
@@ -233,8 +238,8 @@ def frame_is_on(page, node_id):
     ],
     ids=["collapsed", "zoomed out"],
 )
-def test_a_small_node_has_a_sign_that_opens_its_card(change, page, request):
-    build(page, encoding("wan", text=request.node.name))
+def test_a_small_node_has_a_sign_that_opens_its_card(change, page):
+    build(page, encoding("wan"))
     assert run(page) is None and said(page, 1) and frame_is_on(page, 1)
     page.evaluate(f"() => {{ {change} }}")
     card, sign = (callout(page, 1).locator(f".lazygguf-{name}") for name in ("card", "sign"))
