@@ -306,6 +306,11 @@ MISPLACED_FILES = _feature(
     _has("folder_paths", "recursive_search(excluded_dir_names)"),
     without="Inspect GGUF lists no files in wrong folders",
 )
+REMOVED_FOLDERS = _feature(
+    "listing files after a folder was removed",
+    _has("folder_paths", "filename_list_cache"),
+    without="the menus need a restart after a folder of models was removed",
+)
 NODE_WARNINGS = _feature(
     "warnings on their nodes",
     _has("comfy_execution.utils", "get_executing_context"),

@@ -94,7 +94,7 @@ def _all_names(key: str) -> list[str]:
     try:
         names = folder_paths.get_filename_list(key)
     except FileNotFoundError:  # ComfyUI's cached list fails once a folder is gone, as output/gguf.
-        del folder_paths.filename_list_cache[key]
+        host.REMOVED_FOLDERS.attempt(lambda: folder_paths.filename_list_cache.pop(key, None))
         names = folder_paths.get_filename_list(key)
     return _one_part_of_each(names)
 

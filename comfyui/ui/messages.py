@@ -52,15 +52,17 @@ class Run:
             return self._identities[node_id]
         self._identities[node_id] = _Identity("", frozenset())  # Unused nodes may form a loop.
         node = self.prompt[node_id]
-        kind, inputs, setup = node["class_type"], dict(node["inputs"]), set()
+        kind, inputs, setup = node["class_type"], dict(node.get("inputs", {})), set()
         if "GGUF" in kind:
             setup.add(f"{kind} {inputs.get('matmul')} {inputs.get('device')}")
-        for name, value in node["inputs"].items():
+        for name, value in list(inputs.items()):
             if self._is_link(value):
                 source = self.identify(str(value[0]))
                 inputs[name] = [source.signature, value[1]]
                 setup |= source.setup
-        text = json.dumps([kind, node.get("is_changed"), inputs], sort_keys=True, default=repr)
+        text = json.dumps(
+            [kind, repr(node.get("is_changed")), inputs], sort_keys=True, default=repr
+        )
         signature = hashlib.sha256(text.encode()).hexdigest()
         self._identities[node_id] = _Identity(signature, frozenset(setup))
         return self._identities[node_id]

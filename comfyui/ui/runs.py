@@ -38,11 +38,10 @@ class _FollowedRun:
 
     current: _FollowedRun | None = None
 
-    def __init__(self, registry: Any) -> None:
-        self.registry = registry
+    def __init__(self, registry: Any, run: Run) -> None:
+        self.registry, self.run = registry, run
         self.latest: NodeMessages | None = None
         self._sent: dict[str, dict[str, Any]] | None = None
-        self.run = Run(registry.prompt_id, registry.dynprompt.get_original_prompt())
         handler = pkgutil.resolve_name("comfy_execution.progress:ProgressHandler")(__name__)
         attempt = host.NODE_WARNINGS.attempt
         handler.start_handler = lambda node_id, *_, **__: attempt(self._start, node_id)
@@ -85,11 +84,12 @@ class _FollowedRun:
 
 def _followed() -> _FollowedRun | None:
     """Return the run that this thread works for, and follow it from now on."""
+    registry = pkgutil.resolve_name("comfy_execution.progress:get_progress_state")()
+    prompt = registry.dynprompt.get_original_prompt()
     if server() is None or _executing_context() is None:
         return None
-    registry = pkgutil.resolve_name("comfy_execution.progress:get_progress_state")()
     if _FollowedRun.current is None or _FollowedRun.current.registry is not registry:
-        _FollowedRun.current = _FollowedRun(registry)
+        _FollowedRun.current = _FollowedRun(registry, Run(registry.prompt_id, prompt))
     return _FollowedRun.current
 
 

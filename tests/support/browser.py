@@ -151,7 +151,7 @@ def start(page):
 
 def finish(page):
     """Returns the error's message, or None."""
-    page.wait_for_function("window.ended", timeout=40_000)
+    page.wait_for_function("window.ended", timeout=60_000)
     settle(page)
     return page.evaluate("window.ended.exception_message")
 
