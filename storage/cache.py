@@ -6,9 +6,11 @@ A file appears whole or not at all, and any other process may remove it at any t
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,21 +43,29 @@ class CacheEntry(NamedTuple):
     path: str
 
 
-def _is_another_programs(path: str) -> bool:
-    """Tell whether a file that is named as an entry is a whole safetensors file of another kind.
+@functools.lru_cache(maxsize=100_000)
+def _is_ours(path: str, size: int) -> bool:
+    """Tell an entry, be it damaged, from another program's whole file that is named as one.
 
     Other programs name files by their SHA-256 too, and the folder is the user's choice.
     """
     try:
         with safe_open(path, "pt") as file:
-            return FORMAT not in (file.metadata() or {})
+            return FORMAT in (file.metadata() or {})
     except SafetensorError:
-        return False
+        return True
 
 
-def _remove(entry: CacheEntry) -> None:
-    with contextlib.suppress(OSError):
-        if not _is_another_programs(entry.path):
+def _only_ours(entries: Iterable[CacheEntry]) -> Iterator[CacheEntry]:
+    for entry in entries:
+        with contextlib.suppress(OSError):
+            if _is_ours(entry.path, entry.size):
+                yield entry
+
+
+def _remove(entries: Iterable[CacheEntry]) -> None:
+    for entry in _only_ours(entries):
+        with contextlib.suppress(OSError):
             os.remove(entry.path)
 
 
@@ -141,8 +151,8 @@ class EncodingCache:
         write_whole(self._path(key), contents)
         return len(contents)
 
-    def entries(self) -> list[CacheEntry]:
-        """Return the entries, the most recently used first."""
+    def _listed(self) -> list[CacheEntry]:
+        """Return the files that are named as entries, the most recently used first."""
         entries = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as files:
             for file in (file for file in files if _ENTRY.fullmatch(file.name)):
@@ -151,19 +161,21 @@ class EncodingCache:
                     entries.append(CacheEntry(stat.st_mtime_ns, stat.st_size, file.path))
         return sorted(entries, reverse=True)
 
+    def entries(self) -> list[CacheEntry]:
+        return list(_only_ours(self._listed()))
+
     def trim(self) -> None:
         """Remove the least recently used entries, until the others are within the limit."""
         if self.chosen_limit is not None:
             self._store_limit()
         remove_dead_partials(self.folder)
         total, limit = 0, self.limit
-        for entry in self.entries():
+        for entry in self._listed():  # It runs after each miss, so it opens only what it removes.
             total += entry.size
             if total > limit:
-                _remove(entry)
+                _remove([entry])
 
     def empty(self) -> None:
         """Remove every entry. The limit and the digests of model files stay."""
         remove_dead_partials(self.folder)
-        for entry in self.entries():
-            _remove(entry)
+        _remove(self._listed())

@@ -126,11 +126,16 @@ def settle(page):
     page.evaluate("async () => { for (let n = 4; n--; ) await new Promise(requestAnimationFrame) }")
 
 
+def close_notifications(page):
+    toast = page.evaluate_handle("app.extensionManager.toast")
+    toast.evaluate("toast => toast.removeAll ? toast.removeAll() : toast.dismissAll()")
+
+
 def build(page, graph):
     """A new workflow, from one in the API's format. A node may have a `pos` and a `size`."""
     execute(page, "Comfy.RefreshNodeDefinitions")
     page.evaluate(BUILD, graph)
-    page.evaluate("() => app.extensionManager.toast.removeAll()")
+    close_notifications(page)
     settle(page)
     page.evaluate(NOTE_CHANGES)
 

@@ -81,16 +81,12 @@ def test_the_cache_tells_hits_from_misses_and_is_emptied_after_a_confirmation(
     for answer in ("Cancel", "Confirm"):
         assert entry.exists()
         page.get_by_role("button", name="Empty the cache").click()
-        page.get_by_text("Empty the disk cache?").wait_for()
+        page.get_by_text("This removes 1 entry").wait_for()
         screenshot(page, "cache-confirmation")
         page.get_by_role("dialog").get_by_role("button", name=answer).click()
         page.get_by_text("Empty the disk cache?").wait_for(state="detached")
-    server.until(lambda: not entry.exists())
+    assert report(page, "0 entries") and not entry.exists()
     assert all(path.exists() for path in others)
-    others[-1].unlink()
-    page.get_by_role("button", name="Empty the cache").click()
-    page.get_by_role("dialog").get_by_role("button", name="Cancel").click()
-    assert report(page, "0 entries")
 
 
 def test_a_lower_limit_needs_no_miss(page, folder, renderer):

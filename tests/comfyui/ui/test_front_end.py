@@ -11,6 +11,7 @@ from support.browser import (
     T5,
     build,
     callout,
+    close_notifications,
     encoding,
     report,
     run,
@@ -45,9 +46,9 @@ def values_in_menu(page, name):
 
 
 def test_a_warning_from_the_start_of_comfyui_is_shown(page):
-    page.get_by_text("ComfyUI-MultiGPU offers its GGUF loaders only if").wait_for()
+    page.get_by_text("ComfyUI-MultiGPU offers its GGUF loaders only if").first.wait_for()
     screenshot(page, "startup-warning")
-    page.evaluate("() => app.extensionManager.toast.removeAll()")
+    close_notifications(page)
 
 
 def test_a_long_encode_shows_its_progress(page):
@@ -160,7 +161,7 @@ def test_the_three_together(page, renderer):
     """The first screenshot, cropped to the nodes, is the README's."""
     inspect = node("InspectGGUF", gguf_name=T5)
     loader = node("CLIPLoaderGGUF", clip_name=T5, type="wan")
-    tokenize = node("TokenizeGGUF", gguf_name="none", text="A (red:1.2) fox 狐", clip=["2", 0])
+    tokenize = node("TokenizeGGUF", gguf_name="none", text="A (red:1.2) fox Ω", clip=["2", 0])
     graph = {
         "1": inspect | {"pos": [70, 190], "size": [600, 470]},
         "2": loader | {"pos": [690, 190], "size": [320, 154]},

@@ -11,6 +11,7 @@ from PIL import Image
 from lazygguf.container import read_gguf
 from support import marks
 from support.browser import (
+    close_notifications,
     execute,
     node_boxes,
     overlapping,
@@ -60,7 +61,7 @@ def server(tmp_path_factory):
 def open_template(page, name):
     url = urllib.parse.quote(f"/api/workflow_templates/{PACK_FOLDER}/{TEMPLATES[name]}.json")
     assert all(page.evaluate(OPEN, url))
-    page.evaluate("() => app.extensionManager.toast.removeAll()")
+    close_notifications(page)
     settle(page)
 
 
