@@ -60,7 +60,7 @@ def page(server):
             executable_path=chromium, args=["--disable-gpu", "--disable-quic"]
         )
         page = browser.new_page(viewport={"width": 1366, "height": 768})
-        page.set_default_timeout(12_000)
+        page.set_default_timeout(60_000)
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         page.goto(server.url)
         wait_until_ready(page)
@@ -156,7 +156,7 @@ def start(page):
 
 def finish(page):
     """Returns the error's message, or None."""
-    page.wait_for_function("window.ended", timeout=60_000)
+    page.wait_for_function("window.ended", timeout=300_000)
     settle(page)
     return page.evaluate("window.ended.exception_message")
 

@@ -50,18 +50,29 @@ def _row(clip_model: Any, count: int, length: int = 0, pad_left: bool = False) -
     return pads + row if pad_left else row + pads
 
 
+class _NothingToCompare(Exception):
+    """The whole encode gave only zeros, as a file with a hole in its embedding may."""
+
+
 def _agree(found: Tensor, expected: Tensor) -> bool:
     """Compare each position by itself, since one token's states can dwarf all others."""
-    if found.shape != expected.shape or not expected.any():
+    if not expected.any():
+        raise _NothingToCompare
+    if found.shape != expected.shape:
         return False
     found, expected = found.float(), expected.float()
     return bool(((found - expected).norm(dim=-1) <= _TOLERANCE * expected.norm(dim=-1)).all())
 
 
-def _holds(comparison: Callable[[], bool]) -> bool:
-    """Run a comparison apart from the encode in progress, its batch and its progress bar."""
+def _holds(comparison: Callable[[], bool]) -> bool | None:
+    """Run a comparison apart from the encode in progress, its batch and its progress bar.
+
+    None says that it proved nothing, for a cause in the file and not in ComfyUI.
+    """
     try:
         return contextvars.Context().run(comparison)
+    except _NothingToCompare:
+        return None
     except Exception as error:
         if not may_be_a_change(error):
             raise
@@ -108,7 +119,7 @@ def of_clip_model(
     prompt: Sequence[Any],
     kinds: Sequence[Kind],
     length: int,
-) -> bool:
+) -> bool | None:
     """Say whether an `SDClipModel` gives the same with these kinds, of which the last is new."""
     is_left = Kind.CUT_PADDING in kinds or is_padding(clip_model, prompt[0])
 
@@ -126,7 +137,7 @@ def of_clip_model(
 
 def of_ltx_cut(
     outer: Module, encode: Callable[..., Any], clip_model: Any, tokens: Any, length: int
-) -> bool:
+) -> bool | None:
     """Say whether `encode`, a method of the model around `clip_model`, ignores the left padding.
 
     The transformer's Linears are idle, so that `outer` rounds the same values in both runs. It is

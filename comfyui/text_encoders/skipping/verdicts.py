@@ -112,15 +112,17 @@ def has_failed(clip_model: Any, kind: Kind) -> bool:
     return any(key.startswith(subject) and not verdict for key, verdict in known().items())
 
 
-def is_trusted(clip_model: Any, kind: Kind, length: int, prove: Callable[[], bool]) -> bool:
-    """Say whether an `SDClipModel` may skip so, as it is set now. `prove` runs at most once."""
+def is_trusted(clip_model: Any, kind: Kind, length: int, prove: Callable[[], bool | None]) -> bool:
+    """Say whether an `SDClipModel` may skip so, as it is set now. A verdict of `prove` is kept."""
     if is_tested_source():
         return True
     device = torch.device(clip_model.execution_device or "cpu").type
     subject = _subject(clip_model, kind)
     key = f"{subject} at {length} tokens on {device}"
     if key not in known():
-        known()[key] = prove()
+        if (verdict := prove()) is None:
+            return False
+        known()[key] = verdict
         _store()
     if not known()[key] and subject not in _said:
         _said.add(subject)

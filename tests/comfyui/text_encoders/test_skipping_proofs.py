@@ -9,9 +9,11 @@ import pytest
 
 from lazygguf.comfyui.bulk.batches import run_together
 from lazygguf.comfyui.text_encoders.skipping import stand_ins, verdicts
+from lazygguf.container import read_gguf
 from lazygguf.ops import GGMLOps
 from support import marks
 from support.encoders import IMAGE, load, parts
+from support.holes import overwrite
 from support.logs import warnings_in
 from support.shrunk import CASES, PROMPT, fitted
 from support.skipping import (
@@ -65,6 +67,15 @@ def test_a_proof_multiplies_by_no_weight(matmul, t5, monkeypatch):
     monkeypatch.setattr(GGMLOps.Linear, "run", lambda *a: layers.append(a[0]) or run(*a))
     encoded(clip)
     assert list(verdicts.known().values()) == [True, True] and len(layers) == len(set(layers)) == 6
+
+
+def test_a_file_that_gives_only_zeros_is_not_held_against_comfyui(t5, encoders, caplog):
+    table = read_gguf(encoders / "model.gguf").tensors["token_embd.weight"]
+    overwrite(encoders / "model.gguf", table.offset, bytes(table.nbytes))
+    with work_done() as work:
+        encoded(t5())
+    assert work["positions"] >= 128 and not verdicts.known()
+    assert "ComfyUI has changed" not in caplog.text
 
 
 def test_each_layer_setting_has_its_own_verdict(t5):
