@@ -24,7 +24,7 @@ function settingsOf(node) {
   if (!node?.comfyClass?.includes("GGUF")) return "";
   const linked = node.inputs.filter(({ link }) => link != null).map(({ name }) => name);
   const typed = node.widgets?.filter(({ name }) => !linked.includes(name));
-  return JSON.stringify(typed?.map(({ value }) => value));
+  return JSON.stringify(typed?.map(({ value }) => (typeof value === "object" ? null : value)));
 }
 
 // Returns the messages that hold in the open workflow. Each node has its own, and a subgraph's
@@ -61,8 +61,8 @@ const HANDLERS = {
     for (const [id, fields] of Object.entries(nodes)) say(run, id, fields);
   },
   executed(run, { display_node, output }) {
-    const isOurs = run.nodes.get(display_node)?.type.includes("GGUF");
-    if (isOurs && output?.text) say(run, display_node, { report: output.text.join("\n\n") });
+    if (!run.nodes.get(display_node)?.type.includes("GGUF") || !Array.isArray(output?.text)) return;
+    say(run, display_node, { report: output.text.join("\n\n") });
   },
   // The editor's own panel shows an error's message only after a click, far down in a report.
   execution_error(run, { node_id, exception_type, exception_message }) {

@@ -34,6 +34,7 @@ _WRONG_KEYS = ("checkpoints", "clip_vision")
 
 # The subfolder of ComfyUI's output folder to which Save as GGUF writes by default.
 SAVED = "gguf"
+_SAVED_KINDS = (FileKind.DIFFUSION, FileKind.ENCODER, FileKind.IMATRIX)
 
 # By folder: its files, and when it and its subfolders were last changed.
 _searches: dict[str, tuple[list[str], dict[str, float]]] = {}
@@ -85,7 +86,7 @@ def _is_saved_for_another_loader(key: str, name: str) -> bool:
         kind = _kind_of(path, os.path.getsize(path), os.path.getmtime(path))
     except OSError:
         return False
-    is_of_another_kind = kind not in (_KINDS[key], FileKind.UNKNOWN)
+    is_of_another_kind = kind in _SAVED_KINDS and kind != _KINDS[key]
     return is_of_another_kind and folder_paths.get_full_path(key, name) == path
 
 

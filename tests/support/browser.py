@@ -149,9 +149,15 @@ def set_value(page, node_id, name, value):
     page.evaluate(NOTE_CHANGES)
 
 
+def _is_a_prompt(request):
+    return request.method == "POST" and request.url.endswith("/prompt")
+
+
 def start(page):
     page.evaluate(LISTEN)
-    page.get_by_test_id("queue-button").click()
+    # Messages are drawn only once the page has this answer, which a short run may overtake.
+    with page.expect_request_finished(_is_a_prompt):
+        page.get_by_test_id("queue-button").click()
 
 
 def finish(page):

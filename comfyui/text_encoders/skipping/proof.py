@@ -51,12 +51,12 @@ def _row(clip_model: Any, count: int, length: int = 0, pad_left: bool = False) -
 
 
 class _NothingToCompare(Exception):
-    """The whole encode gave only zeros, as a file with a hole in its embedding may."""
+    """The whole encode gave zeros or NaN, as the stand-ins do with a hole in the embedding."""
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
     """Compare each position by itself, since one token's states can dwarf all others."""
-    if not expected.any():
+    if not expected.any() or not expected.isfinite().all():
         raise _NothingToCompare
     if found.shape != expected.shape:
         return False

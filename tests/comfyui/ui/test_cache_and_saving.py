@@ -1,5 +1,6 @@
 """What CLIP Disk Cache (GGUF) and Save as GGUF show and offer, in both renderers."""
 
+import os
 import re
 import shutil
 
@@ -92,11 +93,10 @@ def test_the_cache_tells_hits_from_misses_and_is_emptied_after_a_confirmation(
 def test_a_lower_limit_needs_no_miss(page, folder, renderer):
     build(page, caching(f"a cat in {renderer}"))
     assert run(page) is None and report(page, "1 entry")
-    (entry,) = folder.glob("*.safetensors")
     for _ in range(2):  # The second time, ComfyUI may still have the node's output.
         old = folder / f"{'0' * 64}.safetensors"
         old.write_bytes(bytes(20_000_000))
-        entry.touch()
+        os.utime(old, (0, 0))
         set_value(page, 4, "max_size_gb", 1)
         assert run(page) is None and old.exists()
         set_value(page, 4, "max_size_gb", 0.01)
@@ -123,7 +123,7 @@ def test_a_saved_file_loads_after_a_refresh_and_is_saved_again_once_it_is_moved(
     assert name in page.evaluate("app.graph.getNodeById(1).widgets[0].options.values")
     shutil.move(server.base / "output/gguf" / name, server.base / "models/diffusion_models")
     assert run(page) is None
-    again = report(page, "Press R").split(",")[0]
+    again = report(page, "Press R, and choose").split(",")[0]
     assert name not in again and (server.base / "output" / again).is_file()
     set_value(page, 1, "unet_name", again.removeprefix("gguf/"))
     set_value(page, 2, "type", "F16")
