@@ -141,12 +141,13 @@ def build(page, graph):
 
 
 def set_value(page, node_id, name, value):
-    script = """([id, name, value]) => {
+    """It is noted in the same call, or the editor might fold it into the last step of its undo."""
+    script = f"""([id, name, value]) => {{
         app.graph.getNodeById(id).widgets.find(widget => widget.name == name).value = value;
         app.canvas.setDirty(true, true);
-    }"""
+        ({NOTE_CHANGES})();
+    }}"""
     page.evaluate(script, [node_id, name, value])
-    page.evaluate(NOTE_CHANGES)
 
 
 def _is_a_prompt(request):
