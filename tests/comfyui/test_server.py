@@ -436,6 +436,18 @@ def reloads_as_merged(saved, base, lora):
     return (found[f"{key}.weight"] - merged).abs().max() < merged.abs().max() / 200
 
 
+def usage_of(process):
+    """Its own bytes, and the files that it has open or, if they are models, mapped.
+
+    On Linux, USS also counts a file's page while no other process maps it, so others move it.
+    """
+    memory, files = process.memory_full_info(), len(process.open_files())
+    if not psutil.LINUX:
+        return memory.uss, files
+    maps = [each for each in process.memory_maps(grouped=False) if ".gguf" in each.path]
+    return memory.rss - memory.shared, files + len(maps)
+
+
 @marks.full_size
 def test_many_cycles_leave_memory_and_open_files_flat(server, t5):
     """Each loads, encodes, applies a LoRA and unloads, beside a bad file."""
@@ -461,7 +473,7 @@ def test_many_cycles_leave_memory_and_open_files_flat(server, t5):
         t5.with_name("bad.gguf").write_bytes(data)
         assert re.search(message, server.failure(encoding("bad.gguf")))
         results.append([shown(server.run(encoding(strength=strength))) for strength in (None, 1.0)])
-        usage.append((process.memory_full_info().uss, len(process.open_files())))
+        usage.append(usage_of(process))
         server.call("/free", {"unload_models": True, "free_memory": True})
     assert results[0][0] != results[0][1] and all(result == results[0] for result in results)
     assert server.log().count(f"{T5}: T5") >= cycles
@@ -469,4 +481,4 @@ def test_many_cycles_leave_memory_and_open_files_flat(server, t5):
         max(usage[start : start + cycles // 4]) for start in (cycles // 4, cycles - cycles // 4)
     )
     print(f"{cycles} cycles: {early} early and {late} late (bytes, open files)")
-    assert late[0] - early[0] < 100e6 and late[1] <= early[1]
+    assert late[0] - early[0] < 100e6 and late[1] <= early[1], usage

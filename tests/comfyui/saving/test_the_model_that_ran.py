@@ -163,8 +163,8 @@ def test_settings_are_a_note_in_the_output(flux, encoders, monkeypatch, tmp_path
     assert "without" not in SaveAsGGUF().save("Q8_0", "a", flux.both[0], clip)[0]
     clip.clip_layer(-2)
     of_model, of_clip = SaveAsGGUF().save("Q8_0", "a", model, clip)[0].splitlines()
-    assert of_model.endswith("without the settings ModelSampling, sampler_post_cfg_function")
-    assert of_clip.endswith("without the settings CLIP Set Last Layer")
+    assert "without the settings ModelSampling, sampler_post_cfg_function. " in of_model
+    assert "without the settings CLIP Set Last Layer. " in of_clip
 
 
 @pytest.mark.parametrize(
