@@ -1,6 +1,7 @@
 // What the nodes of each open workflow have said. comfyui/ui/runs.py sends their warnings.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { isLinked } from "./inputs.js";
 
 // By workflow, then by execution id: { type, settings, warnings, status, report, error }.
 const ofWorkflows = new WeakMap();
@@ -22,8 +23,7 @@ function pathTo(executionId) {
 // What a node of ours says is about these values. Other nodes' seeds change after each run.
 function settingsOf(node) {
   if (!node?.comfyClass?.includes("GGUF")) return "";
-  const linked = node.inputs.filter(({ link }) => link != null).map(({ name }) => name);
-  const typed = node.widgets?.filter(({ name }) => !linked.includes(name));
+  const typed = node.widgets?.filter(({ name }) => !isLinked(node, name));
   return JSON.stringify(typed?.map(({ value }) => (typeof value === "object" ? null : value)));
 }
 

@@ -1,5 +1,6 @@
 // Hides a loader's optional inputs where a workflow, saved before they were added, has no room.
 import { app } from "../../scripts/app.js";
+import { isLinked } from "./inputs.js";
 
 const LOADER = /^((Dual|Triple|Quadruple)?CLIPLoaderGGUF|UnetLoaderGGUF(Advanced)?)$/;
 const OPTIONS = { device: "default", mmproj: "auto", matmul: "exact" };
@@ -9,10 +10,8 @@ const optionsOf = (node) =>
 const hiddenOptionsOf = (node) => optionsOf(node).filter((widget) => widget.hidden);
 
 function hideOptionsWithoutRoom(node, saved) {
-  const isLinked = (widget) =>
-    node.inputs.some((input) => input.name === widget.name && input.link != null);
   for (const widget of optionsOf(node).reverse()) {
-    const isUsed = widget.value !== OPTIONS[widget.name] || isLinked(widget);
+    const isUsed = widget.value !== OPTIONS[widget.name] || isLinked(node, widget.name);
     if (isUsed || !saved.size || saved.size[1] >= node.computeSize()[1]) break;
     widget.hidden = true;
     node.setSize([saved.size[0], Math.max(saved.size[1], node.computeSize()[1])]);

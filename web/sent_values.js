@@ -1,6 +1,7 @@
 // Has the editor work on our nodes' text before it is sent, as it does on the stock nodes'.
 import { app } from "../../scripts/app.js";
 import { applyTextReplacements } from "../../scripts/utils.js";
+import { isLinked } from "./inputs.js";
 
 const widgetOf = (node, name) => node.widgets.find((widget) => widget.name === name);
 
@@ -14,10 +15,8 @@ function fillInPrefix(node) {
 function resolveOnlyForClip(node) {
   const widget = widgetOf(node, "text");
   const resolve = widget.serializeValue;
-  widget.serializeValue = (...values) => {
-    const hasClip = node.inputs.some(({ name, link }) => name === "clip" && link != null);
-    return hasClip && resolve ? resolve.apply(widget, values) : widget.value;
-  };
+  widget.serializeValue = (...values) =>
+    isLinked(node, "clip") && resolve ? resolve.apply(widget, values) : widget.value;
 }
 
 app.registerExtension({

@@ -126,7 +126,7 @@ def cached(clip: comfy.sd.CLIP, arguments: dict[str, Any], encode: Callable[[], 
     """
     cache: EncodingCache = clip.disk_cache
     key = _key(clip, cache, arguments)
-    result = key and cache.get(key, comfy.model_management.intermediate_device())
+    result = cache.get(key, comfy.model_management.intermediate_device()) if key else None
     if result is None:
         result = encode()
         outcome = MISS if key and _store(clip, cache, key, result) else NOT_CACHED

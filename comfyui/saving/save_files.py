@@ -21,7 +21,7 @@ from ...quantize.imatrix import write_imatrix
 from ...quantize.model import Model
 from ...quantize.planning import Options
 from ...quantize.progress import Progress
-from ...quantize.types.mixes import MIXES, bits_of
+from ...quantize.types.mixes import MIXES
 from ...quantize.write import quantize
 from ...storage.sizes import size_text
 from .. import host
@@ -71,15 +71,11 @@ def save_imatrix(model: ModelPatcher, prefix: str) -> str:
     return f"{_shown(path)}, {size_text(os.path.getsize(path))}, from {gatherer.calls} model calls"
 
 
-def _has_floats(options: Options) -> bool:
-    return bits_of(MIXES[options.type].base) >= 16
-
-
 def _diffusion_part(model: ModelPatcher, options: Options) -> _Part:
     gatherer = gatherer_of(model, merged.TITLE)
     how = f", not calibrated: that takes {TITLES[CALIBRATE_NODE]}" if options.prompts else ""
     used = replace(options, prompts=())
-    if _has_floats(options):
+    if MIXES[options.type].is_float:
         how = _NEEDS_NONE if gatherer or options.prompts else ""
     elif gatherer:
         how = f", calibrated on {gatherer.calls} model calls"
@@ -94,7 +90,7 @@ def _encoder_parts(clip: comfy.sd.CLIP, options: Options) -> Iterator[_Part]:
         used = replace(options, prompts=())
         if not options.prompts:
             how = ""
-        elif _has_floats(options):
+        elif MIXES[options.type].is_float:
             how = _NEEDS_NONE
         elif running.can_run(each):
             how, used = ", calibrated", options

@@ -57,7 +57,8 @@ class _FollowedRun:
     def _start(self, node_id: str) -> None:
         if node_id in self.run.prompt:
             self.latest = _store.start(self.run, node_id)
-            self.publish()
+            if self._sent is None or node_id in self._sent:  # Else it has nothing to take back.
+                self.publish()
 
     def _finish(self) -> None:
         if self._sent is None:  # Every node so far was cached.

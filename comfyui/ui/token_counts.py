@@ -69,7 +69,7 @@ def _lost_characters(encoded: _EncoderInput, prompt: str) -> list[str]:
 
 def _token_lines(encoded: _EncoderInput) -> Iterator[str]:
     pieces = encoded.tokenizer.inv_vocab
-    known = set(pieces.values())
+    known = pieces.values()
     is_byte_level = "\u0120" in known and "\u2581" not in known  # GPT-2's space, SentencePiece's.
     for token in encoded.tokens:
         if not isinstance(token, int):

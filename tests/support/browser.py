@@ -11,10 +11,12 @@ import pytest
 
 from lazygguf.quantize.demo import write_gguf
 
-from .places import from_hub
+from .diffusion import weights_of
+from .files import Model
 from .server import node, serving
+from .sources import t5_base
 
-T5 = "t5-base-Q8_0.gguf"
+T5, WAN = "t5-base-Q8_0.gguf", "wan-Q8_0.gguf"
 MARKUP = "<img src=x onerror='window.ran=1'> **bold** [a](https://b)"
 SETTINGS = {
     "Comfy.TutorialCompleted": True,
@@ -26,10 +28,10 @@ SETTINGS = {
 
 @contextlib.contextmanager
 def serving_t5_base(base):
-    """A server that has the real t5-base."""
+    """A server that has the real t5-base, and a small Wan."""
     (base / "models/text_encoders").mkdir(parents=True)
-    folder = from_hub("google-t5/t5-base", "config.json", "tokenizer.json", "model.safetensors")
-    write_gguf(folder, base / "models/text_encoders" / T5)
+    write_gguf(t5_base(), base / "models/text_encoders" / T5)
+    Model.of(weights_of("wan"), "wan").quantized().write(base / "models/diffusion_models" / WAN)
     # In a folder whose name has a dot, the editor finds no help pages.
     with serving(base, pack_folder="lazygguf") as running:
         yield running

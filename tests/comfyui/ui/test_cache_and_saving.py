@@ -12,6 +12,7 @@ from lazygguf.storage.sizes import size_text
 from support import marks
 from support.browser import (
     T5,
+    WAN,
     build,
     encoding,
     execute,
@@ -25,20 +26,14 @@ from support.browser import (
     set_value,
     start,
 )
-from support.diffusion import weights_of
-from support.files import Model
 from support.server import node
 
 pytestmark = [marks.browser, pytest.mark.usefixtures("renderer")]
-
-WAN = "wan-Q8_0.gguf"
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with serving_t5_base(tmp_path_factory.mktemp("cache-and-saving")) as running:
-        path = running.base / "models/diffusion_models" / WAN
-        Model.of(weights_of("wan"), "wan").quantized().write(path)
         yield running
 
 
@@ -88,6 +83,14 @@ def test_the_cache_tells_hits_from_misses_and_is_emptied_after_a_confirmation(
         page.get_by_text("Empty the disk cache?").wait_for(state="detached")
     assert report(page, "0 entries") and not entry.exists()
     assert all(path.exists() for path in others)
+
+
+def test_the_cache_counts_all_encodes_of_a_run(page, folder, renderer):
+    """The two texts have the same tokens."""
+    graph = caching(f"an owl in {renderer}")
+    graph["5"] = node("CLIPTextEncode", text=f"an  owl in {renderer}", clip=["4", 0])
+    build(page, graph | {"6": node("PreviewAny", source=["5", 0])})
+    assert run(page) is None and report(page, "Last 2 encodes: 1 miss, 1 hit")
 
 
 def test_a_lower_limit_needs_no_miss(page, folder, renderer):

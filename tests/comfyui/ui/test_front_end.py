@@ -9,6 +9,7 @@ from lazygguf import NODE_CLASS_MAPPINGS
 from support import marks
 from support.browser import (
     T5,
+    WAN,
     build,
     callout,
     close_notifications,
@@ -26,8 +27,6 @@ from support.server import node
 
 pytestmark = marks.browser
 
-WAN = "wan.gguf"
-
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
@@ -36,7 +35,6 @@ def server(tmp_path_factory):
     with serving_t5_base(base) as running:
         shutil.copy(FIXTURES / "qwen3.gguf", base / "models/text_encoders")
         shutil.copy(projector_of("gemma3"), base / "models/text_encoders/eyes.gguf")
-        (base / "models/diffusion_models" / WAN).touch()
         yield running
 
 

@@ -10,6 +10,7 @@ from support.browser import (
     MARKUP,
     NOTE_CHANGES,
     T5,
+    WAN,
     build,
     callout,
     encoding,
@@ -30,14 +31,12 @@ from support.browser import (
     toggle_panel,
     wait_until_ready,
 )
-from support.diffusion import weights_of
-from support.files import Model
 from support.holes import overwrite, with_a_small_hole
 from support.server import node
 
 pytestmark = [marks.browser, pytest.mark.usefixtures("renderer")]
 
-WAN, ZEROED, HOLED = "wan-Q8_0.gguf", "zeroed.gguf", "holed.gguf"
+ZEROED, HOLED = "zeroed.gguf", "holed.gguf"
 WRONG_TYPE = "the type wan does not fit"
 
 # A node for these tests alone. It holds a run up until a file appears.
@@ -63,7 +62,6 @@ def server(tmp_path_factory):
     (base / "custom_nodes/gate.py").write_text(GATE)
     with serving_t5_base(base) as running:
         encoders, wan = base / "models/text_encoders", base / "models/diffusion_models" / WAN
-        Model.of(weights_of("wan"), "wan").quantized().write(wan)
         shutil.copy(wan, encoders / "w.gguf")
         table = read_gguf(encoders / T5).tensors["token_embd.weight"]
         half = bytes(table.nbytes // 2)

@@ -7,6 +7,7 @@ import pytest
 from support import marks
 from support.browser import (
     MARKUP,
+    WAN,
     build,
     encoding,
     node_boxes,
@@ -21,22 +22,17 @@ from support.browser import (
     start,
     toggle_panel,
 )
-from support.diffusion import weights_of
 from support.files import Model
 from support.originals import FIXTURES
 from support.server import node
 
 pytestmark = [marks.browser, pytest.mark.usefixtures("renderer")]
 
-WAN = "wan-Q8_0.gguf"
-
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with serving_t5_base(tmp_path_factory.mktemp("reports")) as running:
-        models = running.base / "models"
-        Model.of(weights_of("wan"), "wan").quantized().write(models / "diffusion_models" / WAN)
-        shutil.copy(FIXTURES / "qwen3.gguf", models / "text_encoders")
+        shutil.copy(FIXTURES / "qwen3.gguf", running.base / "models/text_encoders")
         yield running
 
 
